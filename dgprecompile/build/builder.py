@@ -1,0 +1,196 @@
+"""Keeps every core busy: takes kernels as they are found, and hands on each cubin as it is done."""
+
+from __future__ import annotations
+
+import heapq
+import logging
+import threading
+from collections.abc import Callable
+from functools import partial
+from itertools import count
+from pathlib import Path
+
+from dgprecompile import elf
+from dgprecompile.build.batch import Batch, BatchKey, batch_key, build_fork_server, merged_template
+from dgprecompile.build.single import compile_singly
+from dgprecompile.errors import BakeError
+from dgprecompile.kernels import Kernel
+from dgprecompile.processes import Crew
+from dgprecompile.progress import Progress
+
+log = logging.getLogger(__name__)
+
+# The order of work. ptxas's time follows the size of the PTX and varies twentyfold, so a long one starts
+# at once, and the short ones are kept to fill the gaps at the end.
+_HEADERS, _LONG_PTXAS, _FRONT_END, _PTXAS = range(4)
+_LONG_PTX_BYTES = 400 << 10
+
+# More kernels to a unit save little more, and keep finished work from the cache for longer.
+_MOST_IN_A_UNIT = 12
+
+
+class Builder:
+    """Use as a context manager: leaving it waits for all kernels, or stops the compilers after an error."""
+
+    def __init__(
+        self,
+        crew: Crew,
+        nvcc: str,
+        on_cubin: Callable[[Kernel, bytes], None],
+        jobs: int,
+        batch: bool = True,
+        progress: Progress | None = None,
+    ) -> None:
+        self._crew, self._nvcc, self._on_cubin = crew, nvcc, on_cubin
+        self._jobs, self._batching, self._progress = jobs, batch, progress
+        self._changed = threading.Condition()
+        self._queue: list[tuple[int, int, int, Callable[[], None]]] = []
+        self._order = count()
+        self._threads: list[threading.Thread] = []
+        self._closing = False
+        self._error: BaseException | None = None
+        self._fork_server: Path | None = None
+        self._fork_server_lock = threading.Lock()
+        self._batches: dict[BatchKey, Batch] = {}
+        self._waiting: dict[BatchKey, list[Kernel]] = {}  # for headers that are still being parsed
+        self._mergeable: dict[tuple[BatchKey, bytes], list[Kernel]] = {}  # not yet dealt into units
+        self._added: set[str] = set()
+        self.compiled: set[str] = set()
+        self.batched: set[str] = set()  # those of them that shared a parse of the headers
+        self.merged: set[str] = set()  # those that shared a translation unit too
+
+    def add(self, kernel: Kernel) -> None:
+        key = batch_key(kernel) if self._batching else None
+        with self._changed:
+            if kernel.entry in self._added:
+                return
+            self._added.add(kernel.entry)
+            if key is None:
+                self._push(_FRONT_END, kernel.m, partial(self._singly, kernel))
+            elif key in self._batches:
+                self._schedule(key, kernel)
+            elif key in self._waiting:
+                self._waiting[key].append(kernel)
+            else:
+                self._waiting[key] = [kernel]
+                self._push(_HEADERS, 0, partial(self._headers, key))
+            self._report()
+
+    def _push(self, stage: int, size: int, task: Callable[[], None]) -> None:
+        """Within a stage the largest goes first; for a source, larger Ms mean larger tiles."""
+        with self._changed:
+            heapq.heappush(self._queue, (stage, -size, next(self._order), task))
+            if len(self._threads) < self._jobs and not self._closing:
+                self._threads.append(threading.Thread(target=self._work, daemon=True))
+                self._threads[-1].start()
+            self._changed.notify_all()
+
+    def _work(self) -> None:
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._queue or self._closing)
+                if self._closing:
+                    return
+                task = heapq.heappop(self._queue)[-1]
+            try:
+                task()
+            except BaseException as error:
+                self._stop(error)
+
+    def _stop(self, error: BaseException) -> None:
+        with self._changed:
+            self._error = self._error or error
+            self._closing = True
+            self._changed.notify_all()
+        self._crew.kill()
+
+    def _headers(self, key: BatchKey) -> None:
+        with self._fork_server_lock:
+            self._fork_server = self._fork_server or build_fork_server(self._crew)
+        batch = Batch(self._crew, self._nvcc, self._fork_server, key)
+        with self._changed:
+            self._batches[key] = batch
+            for kernel in self._waiting.pop(key):
+                self._schedule(key, kernel)
+
+    def _schedule(self, key: BatchKey, kernel: Kernel) -> None:
+        template = merged_template(kernel)
+        if template is None:
+            self._push(_FRONT_END, kernel.m, partial(self._front_end, self._batches[key], [kernel]))
+            return
+        if (key, template) not in self._mergeable:
+            self._mergeable[key, template] = []
+            self._push(_HEADERS, 0, partial(self._deal, key, template))
+        self._mergeable[key, template].append(kernel)
+
+    def _deal(self, key: BatchKey, template: bytes) -> None:
+        """As few units as keep all cores busy. Like sources cost alike, so neighbours go to different units."""
+        with self._changed:
+            kernels = sorted(self._mergeable.pop((key, template)), key=lambda kernel: kernel.source)
+            units = min(len(kernels), max(self._jobs, -(-len(kernels) // _MOST_IN_A_UNIT)))
+            for unit in (kernels[start::units] for start in range(units)):
+                size = sum(kernel.m for kernel in unit)
+                self._push(_FRONT_END, size, partial(self._front_end, self._batches[key], unit))
+
+    def _front_end(self, batch: Batch, kernels: list[Kernel]) -> None:
+        modules = batch.to_ptx(kernels)
+        if modules is not None:
+            if len(kernels) > 1:
+                self.merged.update(kernel.entry for kernel in kernels)
+            for kernel, module in zip(kernels, modules, strict=True):
+                stage = _LONG_PTXAS if len(module) > _LONG_PTX_BYTES else _PTXAS
+                self._push(stage, len(module), partial(self._ptxas, batch, kernel, module))
+        elif len(kernels) == 1:
+            self._singly(kernels[0])
+        else:
+            for half in (kernels[::2], kernels[1::2]):
+                self._push(_FRONT_END, half[0].m, partial(self._front_end, batch, half))
+
+    def _ptxas(self, batch: Batch, kernel: Kernel, module: str) -> None:
+        cubin = batch.to_cubin(kernel, module)
+        if cubin is None:
+            self._singly(kernel)
+        else:
+            self.batched.add(kernel.entry)
+            self._done(kernel, cubin)
+
+    def _singly(self, kernel: Kernel) -> None:
+        log.debug("compiling %s with DeepGEMM's own command", kernel.entry)
+        self._done(kernel, compile_singly(self._crew, self._nvcc, kernel))
+
+    def _done(self, kernel: Kernel, cubin: bytes) -> None:
+        try:
+            elf.machine_code(cubin)
+        except ValueError as problem:
+            raise BakeError(f"what {self._nvcc} wrote for {kernel.entry} {problem}. Run `dgprecompile doctor`.") from None
+        self._on_cubin(kernel, cubin)
+        with self._changed:
+            self.compiled.add(kernel.entry)
+            self._report()
+            self._changed.notify_all()
+
+    def _report(self) -> None:
+        if self._progress:
+            self._progress("compile", len(self.compiled), len(self._added))
+
+    def __enter__(self) -> Builder:
+        return self
+
+    def __exit__(self, _: object, error: BaseException | None, traceback: object) -> None:
+        try:
+            with self._changed:
+                self._changed.wait_for(lambda: error or self._error or len(self.compiled) == len(self._added))
+        except BaseException as interruption:
+            error = interruption
+        if error is not None:
+            self._stop(error)
+        with self._changed:
+            self._closing = True
+            self._changed.notify_all()
+        for thread in self._threads:
+            thread.join()
+        for batch in self._batches.values():
+            batch.close()
+        # The first error is the cause: stopping the crew makes everything else fail too.
+        if self._error is not None:
+            raise self._error

@@ -1,0 +1,1 @@
+"""Asks the installed DeepGEMM which cache entries each M of each shape leads to."""

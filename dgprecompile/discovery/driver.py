@@ -1,0 +1,203 @@
+"""Runs the discovery process, and turns its reports into kernels and sweeps."""
+
+from __future__ import annotations
+
+import json
+import logging
+import os
+import sys
+import tempfile
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from dgprecompile import gpus, stand_ins
+from dgprecompile._warmup import KINDS, MSet, Shape
+from dgprecompile.discovery.dry_device import dry_environment
+from dgprecompile.discovery.recorded_entry import read_kernel
+from dgprecompile.environment.fingerprint import HARMLESS_VARIABLE, Setup
+from dgprecompile.errors import DgprecompileError, InputError, SetupError
+from dgprecompile.kernels import Kernel, Sweep
+from dgprecompile.processes import Crew, python_path, shell_safe
+from dgprecompile.progress import Progress
+
+log = logging.getLogger(__name__)
+
+_MS_PER_TASK = 2048
+_WORKERS_ON_A_GPU = 4
+
+
+class DryDeviceError(SetupError):
+    """This torch or DeepGEMM does not run on the dry device."""
+
+
+def discover(
+    crew: Crew,
+    setup: Setup,
+    requests: Mapping[Shape, MSet],
+    jobs: int,
+    on_kernel: Callable[[Kernel], None] = lambda kernel: None,
+    progress: Progress | None = None,
+    present: Mapping[str, Path] | None = None,
+) -> dict[Shape, Sweep]:
+    """Call every M of every shape. `on_kernel` hears of each kernel while the search goes on.
+
+    DeepGEMM finds the entries in `present` in its cache; `on_kernel` hears only of the others.
+    """
+    if problem := setup.library.torch_problem():
+        raise SetupError(problem)
+    if setup.library.jit == "old" and not shell_safe(setup.library.folder):
+        raise SetupError(
+            f"DeepGEMM is installed in {setup.library.folder}, and hands that path to a shell unquoted. "
+            "Install it in a folder with no spaces, quotes or $ in its path."
+        )
+    try:
+        return _Run(crew, setup, requests, on_kernel, present or {}, real_gpu=False).finish(jobs, progress)
+    except DryDeviceError as error:
+        gpu = gpus.present()
+        if gpu is None or gpu.spec != setup.gpu.spec:
+            raise SetupError(f"{error} Bake on a machine with the GPU ({setup.gpu.spec}) instead.") from None
+        log.warning("%s Discovering on the real %s instead, which is slower.", error, gpu.name)
+    run = _Run(crew, setup, requests, on_kernel, {}, real_gpu=True)
+    return run.finish(min(jobs, _WORKERS_ON_A_GPU), progress)
+
+
+def _tasks(requests: Mapping[Shape, MSet]) -> list[tuple[int, MSet]]:
+    """A sparse pass over each shape finds nearly every kernel, so compiling can start; then every M."""
+    scouts, rest = [], []
+    for index, (shape, ms) in enumerate(requests.items()):
+        if KINDS[shape.kind].aligned(shape):  # few of these Ms are called at all
+            scouts.append((index, ms))
+            continue
+        sparse = ms & (MSet.span(16, 64, 16) | MSet.span(64, ms.last, 64))
+        scouts.append((index, sparse))
+        for start in range(1, ms.last + 1, _MS_PER_TASK):
+            rest.append((index, ms & MSet.span(start, min(ms.last, start + _MS_PER_TASK - 1)) - sparse))
+    return [(index, ms) for index, ms in scouts + rest if ms]
+
+
+class _Run:
+    """One discovery process, with a private cache: a placeholder must never reach a real one."""
+
+    def __init__(
+        self,
+        crew: Crew,
+        setup: Setup,
+        requests: Mapping[Shape, MSet],
+        on_kernel: Callable[[Kernel], None],
+        present: Mapping[str, Path],
+        real_gpu: bool,
+    ) -> None:
+        self.crew, self.setup, self.on_kernel, self.real_gpu = crew, setup, on_kernel, real_gpu
+        self.folder = Path(tempfile.mkdtemp(prefix="discovery-", dir=crew.folder))
+        self.shapes = list(requests)
+        self.tasks = list(enumerate(requests.values())) if real_gpu else _tasks(requests)
+        self.sweeps = {shape: Sweep(shape, exact=not real_gpu) for shape in requests}
+        self.sources: dict[str, str] = {}
+        entries = self.folder / "jit" / "cache"
+        entries.mkdir(parents=True)
+        for entry, path in present.items():
+            (entries / entry).symlink_to(path)
+        placeholder = self._empty_kernel() if real_gpu else None
+        self.recorder = stand_ins.recorder(self.folder, setup.toolchain.nvcc, placeholder)
+
+    def _empty_kernel(self) -> Path:
+        """A real GPU loads the placeholder and launches it, so there it is a kernel that does nothing."""
+        (self.folder / "empty.cu").write_text("__global__ void empty() {}\n")
+        architecture = f"-arch=sm_{self.setup.gpu.major}{self.setup.gpu.minor}"
+        status, said = self.crew.run([self.setup.toolchain.nvcc, "-cubin", architecture, "empty.cu"], cwd=self.folder)
+        if status != 0:
+            raise SetupError(f"nvcc cannot compile an empty kernel; run `dgprecompile doctor`. It said:\n{said}")
+        return self.folder / "empty.cubin"
+
+    def _environment(self) -> dict[str, str]:
+        try:
+            device = {} if self.real_gpu else dry_environment(self.crew, self.setup)
+        except SetupError as error:
+            if gpus.present() is None:
+                raise
+            raise DryDeviceError(f"The dry device could not be built: {error}") from None
+        return {
+            **{name: "0" for name in self.crew.environment if HARMLESS_VARIABLE.fullmatch(name)},
+            **device,
+            "CUDA_HOME": self.setup.toolchain.home,
+            "DG_JIT_CACHE_DIR": str(self.folder / "jit"),
+            "DG_JIT_NVCC_COMPILER": str(self.recorder),
+            "DGPRECOMPILE_RECORD": "",
+            "OMP_NUM_THREADS": "1",
+            "OPENBLAS_NUM_THREADS": "1",
+            "PYTHONPATH": python_path(),
+            # Otherwise tvm-ffi spends many seconds compiling an optional extension for some torch versions.
+            "TVM_FFI_DISABLE_TORCH_C_DLPACK": "1",
+        }
+
+    def finish(self, jobs: int, progress: Progress | None) -> dict[Shape, Sweep]:
+        environment = self._environment()
+        reading, writing = os.pipe()
+        job = {
+            "folder": str(self.folder),
+            "library": [self.setup.library.module, self.setup.library.folder],
+            "target": self.setup.gpu.target,
+            "real_gpu": self.real_gpu,
+            "workers": jobs,
+            "pipe": writing,
+            "shapes": [shape.to_json() for shape in self.shapes],
+            "tasks": [(index, str(ms)) for index, ms in self.tasks],
+        }
+        done, total = 0, sum(len(ms) for _, ms in self.tasks)
+        with open(reading, "rb") as events, (self.folder / "log").open("wb") as output:
+            try:
+                (self.folder / "job.json").write_text(json.dumps(job))
+                command = [sys.executable, "-m", "dgprecompile.discovery.child", str(self.folder / "job.json")]
+                child = self.crew.start(command, environment, stdout=output, stderr=output, pass_fds=[writing])
+            finally:
+                os.close(writing)
+            for event in map(json.loads, events):
+                if "failed" in event:
+                    raise self._error(event)
+                if "entry" in event:
+                    self._found(Path(event["entry"]), event["m"])
+                else:
+                    done += self._merge(event["task"])
+                    if progress:
+                        progress("discover", done, total)
+        status = child.wait()
+        if status != 0 or done != total:
+            raise self._error({"failed": "crash", "message": f"status {status}"})
+        return self.sweeps
+
+    def _found(self, folder: Path, m: int) -> None:
+        if folder.name not in self.sources:
+            kernel = read_kernel(folder, m, str(self.recorder), self.setup.toolchain.nvcc)
+            self.sources[kernel.entry] = kernel.source_digest
+            if not folder.is_symlink():
+                self.on_kernel(kernel)
+
+    def _merge(self, task: int) -> int:
+        index, ms = self.tasks[task]
+        part = Sweep(self.shapes[index], ms)
+        for form, entries in json.loads((self.folder / f"task-{task}.json").read_text()).items():
+            part.forms[form] = {entry: MSet.parse(served) for entry, served in entries.items()}
+            part.sources.update((entry, self.sources[entry]) for entry in entries)
+        self.sweeps[part.shape].add(part)
+        return len(ms)
+
+    def _error(self, event: dict[str, Any]) -> DgprecompileError:
+        library, message = f"DeepGEMM {self.setup.library.version}", event["message"]
+        if event["failed"] == "shape":
+            where = f" at M = {event['m']}" if event["m"] else ""
+            return InputError(
+                f"{library} rejects {self.shapes[event['shape']]}{where} on {self.setup.gpu.name}. Check the shape, "
+                f"and that this DeepGEMM has that kind of kernel for that GPU. It said: {message}"
+            )
+        if event["failed"] == "import":
+            return SetupError(
+                f"torch or {library} cannot be imported: {message}. Each DeepGEMM wheel works with one torch "
+                "only; install the pair that the server uses."
+            )
+        if event["failed"] == "crash":
+            last = (self.folder / "log").read_text(errors="replace").strip().splitlines()[-1:]
+            message = ": ".join([f"the process ended with {message}", *last])
+        if self.real_gpu:
+            return SetupError(f"{library} does not run on this GPU: {message}. Run `dgprecompile doctor`.")
+        return DryDeviceError(f"{library} does not run with this torch on the dry device ({message}).")

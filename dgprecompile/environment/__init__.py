@@ -1,0 +1,1 @@
+"""What this machine has: DeepGEMM, a compiler, cores and memory. Nothing here imports torch."""

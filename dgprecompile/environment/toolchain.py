@@ -1,0 +1,93 @@
+"""Finds nvcc as DeepGEMM does, and the host compiler that nvcc needs."""
+
+from __future__ import annotations
+
+import os
+import re
+import shutil
+import subprocess
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+
+from dgprecompile.errors import SetupError
+from dgprecompile.gpus import Gpu
+
+_GET_NVCC = (
+    "Set CUDA_HOME to a CUDA toolkit of 12.9 or later, or run scripts/setup.sh, which takes nvcc from PyPI. "
+    "The server needs the same nvcc, even with a full cache."
+)
+
+
+@dataclass(frozen=True)
+class Toolchain:
+    home: str
+    nvcc: str
+    version_text: str  # all that `nvcc --version` prints
+    release: tuple[int, int]
+
+    def require(self, gpu: Gpu, jit: str) -> None:
+        needed = (12, 9) if jit == "new" or gpu.major == 10 else (12, 3)
+        if self.release < needed:
+            raise SetupError(
+                f"{self.nvcc} is release {self.release[0]}.{self.release[1]}, too old for {gpu.name} with this "
+                f"DeepGEMM; expected {needed[0]}.{needed[1]} or later. {_GET_NVCC}"
+            )
+
+    def include_folders(self) -> list[Path]:
+        """Where the toolkit's headers are. An nvcc on PATH is often a link or a script, away from them."""
+        roots = [Path(self.nvcc).resolve().parent.parent, Path(self.home)]
+        found = [root / "include" for root in roots if (root / "include" / "driver_types.h").is_file()]
+        if found:
+            return found[:1]
+        command = [self.nvcc, "--dryrun", "-E", "-x", "cu", os.devnull]
+        plan = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False).stderr
+        guesses = [*map(Path, re.findall(r'"-I([^"]+)"', plan)), Path("/usr/local/cuda/include")]
+        found = [folder for folder in guesses if (folder / "driver_types.h").is_file()]
+        if not found:
+            raise SetupError(
+                f"found no CUDA headers beside {self.nvcc}; expected include/driver_types.h. "
+                "Install the toolkit's runtime headers (cuda-cudart-dev, or nvidia-cuda-runtime from PyPI)."
+            )
+        return found[:1]
+
+
+def find_toolchain() -> Toolchain:
+    home = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH")
+    if not home:
+        on_path = shutil.which("nvcc")
+        home = str(Path(on_path).parent.parent) if on_path else "/usr/local/cuda"
+    chosen = os.environ.get("DG_JIT_NVCC_COMPILER") or os.environ.get("DJ_JIT_NVCC_COMPILER")
+    nvcc = os.path.abspath(chosen or os.path.join(home, "bin", "nvcc"))
+    if not (os.path.isfile(nvcc) and os.access(nvcc, os.X_OK)):
+        raise SetupError(f"found no nvcc at {nvcc}, where DeepGEMM looks for it. {_GET_NVCC}")
+    if not os.path.isdir(home):
+        raise SetupError(f"the CUDA folder {home} does not exist, and DeepGEMM needs it. {_GET_NVCC}")
+    text = _version_text(nvcc, os.stat(nvcc).st_mtime_ns)
+    release = re.search(r"release (\d+)\.(\d+)", text)
+    if release is None:
+        raise SetupError(f"`{nvcc} --version` printed {text.strip()[:200]!r}; expected a CUDA release. {_GET_NVCC}")
+    return Toolchain(os.path.abspath(home), nvcc, text, (int(release[1]), int(release[2])))
+
+
+@lru_cache
+def _version_text(nvcc: str, modified: int) -> str:
+    try:
+        done = subprocess.run(
+            [nvcc, "--version"], stdin=subprocess.DEVNULL, capture_output=True, timeout=60, check=False
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise SetupError(f"{nvcc} does not run ({error}). {_GET_NVCC}") from None
+    return (done.stdout + done.stderr).decode(errors="replace")
+
+
+def host_compiler() -> str:
+    """The compiler that nvcc preprocesses with. It also builds our two small C libraries."""
+    wanted = os.environ.get("NVCC_CCBIN") or "gcc"
+    found = shutil.which(os.path.join(wanted, "gcc") if os.path.isdir(wanted) else wanted)
+    if found is None:
+        raise SetupError(
+            f"found no host compiler {wanted!r}; nvcc needs gcc and g++ 10 or later. "
+            "Install them (apt-get install g++), or name one in NVCC_CCBIN."
+        )
+    return found

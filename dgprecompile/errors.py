@@ -1,0 +1,23 @@
+"""What the library raises. Each message says what was found, what was expected and what to do."""
+
+
+class DgprecompileError(Exception):
+    """The base of every expected failure."""
+
+    exit_status = 1
+
+
+class BakeError(DgprecompileError):
+    """The work failed, or the cache is incomplete."""
+
+
+class InputError(DgprecompileError):
+    """A model, flag, shape or file is wrong."""
+
+    exit_status = 2
+
+
+class SetupError(DgprecompileError):
+    """This machine cannot do the work."""
+
+    exit_status = 3

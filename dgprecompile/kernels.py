@@ -1,0 +1,87 @@
+"""What discovery finds: the kernels' sources, and which Ms of a shape each one serves."""
+
+from __future__ import annotations
+
+import hashlib
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+from dgprecompile._warmup import MSet, Shape
+
+# `kernel.NAME.HASH` under the old JIT, `NAME.HASH` under the new.
+ENTRY_NAME = re.compile(r"(?:kernel\.)?([A-Za-z0-9_]+)\.[0-9a-f]{16,64}")
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """A cache entry, and all that DeepGEMM would have compiled it from."""
+
+    entry: str
+    source: bytes
+    arguments: tuple[str, ...]  # nvcc's, with the files named `kernel.cu` and `kernel.cubin`
+    meta: bytes | None  # the new JIT's meta.json
+    m: int  # an M that needs it
+
+    @property
+    def source_digest(self) -> str:
+        return hashlib.sha256(self.source).hexdigest()
+
+
+@dataclass
+class Sweep:
+    """The outcome of calling a shape for the Ms `ms`."""
+
+    shape: Shape
+    ms: MSet = field(default_factory=MSet)
+    forms: dict[str, dict[str, MSet]] = field(default_factory=dict)  # form of the call -> entry -> its Ms
+    sources: dict[str, str] = field(default_factory=dict)  # entry -> SHA-256 of its source
+    exact: bool = True  # False when found on a real GPU, which shows only each kernel's first M
+
+    def add(self, other: Sweep) -> None:
+        self.ms |= other.ms
+        self.sources.update(other.sources)
+        self.exact &= other.exact
+        for form, entries in other.forms.items():
+            ours = self.forms.setdefault(form, {})
+            for entry, ms in entries.items():
+                ours[entry] = ours.get(entry, MSet()) | ms
+
+    def within(self, ms: MSet) -> Sweep:
+        """The part that these Ms need."""
+        part = Sweep(self.shape, self.ms & ms, exact=self.exact)
+        for form, entries in self.forms.items():
+            for entry, served in entries.items():
+                if needed := served & ms if self.exact else served:
+                    part.forms.setdefault(form, {})[entry] = needed
+                    part.sources[entry] = self.sources[entry]
+        return part
+
+    def first_calls(self) -> dict[str, tuple[int, str]]:
+        """For each entry, the smallest M that reaches it, and the form of that call."""
+        calls: dict[str, tuple[int, str]] = {}
+        for form, entries in self.forms.items():
+            for entry, ms in entries.items():
+                calls[entry] = min(calls.get(entry, (ms.first, form)), (ms.first, form))
+        return calls
+
+    def to_json(self) -> dict[str, Any]:
+        kernels = {
+            entry: {
+                "source_sha256": source,
+                "ms": {form: str(entries[entry]) for form, entries in self.forms.items() if entry in entries},
+            }
+            for entry, source in self.sources.items()
+        }
+        return {"shape": self.shape.to_json(), "ms": str(self.ms), "exact": self.exact, "kernels": kernels}
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> Sweep:
+        sweep = cls(Shape(**data["shape"]), MSet.parse(data["ms"]), exact=data["exact"])
+        for entry, kernel in data["kernels"].items():
+            if not ENTRY_NAME.fullmatch(entry):
+                raise ValueError(f"{entry!r} is not the name of a cache entry")
+            sweep.sources[entry] = kernel["source_sha256"]
+            for form, ms in kernel["ms"].items():
+                sweep.forms.setdefault(form, {})[entry] = MSet.parse(ms)
+        return sweep
