@@ -13,6 +13,10 @@ from dgprecompile._warmup import MSet, Shape
 ENTRY_NAME = re.compile(r"(?:kernel\.)?([A-Za-z0-9_]+)\.[0-9a-f]{16,64}")
 
 
+def is_old_layout(entry: str) -> bool:
+    return entry.count(".") == 2
+
+
 @dataclass(frozen=True)
 class Kernel:
     """A cache entry, and all that DeepGEMM would have compiled it from."""

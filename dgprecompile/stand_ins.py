@@ -6,6 +6,7 @@ import shlex
 from pathlib import Path
 
 ARGUMENTS_FILE = "nvcc.arguments"
+MONITOR_NAME = "dgprecompile-monitor"
 
 # DeepGEMM asks for the version on every start, hit or miss, and keys its cache by the answer.
 _PROLOGUE = """\
@@ -52,4 +53,4 @@ exit 1
 printf '%s\\n' "dgprecompile: compiling $kernel, which is not in the cache" >&3
 exec "$nvcc" "$@" 3>&-
 """
-    return _write(folder / "monitor-nvcc", nvcc, body)
+    return _write(folder / MONITOR_NAME, nvcc, body)

@@ -84,6 +84,11 @@ class DeepGemm:
         getter = self.find(SETTINGS[name].getter)
         return getter() if getter else SETTINGS[name].default
 
+    def quick_getter(self, name: str) -> Callable[[], Any]:
+        """For a hot path: where the getter is a torch operator, this skips its Python wrapper."""
+        getter = self.function(SETTINGS[name].getter)
+        return getattr(getter, "_op", getter)
+
     def alignment(self) -> int:
         """The multiple to which each group's rows are padded."""
         value = self.get("alignment")

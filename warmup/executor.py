@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from .adapter import DeepGemm
 from .calls import Call, Dtype, Form, Operand, Target
 from .kinds import KINDS
+from .memory import backing_bytes
 from .shapes import Shape
 
 if TYPE_CHECKING:
@@ -52,6 +53,10 @@ class Executor:
     def span(self, m: int, form: Form) -> int:
         """The size of the call's largest operand."""
         return max((operand.nbytes for operand in self.describe(m, form).operands()), default=0)
+
+    def needs(self, m: int, form: Form, mirrored: bool) -> tuple[int, int]:
+        """The memory behind the call's shared buffer, and what DeepGEMM allocates besides."""
+        return backing_bytes(self.span(m, form), mirrored), self.describe(m, form).workspace
 
     @contextmanager
     def configured(self, alignment: int) -> Iterator[None]:

@@ -40,9 +40,9 @@ class _Properties(ctypes.Structure):
     )
 
 
-def backing_bytes(span: int) -> int:
-    """The memory behind a mirrored range of `span` bytes."""
-    return min(align(max(span, 1), _PAGE), _BLOCK)
+def backing_bytes(span: int, mirrored: bool = True) -> int:
+    """The memory behind a range of `span` bytes."""
+    return _BLOCK if mirrored and span > _BLOCK else align(max(span, 1), _PAGE)
 
 
 @contextmanager
@@ -62,7 +62,7 @@ def zeros(span: int, mirrored: bool) -> Iterator[torch.Tensor]:
             buffer = torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface), device="cuda")
             buffer[:_BLOCK].zero_()
         else:
-            buffer = torch.zeros(align(max(span, 1), _PAGE), dtype=torch.uint8, device="cuda")
+            buffer = torch.zeros(backing_bytes(span, mirrored), dtype=torch.uint8, device="cuda")
         undo.callback(torch.cuda.current_stream().synchronize)
         yield buffer
 

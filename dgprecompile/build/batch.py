@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from dgprecompile.build import ptx
-from dgprecompile.kernels import Kernel
+from dgprecompile.kernels import Kernel, is_old_layout
 from dgprecompile.native import build_library
 from dgprecompile.processes import Crew
 
@@ -50,7 +50,7 @@ def _parts(kernel: Kernel) -> re.Match[bytes]:
 
 
 def merged_template(kernel: Kernel) -> bytes | None:
-    return ptx.merged_template(_parts(kernel)["body"], kernel.arguments)
+    return ptx.merged_template(_parts(kernel)["body"], "old" if is_old_layout(kernel.entry) else "new")
 
 
 def build_fork_server(crew: Crew) -> Path:

@@ -9,9 +9,12 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
-# Templates for which tests/dgprecompile/test_build.py shows the same machine code either way, by
-# architecture. Any other kernel keeps a unit to itself.
-_MERGED = {(b"sm90_fp8_gemm_1d2d_impl", "sm_90a")}
+# Templates for which the tests show the same machine code either way, by JIT. Any other kernel keeps a
+# unit to itself; the old JIT's SM100 product is one whose code does change.
+_MERGED = {
+    "old": {b"sm90_fp8_gemm_1d2d_impl"},
+    "new": {b"sm90_fp8_gemm_1d2d_impl", b"sm100_fp8_fp4_gemm_1d1d_impl"},
+}
 
 _INSTANTIATION = re.compile(
     rb"\s*using namespace deep_gemm;\s*static void __instantiate_kernel\(\) \{\s*"
@@ -25,13 +28,10 @@ _SHARED_MEMORY = re.compile(r"\.extern \.shared \.align \d+ \.b8 ([\w$]+)\[\];")
 _DECLARATION = re.compile(r"^\.(func|global|const|shared|extern|weak|visible|file|section)\b", re.MULTILINE)
 
 
-def merged_template(body: bytes, arguments: Sequence[str]) -> bytes | None:
+def merged_template(body: bytes, jit: str) -> bytes | None:
     """The template that this kernel may share a unit with."""
     found = _INSTANTIATION.fullmatch(body)
-    architectures = [a.partition("=")[2] for a in arguments if a.startswith("--gpu-architecture=")]
-    if found and len(architectures) == 1 and (found["template"], architectures[0]) in _MERGED:
-        return found["template"]
-    return None
+    return found["template"] if found and found["template"] in _MERGED[jit] else None
 
 
 def merge(bodies: Sequence[bytes]) -> bytes:

@@ -47,7 +47,7 @@ class Fingerprint:
 
     @property
     def nvcc_release(self) -> str:
-        found = re.search(r"release \S+(, V\S+)?", self.nvcc)
+        found = re.search(r"release [\d.]+(, V\S+)?", self.nvcc)
         return found[0] if found else self.nvcc
 
     def differences(self, baked: Fingerprint, *, gpu: bool = True) -> list[str]:

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from dgprecompile.errors import SetupError
 from dgprecompile.gpus import Gpu
+from dgprecompile.stand_ins import MONITOR_NAME
 
 _GET_NVCC = (
     "Set CUDA_HOME to a CUDA toolkit of 12.9 or later, or run scripts/setup.sh, which takes nvcc from PyPI. "
@@ -25,6 +26,11 @@ class Toolchain:
     nvcc: str
     version_text: str  # all that `nvcc --version` prints
     release: tuple[int, int]
+
+    @property
+    def monitored(self) -> bool:
+        """Whether this is the stand-in that `dgprecompile run --on-miss` puts in front of nvcc."""
+        return os.path.basename(self.nvcc) == MONITOR_NAME
 
     def require(self, gpu: Gpu, jit: str) -> None:
         needed = (12, 9) if jit == "new" or gpu.major == 10 else (12, 3)
@@ -42,7 +48,7 @@ class Toolchain:
             return found[:1]
         command = [self.nvcc, "--dryrun", "-E", "-x", "cu", os.devnull]
         plan = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False).stderr
-        guesses = [*map(Path, re.findall(r'"-I([^"]+)"', plan)), Path("/usr/local/cuda/include")]
+        guesses = [Path(folder).resolve() for folder in (*re.findall(r'"-I([^"]+)"', plan), "/usr/local/cuda/include")]
         found = [folder for folder in guesses if (folder / "driver_types.h").is_file()]
         if not found:
             raise SetupError(

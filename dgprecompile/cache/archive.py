@@ -1,0 +1,149 @@
+"""A cache as one `.tar.gz`: an index, then the entries and manifests under their paths in the cache."""
+
+from __future__ import annotations
+
+import gzip
+import hashlib
+import io
+import json
+import logging
+import os
+import re
+import tarfile
+import uuid
+import zlib
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from dgprecompile.cache import entries
+from dgprecompile.cache.files import explained, write_file
+from dgprecompile.cache.manifests import FILE_NAME, Manifest
+from dgprecompile.cache.store import Cache
+from dgprecompile.errors import BakeError, InputError
+from dgprecompile.kernels import ENTRY_NAME
+
+log = logging.getLogger(__name__)
+
+FORMAT = 1
+MAX_BYTES = 2 << 30  # unpacked; some ten thousand kernels
+
+_INDEX = "dgprecompile-archive.json"
+_MEMBER = re.compile(
+    rf"cache/(?P<entry>{ENTRY_NAME.pattern})/(?P<file>{'|'.join(map(re.escape, entries.FILES))})"
+    rf"|dgprecompile/manifests/{FILE_NAME.pattern}"
+)
+
+
+@dataclass
+class Contents:
+    entries: dict[str, dict[str, bytes]] = field(default_factory=dict)
+    manifests: list[Manifest] = field(default_factory=list)
+
+
+def collect(cache: Cache) -> Contents:
+    """Every entry, DeepGEMM's own included. A damaged cache is refused rather than shipped."""
+    manifests, unusable = cache.manifests()
+    for path, problem in unusable.items():
+        raise BakeError(f"{path} {problem}. Bake again, or run `dgprecompile prune`.")
+    contents = Contents(manifests=manifests)
+    for entry in sorted({name for root in (cache, *cache.others) for name in root.entry_names()}):
+        health = entries.inspect(cache.locate(entry))
+        if not health.usable:
+            raise BakeError(f"{cache.locate(entry)} is damaged: {health.reason}. Bake again to repair it, or delete it.")
+        files = entries.read(cache.locate(entry))
+        contents.entries[entry] = files if health.state == "sound" else entries.with_checksum(entry, files)
+    if not contents.entries and not manifests:
+        raise BakeError(f"{cache.root} holds no kernels. Bake first, or name the cache with --cache-dir.")
+    return contents
+
+
+def write(contents: Contents, file: Path) -> str:
+    """Returns the archive's SHA-256. With no times or owners in it, the same contents give the same bytes."""
+    members = {f"cache/{entry}/{name}": data for entry, files in contents.entries.items() for name, data in files.items()}
+    members.update((f"dgprecompile/manifests/{m.file_name}", m.to_bytes()) for m in contents.manifests)
+    index = {"format": FORMAT, "sha256": {name: hashlib.sha256(data).hexdigest() for name, data in members.items()}}
+    packed = io.BytesIO()
+    with (
+        gzip.GzipFile(fileobj=packed, mode="wb", mtime=0, compresslevel=6) as compressed,
+        tarfile.open(fileobj=compressed, mode="w", format=tarfile.GNU_FORMAT) as tar,
+    ):
+        for name, data in [(_INDEX, json.dumps(index, sort_keys=True, indent=1).encode()), *sorted(members.items())]:
+            member = tarfile.TarInfo(name)
+            member.size, member.mode = len(data), 0o644
+            tar.addfile(member, io.BytesIO(data))
+    partial = file.with_name(f".{file.name}.{uuid.uuid4().hex[:8]}")
+    with explained(file):
+        try:
+            write_file(partial, packed.getvalue())
+            partial.replace(file)
+        finally:
+            if os.path.lexists(partial):
+                partial.unlink()
+    return hashlib.sha256(packed.getvalue()).hexdigest()
+
+
+class _RefusedError(Exception):
+    """With a phrase that says why."""
+
+
+def _unpack(file: Path, limit: int) -> dict[str, bytes]:
+    # Reading all of the stream checks gzip's own checksum, and bounds tar's headers along with the files.
+    plain = io.BytesIO()
+    with gzip.open(file) as stream:
+        while chunk := stream.read(1 << 20):
+            if plain.write(chunk) and plain.tell() > limit:
+                raise _RefusedError(f"unpacks to more than the limit of {limit:,} bytes")
+    plain.seek(0)
+    members: dict[str, bytes] = {}
+    with tarfile.open(fileobj=plain, mode="r:") as tar:
+        for member in tar:
+            if member.type != tarfile.REGTYPE or member.issparse():
+                raise _RefusedError(f"holds {member.name!r}, a link or other special file; expected plain files")
+            if (member.name != _INDEX and not _MEMBER.fullmatch(member.name)) or member.name in members:
+                raise _RefusedError(f"holds {member.name!r}; expected cache entries and manifests, each once")
+            stored = tar.extractfile(member)
+            assert stored is not None
+            members[member.name] = stored.read()
+    return members
+
+
+def _check(members: dict[str, bytes]) -> Contents:
+    try:
+        index = json.loads(members.pop(_INDEX))
+        if index["format"] > FORMAT:
+            raise _RefusedError(f"has format {index['format']}, and this release reads {FORMAT}; upgrade dgprecompile")
+        sums = dict(index["sha256"])
+    except (KeyError, ValueError, TypeError, RecursionError):
+        raise _RefusedError(f"has no readable {_INDEX}") from None
+    contents = Contents()
+    for name in sorted(sums.keys() | members.keys()):
+        if name not in members or hashlib.sha256(members[name]).hexdigest() != sums.get(name):
+            raise _RefusedError(f"was altered: {name!r} does not match the index")
+        parts = _MEMBER.fullmatch(name)
+        assert parts is not None
+        if parts["entry"]:
+            contents.entries.setdefault(parts["entry"], {})[parts["file"]] = members[name]
+            continue
+        try:
+            contents.manifests.append(Manifest.from_bytes(members[name]))
+        except ValueError as problem:
+            raise _RefusedError(f"holds a manifest that {problem}") from None
+    sources = {entry: source for manifest in contents.manifests for entry, source in manifest.sources.items()}
+    for entry, files in contents.entries.items():
+        health = entries.judge(entry, files, sources.get(entry))
+        if health.state != "sound":
+            raise _RefusedError(f"holds a damaged {entry}: {health.reason or 'it has no checksum'}")
+    return contents
+
+
+def read(file: Path, limit: int = MAX_BYTES) -> Contents:
+    """Check all of an archive. Nothing is written, and no name in it is ever used as a path unchecked."""
+    try:
+        return _check(_unpack(file, limit))
+    except _RefusedError as refusal:
+        problem = str(refusal)
+    except (gzip.BadGzipFile, EOFError, zlib.error, tarfile.TarError, ValueError) as error:
+        problem = f"is cut off, or is not a .tar.gz ({error})"
+    except OSError as error:
+        problem = f"cannot be read: {error.strerror}"
+    raise InputError(f"{file} {problem}. Nothing was imported; make the archive again with `dgprecompile export`.")

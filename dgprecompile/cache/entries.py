@@ -1,0 +1,84 @@
+"""One cache entry: the files that make it up, and whether they can be trusted."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from dgprecompile import elf
+from dgprecompile.kernels import Kernel, is_old_layout
+
+# It travels inside the entry, in the same rename, since racing writers may produce different bytes.
+CHECKSUM_FILE = "dgprecompile.json"
+CHECKSUM_FORMAT = 1
+
+FILES = ("kernel.cu", "kernel.cubin", "meta.json", ".committed", CHECKSUM_FILE)
+
+
+class Health(NamedTuple):
+    """`native` is an entry that DeepGEMM wrote itself: it looks whole, but has no checksum yet."""
+
+    state: Literal["sound", "native", "missing", "corrupt"]
+    reason: str = ""
+
+    @property
+    def usable(self) -> bool:
+        return self.state in ("sound", "native")
+
+
+def files_of(kernel: Kernel, cubin: bytes) -> dict[str, bytes]:
+    files = {"kernel.cu": kernel.source, "kernel.cubin": cubin}
+    if kernel.meta is not None:
+        files["meta.json"] = kernel.meta
+    if not is_old_layout(kernel.entry):
+        files[".committed"] = b""
+    return with_checksum(kernel.entry, files)
+
+
+def with_checksum(entry: str, files: Mapping[str, bytes]) -> dict[str, bytes]:
+    sums = {name: hashlib.sha256(data).hexdigest() for name, data in files.items() if name != CHECKSUM_FILE}
+    record = {"format": CHECKSUM_FORMAT, "entry": entry, "sha256": sums}
+    return {**files, CHECKSUM_FILE: json.dumps(record, sort_keys=True, indent=1).encode() + b"\n"}
+
+
+def read(folder: Path) -> dict[str, bytes]:
+    return {name: (folder / name).read_bytes() for name in os.listdir(folder) if name in FILES}
+
+
+def inspect(folder: Path, source_digest: str | None = None) -> Health:
+    try:
+        return judge(folder.name, read(folder), source_digest)
+    except OSError as error:
+        return Health("corrupt", f"cannot be read: {error.strerror}") if os.path.lexists(folder) else Health("missing")
+
+
+def judge(entry: str, files: Mapping[str, bytes], source_digest: str | None = None) -> Health:
+    for name in ("kernel.cu", "kernel.cubin", *(() if is_old_layout(entry) else (".committed",))):
+        if name not in files:
+            return Health("corrupt", f"{name} is missing")
+        if not files[name] and name != ".committed":
+            return Health("corrupt", f"{name} is empty")
+    try:
+        elf.machine_code(files["kernel.cubin"])
+    except ValueError as problem:
+        return Health("corrupt", f"kernel.cubin {problem}")
+    if source_digest and hashlib.sha256(files["kernel.cu"]).hexdigest() != source_digest:
+        return Health("corrupt", "kernel.cu is not the source that DeepGEMM generates")
+    if CHECKSUM_FILE not in files:
+        return Health("native")
+    try:
+        record = json.loads(files[CHECKSUM_FILE])
+        if record["format"] > CHECKSUM_FORMAT:
+            return Health("sound")  # a later release's: leave it be
+        if record["entry"] != entry:
+            return Health("corrupt", f"holds the files of {record['entry']}")
+        for name in sorted({"kernel.cu", "kernel.cubin", *record["sha256"]}):
+            if name not in files or hashlib.sha256(files[name]).hexdigest() != record["sha256"][name]:
+                return Health("corrupt", f"{name} does not match its checksum")
+    except (ValueError, KeyError, TypeError, RecursionError):
+        return Health("corrupt", f"{CHECKSUM_FILE} is damaged")
+    return Health("sound")

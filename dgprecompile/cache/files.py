@@ -1,0 +1,62 @@
+"""Writes files that last, and that every user can read whatever the umask."""
+
+from __future__ import annotations
+
+import errno
+import os
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from dgprecompile.errors import SetupError
+
+
+def make_folder(path: Path) -> Path:
+    """Folders that are already there keep their permissions."""
+    if not path.is_dir():
+        make_folder(path.parent)
+        try:
+            path.mkdir()
+        except FileExistsError:
+            if not path.is_dir():
+                raise NotADirectoryError(errno.ENOTDIR, "a file is in the way", str(path)) from None
+        else:
+            _allow(path, 0o755)
+    return path
+
+
+def write_file(path: Path, data: bytes) -> None:
+    with path.open("xb") as stream:
+        stream.write(data)
+        stream.flush()
+        os.fsync(stream.fileno())
+    _allow(path, 0o644)
+
+
+def sync_folder(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    with suppress(OSError):  # some network file systems cannot
+        os.fsync(descriptor)
+    os.close(descriptor)
+
+
+def _allow(path: Path, mode: int) -> None:
+    current = stat.S_IMODE(path.stat().st_mode)
+    if current & mode != mode:
+        with suppress(PermissionError):  # a mount with fixed permissions
+            path.chmod(current | mode)
+
+
+@contextmanager
+def explained(place: Path) -> Iterator[None]:
+    """Turn a failed write into a message that says what to do."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            remedy = "Free some room and run again; finished kernels are kept."
+        else:
+            remedy = "Choose a folder that this user can write to, or run as the folder's owner."
+        where = f" ({error.filename})" if error.filename and str(error.filename) != str(place) else ""
+        raise SetupError(f"cannot write to {place}: {error.strerror}{where}. {remedy}") from None

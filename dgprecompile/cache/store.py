@@ -1,0 +1,96 @@
+"""Reads a cache folder.
+
+    cache/ENTRY/                DeepGEMM's own layout: only finished entries
+    dgprecompile/manifests/     what each bake found
+    dgprecompile/staging/       files on their way in, a folder for each running bake
+    dgprecompile/quarantine/    damaged entries that were set aside
+    dgprecompile/lock
+"""
+
+from __future__ import annotations
+
+import logging
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from dgprecompile._warmup import MSet, Shape
+from dgprecompile.cache import entries
+from dgprecompile.cache.entries import Health
+from dgprecompile.cache.manifests import FILE_NAME, Manifest, key_for
+from dgprecompile.environment.fingerprint import Fingerprint
+from dgprecompile.errors import InputError, SetupError
+from dgprecompile.kernels import ENTRY_NAME, Sweep
+
+log = logging.getLogger(__name__)
+
+
+def list_folder(folder: Path) -> list[str]:
+    try:
+        return sorted(os.listdir(folder))
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+    except OSError as error:
+        raise SetupError(f"cannot read {folder}: {error.strerror}. Give this user read access to it.") from None
+
+
+class Cache:
+    """`others` are further roots that DeepGEMM reads but does not write to."""
+
+    def __init__(self, root: str | Path, others: Sequence[str | Path] = ()) -> None:
+        self.root = Path(os.path.abspath(root))
+        self.others = [Cache(other) for other in others]
+        self.entries_folder = self.root / "cache"
+        self.ours = self.root / "dgprecompile"
+        self.manifests_folder = self.ours / "manifests"
+        self.staging_folder = self.ours / "staging"
+        self.quarantine_folder = self.ours / "quarantine"
+
+    @classmethod
+    def open(cls, setting: str | Path, jit: str) -> Cache:
+        """The new JIT reads `A:B` as two roots, and writes to the first."""
+        roots = str(setting).split(":") if jit == "new" else [str(setting)]
+        if not all(roots):
+            raise InputError(f"the cache folder is {str(setting)!r}; expected a path, or paths joined by single colons.")
+        first, *others = (os.path.expanduser(root) for root in roots)
+        return cls(first, others)
+
+    @property
+    def setting(self) -> str:
+        """The value of DG_JIT_CACHE_DIR that leads here."""
+        return ":".join(str(cache.root) for cache in (self, *self.others))
+
+    def entry_names(self) -> list[str]:
+        return [name for name in list_folder(self.entries_folder) if ENTRY_NAME.fullmatch(name)]
+
+    def locate(self, entry: str) -> Path:
+        """The copy that DeepGEMM would take."""
+        places = [cache.entries_folder / entry for cache in (self, *self.others)]
+        return next((place for place in places if os.path.lexists(place)), places[0]) if self.others else places[0]
+
+    def inspect(self, sources: Mapping[str, str | None]) -> dict[str, Health]:
+        return {entry: entries.inspect(self.locate(entry), source) for entry, source in sources.items()}
+
+    def manifests(self, prefix: str = "") -> tuple[list[Manifest], dict[Path, Exception]]:
+        """Those whose names start with `prefix`, and the files among them that cannot be used."""
+        found, unusable = [], {}
+        for folder in (cache.manifests_folder for cache in (self, *self.others)):
+            for name in list_folder(folder):
+                if name.startswith(prefix) and FILE_NAME.fullmatch(name):
+                    try:
+                        found.append(Manifest.from_bytes((folder / name).read_bytes()))
+                    except FileNotFoundError:
+                        continue
+                    except (OSError, ValueError) as problem:
+                        unusable[folder / name] = problem
+        return found, unusable
+
+    def known(self, fingerprint: Fingerprint, requests: Mapping[Shape, MSet]) -> dict[Shape, Sweep]:
+        """As much of each request as bakes under the same fingerprint have already discovered."""
+        exact = self.manifests(key_for(fingerprint, requests))[0]
+        sweeps = {shape: Sweep(shape) for shape in requests}
+        for manifest in exact[:1] or self.manifests(fingerprint.key)[0]:
+            for sweep in manifest.sweeps if manifest.fingerprint == fingerprint else ():
+                if sweep.shape in sweeps and requests[sweep.shape] - sweeps[sweep.shape].ms:
+                    sweeps[sweep.shape].add(sweep.within(requests[sweep.shape]))
+        return sweeps

@@ -1,0 +1,72 @@
+"""The command line. Only this package prints and exits."""
+
+from __future__ import annotations
+
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from types import FrameType
+from typing import NoReturn
+
+import click
+
+from dgprecompile import __version__
+from dgprecompile.cli import cache_commands, output, plan_commands, run_command
+from dgprecompile.errors import DgprecompileError, InputError, SetupError
+
+
+@click.group(
+    commands=[*plan_commands.COMMANDS, *cache_commands.COMMANDS, run_command.run],
+    context_settings={"max_content_width": 110},
+)
+@click.version_option(__version__, prog_name="dgprecompile")
+def _cli() -> None:
+    """Bake DeepGEMM's kernel cache from a model's config and the server's flags, with no GPU.
+
+    With no command, `bake` is meant:
+
+    \b
+        dgprecompile --model deepseek-ai/DeepSeek-V3 --tp 8
+
+    Exit status: 0 done; 1 the work failed or the cache is incomplete; 2 bad input; 3 this machine cannot do it.
+    """
+
+
+class _Stopped(BaseException):
+    """A signal, as an exception, so that compilers are stopped and staging is cleared on the way out."""
+
+
+def _stop(number: int, frame: FrameType | None) -> None:
+    for other in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(other, signal.SIG_DFL)  # a second one need not wait; the watchdog still cleans up
+    raise _Stopped(number)
+
+
+def main(arguments: Sequence[str] | None = None) -> NoReturn:
+    args = list(sys.argv[1:] if arguments is None else arguments)
+    own = args.index("--") if "--" in args else len(args)
+    # Not a click option, since click would then find an `h` in a server's flags such as -dph.
+    args[:own] = ["--help" if argument == "-h" else argument for argument in args[:own]]
+    as_json = "--json" in args[:own]
+    if args and args[0].startswith("-") and args[0] not in ("--help", "--version"):
+        if args[0] == "--json" and len(args) > 1 and args[1] in _cli.commands:
+            args[:2] = args[1], "--json"
+        else:
+            args.insert(0, "bake")
+    output.start_logging()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, _stop)
+    try:
+        sys.exit(_cli.main(args or ["--help"], prog_name="dgprecompile", standalone_mode=False) or 0)
+    except click.ClickException as error:
+        output.fail(InputError(f"{error.format_message()} See `dgprecompile --help`."), as_json)
+    except DgprecompileError as error:
+        output.fail(error, as_json)
+    except OSError as error:
+        output.fail(SetupError(f"{error}. Run `dgprecompile doctor`."), as_json)
+    except _Stopped as stopped:
+        output.say("dgprecompile: stopped; finished kernels are kept", err=True)
+        os.kill(os.getpid(), stopped.args[0])
+        sys.exit(128 + stopped.args[0])

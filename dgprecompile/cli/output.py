@@ -1,0 +1,114 @@
+"""Everything that reaches the terminal: results on stdout; progress, logs and errors on stderr."""
+
+from __future__ import annotations
+
+import json
+import logging
+import os
+import re
+import sys
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NoReturn
+
+import click
+
+from dgprecompile.errors import DgprecompileError
+from dgprecompile.progress import Progress
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+_UNITS = {"discover": "Ms", "compile": "kernels"}
+_SECONDS_BETWEEN_LINES = 5
+
+
+def plain(text: str) -> str:
+    """Names come from users' files, and must not steer the terminal."""
+    return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def say(text: str = "", err: bool = False) -> None:
+    click.echo(plain(text), err=err)
+
+
+def print_json(data: dict[str, Any]) -> None:
+    click.echo(json.dumps(data, indent=2, default=os.fspath))
+
+
+def fail(error: DgprecompileError, as_json: bool) -> NoReturn:
+    say(f"dgprecompile: error: {error}", err=True)
+    if as_json:
+        print_json({"error": str(error), "exit_status": error.exit_status})
+    sys.exit(error.exit_status)
+
+
+def size(count: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if count < 1024 or unit == "GiB":
+            break
+        count /= 1024
+    return f"{count:.0f} {unit}" if unit == "B" or count >= 100 else f"{count:.1f} {unit}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}" + ("" if count == 1 else "s")
+
+
+def table(rows: Sequence[Sequence[str]], right: Sequence[int] = ()) -> None:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        cells = (cell.rjust(widths[i]) if i in right else cell.ljust(widths[i]) for i, cell in enumerate(row))
+        say("  ".join(cells).rstrip())
+
+
+def bullets(title: str, lines: Sequence[str], most: int = 20) -> None:
+    if lines:
+        say(f"{title}:")
+        for line in lines[:most]:
+            say(f"  - {line}")
+        if len(lines) > most:
+            say(f"  - and {len(lines) - most} more; --json lists all")
+
+
+class _Handler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        label = "warning: " if record.levelno >= logging.WARNING else ""
+        say(f"dgprecompile: {label}{record.getMessage()}", err=True)
+
+
+def start_logging() -> None:
+    logger = logging.getLogger("dgprecompile")
+    logger.handlers, logger.propagate = [_Handler()], False
+    logger.setLevel(logging.DEBUG if os.environ.get("DGPRECOMPILE_DEBUG") == "1" else logging.INFO)
+
+
+@contextmanager
+def progress() -> Iterator[Progress]:
+    """Bars on a terminal; elsewhere a plain line now and then."""
+    lock = threading.Lock()
+    bars: dict[str, Any] = {}
+    printed: dict[str, float] = {}
+
+    def draw(stage: str, done: int, total: int) -> None:
+        from tqdm import tqdm
+
+        with lock:
+            if stage not in bars:
+                layout = "{desc:<8} {percentage:3.0f}%|{bar}| {n}/{total} {unit} [{elapsed}]"
+                bars[stage] = tqdm(desc=stage, total=total, unit=_UNITS[stage], bar_format=layout, position=len(bars), leave=False)
+            bars[stage].total, bars[stage].n = total, done
+            bars[stage].refresh()
+
+    def write(stage: str, done: int, total: int) -> None:
+        with lock:
+            now = time.monotonic()
+            if done and (done == total or now - printed.get(stage, -_SECONDS_BETWEEN_LINES) >= _SECONDS_BETWEEN_LINES):
+                printed[stage] = now
+                say(f"dgprecompile: {stage}: {done}/{total} {_UNITS[stage]}", err=True)
+
+    try:
+        yield draw if sys.stderr.isatty() else write
+    finally:
+        for bar in reversed(bars.values()):
+            bar.close()

@@ -1,0 +1,88 @@
+"""Divides layers between ranks, and refuses the splits that the engines refuse."""
+
+from __future__ import annotations
+
+from dgprecompile._warmup import Shape
+from dgprecompile.engines.needs import Model, Need, Needs
+from dgprecompile.errors import InputError
+from dgprecompile.models.layers import Experts, Linear, Part
+
+
+def divide(total: int, ranks: int, what: str, remedy: str) -> int:
+    if total % ranks:
+        raise InputError(f"{what} ({total}) cannot be divided by {ranks}, so the engine would refuse to start. {remedy}")
+    return total // ranks
+
+
+def _whole_blocks(size: int, block: int, what: str, ranks: int, remedy: str) -> None:
+    if size % block:
+        raise InputError(
+            f"{what} would be {size} wide on each of {ranks} ranks, which is not divisible by the quantization "
+            f"block of {block}, so the engine would refuse to start. {remedy}"
+        )
+
+
+def _rows(linear: Linear, part: Part, ranks: int) -> int:
+    remedy = "Choose another tensor-parallel size."
+    if part.replicable and ranks > part.heads:
+        divide(ranks, part.heads, f"the ranks that share the KV heads of {linear.path}", remedy)
+        return part.rows // part.heads
+    divide(part.heads, ranks, f"the heads of {linear.path}", remedy)
+    return divide(part.rows, ranks, f"the rows of {linear.path}", remedy)
+
+
+def add_linear(needs: Needs, model: Model, linear: Linear, ranks: int, reach: int, swept: bool) -> None:
+    """Add the product that one rank runs, if it is one for DeepGEMM."""
+    remedy = "Choose a smaller tensor-parallel size."
+    rows = [_rows(linear, part, ranks) if linear.split == "n" else part.rows for part in linear.parts]
+    k = divide(linear.k, ranks, f"the inputs of {linear.path}", remedy) if linear.split == "k" else linear.k
+    if not model.quantization.covers(linear):
+        return
+    n, block = sum(rows), model.quantization.block
+    # The decay rates are a few rows, which checkpoints keep in bf16 whether or not they say so.
+    if linear.name == "in_proj_ba" and any(size % block for size in rows):
+        return
+    if linear.split == "k" and ranks > 1:
+        _whole_blocks(k, block, linear.path, ranks, remedy)
+    for size in rows if linear.split == "n" and (ranks > 1 or len(rows) > 1) else ():
+        _whole_blocks(size, block, linear.path, ranks, remedy)
+    n_multiple = 64 if block == 128 else 8
+    if n % n_multiple or k % block:
+        needs.elsewhere.append(f"{linear.path} ({n}x{k}): DeepGEMM needs N in {n_multiple}s and K in {block}s")
+    else:
+        shape = Shape("normal" if block == 128 else "block32", n, k)
+        needs.calls.append(Need(linear.path, shape, reach, swept, linear.role))
+
+
+def expert_weights(model: Model, experts: Experts, ranks: int, remedy: str) -> dict[str, tuple[int, int]]:
+    """The two products of an expert whose width is split over `ranks`."""
+    width = divide(experts.width, ranks, "the experts' width", remedy)
+    if "fp8" in model.quantization.expert_precisions(experts):
+        _whole_blocks(width, model.quantization.block, "an expert", ranks, remedy)
+    hidden = model.layers.hidden
+    return {f"{experts.path}.gate_up": (2 * width, hidden), f"{experts.path}.down": (hidden, width)}
+
+
+def grouped_kind(precision: str, layout: str) -> str:
+    return layout if precision == "fp8" else f"{precision}_{layout}"
+
+
+def contiguous_reach(tokens: int, top_k: int, groups: int) -> int:
+    """Every token picks as many of this rank's experts as it can, and each expert is padded to 128 rows."""
+    return (tokens * min(top_k, groups) + 127 * groups + 127) // 128 * 128
+
+
+def add_v4_products(needs: Needs, model: Model, ranks: int, reach: int, einsum: bool, prenorm: bool, style: str) -> None:
+    if output := model.layers.grouped_output:
+        groups = divide(output.groups, ranks, "the output groups", "Choose a smaller attention-parallel size.")
+        if einsum and model.quantization.block == 128:
+            needs.calls.append(Need("self_attn.wo_a", Shape("einsum", output.n, output.k, groups), reach))
+    if (streams := model.layers.hyper_streams) and prenorm:
+        shape = Shape("prenorm", streams * (streams + 2), streams * model.layers.hidden, style=style)
+        needs.calls.append(Need("hyper_connection", shape, reach))
+
+
+def check_pipeline(model: Model, stages: int) -> None:
+    layers = model.config.size("num_hidden_layers")
+    if stages > layers:
+        raise InputError(f"the model has {layers} layers, too few for {stages} pipeline stages. Choose fewer stages.")

@@ -1,0 +1,120 @@
+"""For servers that learn their shapes as they run. The names are SGLang's, so that it can stand in for its hook.
+
+Ranks get here at different times, and some never, so nothing here waits for another rank: the first to
+arrive on a node bakes, under the cache's lock.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, replace
+from enum import IntEnum, auto
+from typing import Any
+
+from dgprecompile import gpus
+from dgprecompile._warmup import DeepGemm, Shape, import_deep_gemm
+from dgprecompile.engines.folders import choose_engine
+from dgprecompile.engines.needs import switch
+from dgprecompile.environment.library import find_library
+from dgprecompile.errors import InputError
+from dgprecompile.launch import loader
+from dgprecompile.launch.hook import warm_up
+from dgprecompile.planning.plan import Plan
+from dgprecompile.planning.planner import plan
+from dgprecompile.workload import CacheDir
+
+
+class DeepGemmKernelType(IntEnum):
+    GROUPED_GEMM_NT_F8F8BF16_MASKED = auto()
+    GROUPED_GEMM_NT_F8F8BF16_CONTIG = auto()
+    GROUPED_GEMM_NT_BF16_MASKED = auto()
+    GROUPED_GEMM_NT_BF16_CONTIG = auto()
+    GEMM_NT_F8F8BF16 = auto()
+    GEMM_NT_F8F8BF16_BLOCK32 = auto()
+    GEMM_NT_BF16BF16F32 = auto()
+
+
+# By name, since SGLang's own enumeration is numbered differently from release to release.
+KIND_OF = {
+    "GROUPED_GEMM_NT_F8F8BF16_MASKED": "masked",
+    "GROUPED_GEMM_NT_F8F8BF16_CONTIG": "contiguous",
+    "GROUPED_GEMM_NT_BF16_MASKED": "bf16_masked",
+    "GROUPED_GEMM_NT_BF16_CONTIG": "bf16_contiguous",
+    "GEMM_NT_F8F8BF16": "normal",
+    "GEMM_NT_F8F8BF16_BLOCK32": "block32",
+    "GEMM_NT_BF16BF16F32": "bf16_normal",
+}
+
+
+@dataclass(frozen=True)
+class Settings:
+    chunk: int | None = None
+    mode: str = "full"
+    max_m: int | None = None
+    cache_dir: CacheDir = None
+    memory_budget: int | None = None
+
+    def plan_for(self, shapes: list[Shape]) -> Plan:
+        flags = [] if self.chunk is None else [f"--chunked-prefill-size={self.chunk if self.chunk > 0 else -1}"]
+        made = plan(None, flags, shapes=shapes, engine="sglang", gpu=gpus.current(), mode=self.mode, max_m=self.max_m)
+        return replace(made, engine=choose_engine(None))
+
+
+def _find_num_sms() -> int:
+    """Puts DeepGEMM's own getter in its place, so that later calls pay for nothing else."""
+    global _num_sms
+    library = find_library(choose_engine(None))
+    _num_sms = DeepGemm(import_deep_gemm(library.module, library.folder)).quick_getter("num_sms")
+    return _num_sms()
+
+
+settings = Settings()
+_num_sms: Callable[[], int] = _find_num_sms
+_done: set[tuple[int, int, int, int, int]] = set()
+_lock = threading.Lock()
+_NOTHING = nullcontext()
+
+
+def update_deep_gemm_config(
+    gpu_id: int,
+    server_args: Any = None,
+    *,
+    max_m: int | None = None,
+    cache_dir: CacheDir = None,
+    memory_budget: int | None = None,
+) -> None:
+    """Set the Ms that later first uses cover, from `server_args.chunked_prefill_size` or `max_m`.
+
+    `gpu_id` is not used: no rank is special, and kernels load on the device that is current at the time.
+    """
+    global settings
+    mode = "fast" if switch("SGLANG_JIT_DEEPGEMM_FAST_WARMUP", False) else "full"
+    settings = Settings(getattr(server_args, "chunked_prefill_size", None), mode, max_m, cache_dir, memory_budget)
+
+
+def deep_gemm_execution_hook(m: int, n: int, k: int, num_groups: int, kernel_type: IntEnum) -> AbstractContextManager[None]:
+    """Wrap a DeepGEMM call in it. The first call for a shape and SM count bakes and loads all its kernels.
+
+    Under graph capture that is put off to the next eager call. After a failure, which raises, it is tried again.
+    """
+    if m > 0 and (key := (kernel_type, n, k, num_groups, _num_sms())) not in _done:
+        _first_use(key)
+    return _NOTHING
+
+
+def _first_use(key: tuple[IntEnum, int, int, int, int]) -> None:
+    import torch
+
+    kernel_type, n, k, groups, num_sms = key
+    kind = KIND_OF.get(getattr(kernel_type, "name", ""))
+    if kind is None:
+        raise InputError(f"found the kernel type {kernel_type!r}; expected a member of DeepGemmKernelType.")
+    if torch.cuda.is_current_stream_capturing():
+        return
+    shape = Shape(kind, n, k, groups, num_sms=0 if num_sms == gpus.current().num_sms else num_sms)
+    with _lock:
+        if not loader.is_covered(shape):
+            warm_up(settings.plan_for([shape]), settings.cache_dir, memory_budget=settings.memory_budget, meet=False)
+        _done.add(key)

@@ -1,0 +1,145 @@
+"""The call that a server makes at launch."""
+
+from __future__ import annotations
+
+import logging
+import os
+import time
+from concurrent.futures import Future
+from threading import Thread
+
+import symm_guard
+from dgprecompile import gpus
+from dgprecompile.baking import Options, complete
+from dgprecompile.cache.store import Cache
+from dgprecompile.errors import BakeError, InputError
+from dgprecompile.launch import loader
+from dgprecompile.launch.loader import LoadResult
+from dgprecompile.planning.plan import Plan
+from dgprecompile.processes import shell_safe
+from dgprecompile.workload import CacheDir, Workload, group, open_cache
+
+log = logging.getLogger(__name__)
+
+
+class Launch:
+    """Starts baking what `plan` lacks, in the background, on the first rank of each node.
+
+    Make one on every rank once its device is set, load the weights, then call `finish`.
+
+    `cache_dir` defaults to DG_JIT_CACHE_DIR, else to the engine's folder; DeepGEMM is pointed at it.
+    `memory_budget`, in bytes, defaults to the device's free memory less headroom. `local_rank` overrides
+    how the first rank is found. With `meet=False` this rank waits for no other, and only takes the node's
+    lock: use it for a draft model, or a rank that rejoins alone.
+    """
+
+    def __init__(
+        self,
+        plan: Plan,
+        cache_dir: CacheDir = None,
+        *,
+        memory_budget: int | None = None,
+        local_rank: int | None = None,
+        meet: bool = True,
+        timeout: float = 1800,
+        jobs: int | None = None,
+    ) -> None:
+        import torch.distributed as dist
+
+        self._plan, self._budget, self._options = plan, memory_budget, Options(jobs)
+        self._cache_dir = cache_dir or os.environ.get("DG_JIT_CACHE_DIR") or None
+        self._gpu = gpus.current()
+        self._baked: tuple[Cache, list[Workload]] | None = None
+        self._compiled = 0
+        self._result: LoadResult | None = None
+        self._job: symm_guard.NodeJob | None = None
+        self._alone: Future[None] = Future()
+        # Anything that can fail is done inside the job, so that a failure reaches the other ranks.
+        if meet and dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
+            self._job = symm_guard.NodeJob(self._bake_plan, name="dgprecompile", local_rank=local_rank, timeout=timeout)
+        else:
+            Thread(target=self._bake_alone, name="dgprecompile", daemon=True).start()
+
+    def finish(self, more: Plan | None = None) -> LoadResult:
+        """Wait for every node's bake, load the kernels on this rank, and wait until every rank has.
+
+        Call it before the KV cache is sized and before any forward pass. `more` adds shapes that only the
+        loaded model showed. A failure on any rank raises on all of them.
+        """
+        if self._result is None:
+            started = time.monotonic()
+            try:
+                if self._job is None:
+                    self._alone.result()
+                    self._result = self._load(more, started)
+                else:
+                    self._result = self._job.wait(lambda: self._load(more, started))
+            except symm_guard.PeerError as error:
+                raise BakeError(f"DeepGEMM's kernels are not ready: {error}") from error
+        return self._result
+
+    def _bake(self, plans: list[Plan]) -> tuple[Cache, list[Workload]]:
+        for plan in plans:
+            if plan.gpu.spec != self._gpu.spec:
+                raise InputError(
+                    f"the plan is for {plan.gpu.spec}, but this rank runs on {self._gpu.name} ({self._gpu.spec}). "
+                    f"Plan with gpu={self._gpu.spec!r}."
+                )
+        workloads = group(plans)
+        cache = open_cache(self._cache_dir, plans, workloads)
+        self._compiled += len(complete(cache, workloads, self._options))
+        return cache, workloads
+
+    def _bake_plan(self) -> None:
+        self._baked = self._bake([self._plan])
+
+    def _bake_alone(self) -> None:
+        try:
+            self._bake_plan()
+            self._alone.set_result(None)
+        except BaseException as error:
+            self._alone.set_exception(error)
+
+    def _load(self, more: Plan | None, started: float) -> LoadResult:
+        # A rank that did not bake checks for itself: it may have other shapes, or another folder.
+        extra = [more] if more and more.shapes else []
+        cache, workloads = self._baked if self._baked and not extra else self._bake([self._plan, *extra])
+        if not workloads:
+            return LoadResult(cache_dir=cache.root)
+        if not shell_safe(cache.root):
+            if not _same_folder(os.environ.get("DG_JIT_CACHE_DIR"), cache):
+                raise InputError(f"on a miss DeepGEMM would hand {str(cache.root)!r} to a shell. Choose a plain path.")
+            log.warning("on a miss DeepGEMM will hand %r to a shell unquoted; prefer a plain path", str(cache.root))
+        loader.point_at(cache)
+        kernels, not_loaded, missed = 0, [], []
+        for workload in workloads:
+            over_budget, compiled = loader.load(workload, cache, self._budget)
+            kernels += len(workload.sources)
+            not_loaded += over_budget
+            missed += compiled
+        if not_loaded:
+            log.warning("%d DeepGEMM kernels do not fit the memory budget, and will load at first use", len(not_loaded))
+        if missed:
+            log.warning("DeepGEMM missed the cache and compiled %s. Run `dgprecompile verify`.", ", ".join(missed))
+        seconds, loaded = time.monotonic() - started, kernels - len(not_loaded)
+        log.info("loaded %d DeepGEMM kernels from %s in %.2f s (%d compiled)", loaded, cache.root, seconds, self._compiled)
+        return LoadResult(kernels, loaded, tuple(not_loaded), self._compiled, tuple(missed), seconds, cache.root)
+
+
+def _same_folder(setting: str | None, cache: Cache) -> bool:
+    return bool(setting) and os.path.abspath(str(setting).partition(":")[0]) == str(cache.root)
+
+
+def warm_up(
+    plan: Plan,
+    cache_dir: CacheDir = None,
+    *,
+    memory_budget: int | None = None,
+    local_rank: int | None = None,
+    meet: bool = True,
+    timeout: float = 1800,
+    jobs: int | None = None,
+) -> LoadResult:
+    """`Launch` and `finish` in one call. On a warm cache it discovers nothing and writes nothing."""
+    options = {"memory_budget": memory_budget, "local_rank": local_rank, "jobs": jobs}
+    return Launch(plan, cache_dir, meet=meet, timeout=timeout, **options).finish()

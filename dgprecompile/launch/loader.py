@@ -1,0 +1,127 @@
+"""Loads a workload's kernels into this process, with one launch each."""
+
+from __future__ import annotations
+
+import logging
+import os
+import resource
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from pathlib import Path
+from typing import NamedTuple
+
+from dgprecompile._warmup import DeepGemm, Executor, Form, MirrorUnavailableError, Shape, import_deep_gemm, zeros
+from dgprecompile.cache.entries import CHECKSUM_FILE
+from dgprecompile.cache.store import Cache
+from dgprecompile.workload import Workload
+from symm_guard import suspend_pools
+
+log = logging.getLogger(__name__)
+
+# For the allocator's rounding, the kernels' code, and DeepGEMM's own 32 MiB workspace.
+HEADROOM = 256 << 20
+
+# Asking nvcc for its version takes milliseconds; compiling, seconds.
+_COMPILER_CPU_SECONDS = 0.5
+
+# DeepGEMM's settings are the whole process's, so one thread loads at a time.
+_loading = threading.Lock()
+_loaded: set[str] = set()
+_covered: set[tuple[str, int, int, int, int]] = set()
+
+
+@dataclass(frozen=True)
+class LoadResult:
+    kernels: int = 0
+    loaded: int = 0
+    not_loaded: tuple[str, ...] = ()  # in the cache, but over the memory budget: they load at first use
+    compiled: int = 0  # baked by this process
+    compiled_while_loading: tuple[str, ...] = ()  # DeepGEMM missed the cache; this should be empty
+    seconds: float = 0.0
+    cache_dir: Path | None = None
+
+
+class _Call(NamedTuple):
+    executor: Executor
+    m: int
+    form: Form
+    entries: list[str]
+
+
+def _identity(shape: Shape) -> tuple[str, int, int, int, int]:
+    # The engines' hooks know MLA's batched product as a masked one.
+    return "masked" if shape.kind == "mla_bmm" else shape.kind, shape.n, shape.k, shape.groups, shape.num_sms
+
+
+def is_covered(shape: Shape) -> bool:
+    """Whether this process has already dealt with the shape."""
+    return _identity(shape) in _covered
+
+
+def load(workload: Workload, cache: Cache, memory_budget: int | None) -> tuple[list[str], list[str]]:
+    """Returns the entries that did not fit the budget, and what DeepGEMM compiled meanwhile."""
+    import torch
+
+    setup = workload.setup
+    with _loading, suspend_pools():
+        # While a pool is active the allocator cannot fall back on its cache, so only the driver's figure counts.
+        free = torch.cuda.mem_get_info()[0] - HEADROOM
+        budget = free if memory_budget is None else min(free, memory_budget)
+        library = DeepGemm(import_deep_gemm(setup.library.module, setup.library.folder))
+        before, cpu_before = set(cache.entry_names()), _children_cpu()
+        try:
+            _launch(_choose(workload, library, budget, mirrored=True), mirrored=True)
+        except MirrorUnavailableError as error:
+            log.debug("loading with plain buffers: %s", error)
+            _launch(_choose(workload, library, budget, mirrored=False), mirrored=False)
+        _covered.update(map(_identity, workload.sweeps))
+
+    # Another rank's bake may be adding entries too; those have our checksum.
+    compiled = [e for e in cache.entry_names() if e not in before and not (cache.locate(e) / CHECKSUM_FILE).exists()]
+    if not compiled and _children_cpu() - cpu_before > _COMPILER_CPU_SECONDS:
+        compiled = [f"kernels outside {cache.root}: DeepGEMM had chosen its cache folder before the hook ran"]
+    return [entry for entry in workload.sources if entry not in _loaded], compiled
+
+
+def _children_cpu() -> float:
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return usage.ru_utime + usage.ru_stime
+
+
+def _choose(workload: Workload, library: DeepGemm, budget: int, mirrored: bool) -> list[_Call]:
+    """The smallest M of each kernel, in the first shape where that fits. The calls share one buffer."""
+    calls, reached = [], set(_loaded)
+    buffer = workspace = 0
+    for shape, sweep in workload.sweeps.items():
+        executor = Executor(library, shape, workload.setup.gpu.target)
+        for entry, (m, name) in sorted(sweep.first_calls().items(), key=lambda item: item[1]):
+            if entry in reached:
+                continue
+            form = Form.parse(name)
+            own_buffer, own_workspace = executor.needs(m, form, mirrored)
+            if max(buffer, own_buffer) + max(workspace, own_workspace) <= budget:
+                buffer, workspace = max(buffer, own_buffer), max(workspace, own_workspace)
+                calls.append(_Call(executor, m, form, [e for e, ms in sweep.forms[name].items() if m in ms]))
+                reached.update(calls[-1].entries)
+    return calls
+
+
+def _launch(calls: Sequence[_Call], mirrored: bool) -> None:
+    if not calls:
+        return
+    with zeros(max(call.executor.span(call.m, call.form) for call in calls), mirrored) as buffer:
+        for (executor, alignment), alike in groupby(calls, lambda call: (call.executor, call.form.alignment)):
+            launch = executor.launcher(buffer)
+            with executor.configured(alignment):
+                for call in alike:
+                    launch(call.m, call.form)
+                    _loaded.update(call.entries)
+        del launch, buffer  # so that the guard can hand the memory back
+
+
+def point_at(cache: Cache) -> None:
+    """DeepGEMM reads the variable once, at its first call."""
+    if os.environ.get("DG_JIT_CACHE_DIR") != cache.setting:
+        os.environ["DG_JIT_CACHE_DIR"] = cache.setting

@@ -1,0 +1,128 @@
+"""The model families. Adding one takes a short function and a line in the table at the end."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+from dgprecompile.errors import InputError
+from dgprecompile.models import blocks
+from dgprecompile.models.config import Config
+from dgprecompile.models.layers import GroupedOutput, Layers, Linear, Part
+
+
+def _dense(family: str, config: Config) -> Layers:
+    linears = blocks.attention(config, blocks.all_layers(config)) + blocks.mlp(config)
+    return Layers(family, config.size("hidden_size"), linears)
+
+
+def _qwen3_moe(config: Config) -> Layers:
+    experts = blocks.qwen_experts(config)
+    linears = blocks.attention(config, blocks.all_layers(config)) + blocks.mlp(config, experts, "mlp.shared_expert")
+    return Layers("qwen3_moe", config.size("hidden_size"), linears, experts)
+
+
+def _qwen_hybrid(family: str, sparse: bool, config: Config) -> Layers:
+    layers, hidden = blocks.all_layers(config), config.size("hidden_size")
+    if types := config.items("layer_types", str):
+        full = [layer for layer, kind in zip(layers, types, strict=False) if kind == "full_attention"]
+    else:
+        every = config.size("full_attention_interval", 4)
+        full = [layer for layer in layers if (layer + 1) % every == 0]
+    experts = blocks.qwen_experts(config) if sparse else None
+    linears = [
+        *blocks.linear_attention(config, sorted(set(layers) - set(full)), separate=family == "qwen3_5"),
+        *blocks.attention(config, full, gated=config.switch("attn_output_gate", True)),
+        *blocks.mlp(config, experts, "mlp.shared_expert"),
+    ]
+    draft = [blocks.single("mtp.fc", hidden, 2 * hidden, None, ())] if family == "qwen3_5" else []
+    return Layers(family, hidden, linears, experts, draft_linears=draft)
+
+
+def _glm4_moe(config: Config) -> Layers:
+    experts = blocks.deepseek_experts(config)
+    linears = blocks.attention(config, blocks.all_layers(config)) + blocks.mlp(config, experts)
+    return Layers("glm4_moe", config.size("hidden_size"), linears, experts)
+
+
+def _minimax_m2(config: Config) -> Layers:
+    layers = blocks.all_layers(config)
+    experts = blocks.routed_experts(config, "block_sparse_moe.experts", "num_local_experts", "intermediate_size", layers)
+    return Layers("minimax_m2", config.size("hidden_size"), blocks.attention(config, layers), experts)
+
+
+def _deepseek_v3(config: Config) -> Layers:
+    latent, linears = blocks.latent_attention(config)
+    experts = blocks.deepseek_experts(config)
+    return Layers("deepseek_v3", config.size("hidden_size"), linears + blocks.mlp(config, experts), experts, latent)
+
+
+def _with_indexer(family: str, config: Config) -> Layers:
+    base = _deepseek_v3(config)
+    indexer, queries = blocks.indexer(config)
+    keys = blocks.single("self_attn.indexer.wk", indexer.head_dim, base.hidden, None, queries.layers)
+    return replace(base, family=family, indexer=indexer, linears=[*base.linears, queries, keys])
+
+
+def _deepseek_v4(config: Config) -> Layers:
+    hidden, heads, dim, q_rank = map(config.size, ("hidden_size", "num_attention_heads", "head_dim", "q_lora_rank"))
+    groups, rank, layers = config.size("o_groups"), config.size("o_lora_rank"), blocks.all_layers(config)
+    experts = blocks.deepseek_experts(config)
+    indexer, queries = blocks.indexer(config)
+    linears = [
+        Linear("self_attn.wqkv_a", (Part("wq_a", q_rank), Part("wkv", dim)), hidden, "attention", None, layers),
+        blocks.single("self_attn.wq_b", heads * dim, q_rank, "n", layers, heads),
+        blocks.single("self_attn.wo_b", hidden, groups * rank, "k", layers),
+        queries,
+        *blocks.mlp(config, experts),
+    ]
+    return Layers(
+        "deepseek_v4",
+        hidden,
+        linears,
+        experts,
+        indexer=indexer,
+        grouped_output=GroupedOutput(groups, rank, heads * dim // groups),
+        hyper_streams=config.size("hc_mult", most=64),
+        not_covered=["DeepSeek-V4's mega gate, mega hyper-connection, FP4 indexer and sparse logits kernels"],
+    )
+
+
+FAMILIES: dict[str, Callable[[Config], Layers]] = {
+    "DeepseekV2ForCausalLM": lambda config: replace(_deepseek_v3(config), family="deepseek_v2"),
+    "DeepseekV3ForCausalLM": _deepseek_v3,  # also R1, V3.1 and Kimi-K2
+    "DeepseekV32ForCausalLM": partial(_with_indexer, "deepseek_v32"),
+    "DeepseekV4ForCausalLM": _deepseek_v4,
+    "Glm4MoeForCausalLM": _glm4_moe,
+    "GlmMoeDsaForCausalLM": partial(_with_indexer, "glm_moe_dsa"),
+    "LlamaForCausalLM": partial(_dense, "llama"),
+    "MiniMaxM2ForCausalLM": _minimax_m2,
+    "MistralForCausalLM": partial(_dense, "llama"),
+    "Qwen2ForCausalLM": partial(_dense, "llama"),
+    "Qwen3ForCausalLM": partial(_dense, "qwen3"),
+    "Qwen3MoeForCausalLM": _qwen3_moe,
+    "Qwen3NextForCausalLM": partial(_qwen_hybrid, "qwen3_next", True),
+    "Qwen3_5ForCausalLM": partial(_qwen_hybrid, "qwen3_5", False),
+    "Qwen3_5ForConditionalGeneration": partial(_qwen_hybrid, "qwen3_5", False),
+    "Qwen3_5MoeForCausalLM": partial(_qwen_hybrid, "qwen3_5", True),
+    "Qwen3_5MoeForConditionalGeneration": partial(_qwen_hybrid, "qwen3_5", True),
+}
+
+
+class UnknownArchitectureError(InputError):
+    """No family describes the model."""
+
+
+def describe(config: Config) -> Layers:
+    outer = Config({"architectures": config.data.get("architectures")}, config.origin)
+    names = outer.items("architectures", str) + config.items("architectures", str)
+    if not names:
+        raise config.error("architectures", None, 'a list such as ["DeepseekV3ForCausalLM"]')
+    for name in names:
+        if name in FAMILIES:
+            return FAMILIES[name](config)
+    raise UnknownArchitectureError(
+        f"{config.origin}: the architecture {names[0][:80]!r} is unknown; expected one of {', '.join(FAMILIES)}. "
+        "Give its shapes with --shape, or record a run with `dgprecompile run --record FILE` and bake with --replay."
+    )

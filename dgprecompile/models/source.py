@@ -1,0 +1,54 @@
+"""Finds the config that `--model` names. Only `config.json` is ever fetched, and no model code is run."""
+
+from __future__ import annotations
+
+import os
+import re
+from pathlib import Path
+
+from dgprecompile.errors import InputError, SetupError
+from dgprecompile.models.builtin import BUILT_IN
+from dgprecompile.models.config import Config
+from dgprecompile.text_files import parse_json, read_text
+
+_HUB_ID = re.compile(r"\w[\w.-]{0,95}(/\w[\w.-]{0,95})?", re.ASCII)
+_INSTEAD = "or give --model a folder or a copy of its config.json"
+
+
+def load_config(model: str, revision: str | None = None) -> Config:
+    """A path wins over a name. A built-in name needs no network, unless a revision is asked for."""
+    path = Path(os.path.expanduser(model))
+    if model and os.path.isdir(path):
+        path /= "config.json"
+    elif not (model and os.path.lexists(path)):
+        built_in = {name.lower(): data for name, data in BUILT_IN.items()}.get(model.lower())
+        if built_in and revision is None:
+            return Config(built_in, model)
+        if not _HUB_ID.fullmatch(model) or model.endswith(".json"):
+            raise InputError(f"found no file or folder {model!r}; expected a model's folder, its config, or a Hub id.")
+        path = _download(model, revision)
+    return Config(parse_json(read_text(path, "a model's config.json"), str(path)), str(path))
+
+
+def _download(model: str, revision: str | None) -> Path:
+    from huggingface_hub import errors, hf_hub_download
+
+    try:
+        return Path(hf_hub_download(model, "config.json", revision=revision))
+    except errors.GatedRepoError:
+        raise InputError(f"{model} is gated on the Hub. Accept its terms and set HF_TOKEN, {_INSTEAD}.") from None
+    except errors.RevisionNotFoundError:
+        raise InputError(f"{model} has no revision {revision!r} on the Hub. Check --revision.") from None
+    except errors.LocalEntryNotFoundError:
+        raise InputError(
+            f"{model} is not a local path, is not in the local Hub cache, and the Hub is offline or refuses it. "
+            f"Check the name and the connection, {_INSTEAD}."
+        ) from None
+    except (errors.RepositoryNotFoundError, errors.EntryNotFoundError, errors.HFValidationError):
+        raise InputError(
+            f"{model} is not a local path, and the Hub has no config.json under that name. "
+            f"Check the name, set HF_TOKEN if it is private, {_INSTEAD}."
+        ) from None
+    except Exception as error:  # its HTTP client, and so that client's errors, differ between releases
+        reason = " ".join(str(error).split())[:200]
+        raise SetupError(f"could not fetch the config of {model} ({reason}). Try again, {_INSTEAD}.") from None

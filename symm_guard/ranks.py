@@ -1,0 +1,83 @@
+"""Which rank is the first on its node. It is never "the one on GPU 0": a node may not use that GPU."""
+
+from __future__ import annotations
+
+import os
+import socket
+import time
+from collections import Counter
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from symm_guard.errors import PeerError, SymmGuardError
+
+_uses: Counter[str] = Counter()
+
+
+class World(NamedTuple):
+    rank: int
+    size: int
+    store: Any  # a torch.distributed.Store whose keys are this use's alone
+
+
+def join(name: str) -> World | None:
+    """Keys for the next use of `name`, which every rank must reach equally often. None without peers."""
+    import torch.distributed as dist
+
+    if not (dist.is_available() and dist.is_initialized()) or dist.get_world_size() == 1:
+        return None
+    _uses[name] += 1
+    prefix = f"symm_guard/{name}/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{_uses[name]}"
+    # A connection of our own: the server's may sit in a blocking call for as long as NCCL starts.
+    store = dist.distributed_c10d._get_default_store().clone()
+    return World(dist.get_rank(), dist.get_world_size(), dist.PrefixStore(prefix, store))
+
+
+def host_id() -> str:
+    with suppress(OSError):
+        return f"{socket.gethostname()}/{Path('/proc/sys/kernel/random/boot_id').read_text().strip()}"
+    return socket.gethostname()
+
+
+def first_by_torchrun() -> bool | None:
+    """Servers also set LOCAL_RANK, to a GPU's index, so it counts only beside torchrun's other variable."""
+    if "LOCAL_RANK" not in os.environ or "LOCAL_WORLD_SIZE" not in os.environ:
+        return None
+    if not os.environ["LOCAL_RANK"].isdecimal():
+        raise SymmGuardError(f"LOCAL_RANK is {os.environ['LOCAL_RANK']!r}; expected a whole number, as torchrun sets.")
+    return int(os.environ["LOCAL_RANK"]) == 0
+
+
+def announce_host(world: World) -> None:
+    world.store.set(f"host/{world.rank}", host_id())
+
+
+def first_by_host(world: World, timeout: float) -> bool:
+    """Whether no lower rank is on this host. Every rank must have called `announce_host`, or be about to."""
+    ours, deadline = host_id().encode(), time.monotonic() + timeout
+    for rank in reversed(range(world.rank)):
+        while not world.store.check([f"host/{rank}"]):
+            if time.monotonic() > deadline:
+                raise PeerError(f"rank {rank} did not come within {timeout:g} s. Every rank must make this call.")
+            time.sleep(0.005)
+        if world.store.get(f"host/{rank}") == ours:
+            return False
+    return True
+
+
+def is_first_rank_on_node(local_rank: int | None = None, timeout: float = 600) -> bool:
+    """Go by `local_rank` if it is given, else by torchrun's variables, else by the hosts of the default group.
+
+    In the last case every rank must make the call; it uses the store, and no collective. A process with
+    no peers is the first.
+    """
+    if local_rank is not None:
+        return local_rank == 0
+    if (first := first_by_torchrun()) is not None:
+        return first
+    world = join("first")
+    if world is None:
+        return True
+    announce_host(world)
+    return first_by_host(world, timeout)
