@@ -122,7 +122,8 @@ def _survey(cache: Cache, workloads: list[Workload], options: Options) -> bool:
 
 def _calls_to_make(workload: Workload, options: Options) -> dict[Shape, MSet]:
     """The Ms that nobody has discovered yet, and one M for each known kernel whose files are not usable."""
-    calls, asked = workload.undiscovered(), set()
+    calls = workload.undiscovered()
+    asked: set[str] = set()
     for shape, sweep in workload.sweeps.items():
         wanted = {e for e, source in sweep.sources.items() if not workload.health[e].usable and options.owns(source)}
         if wanted - asked:

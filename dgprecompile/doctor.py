@@ -80,7 +80,9 @@ def _gpu(wanted: Gpu) -> Check:
     if present is None:
         return Check("GPU", "ok", f"none, and baking needs none; working for {wanted.name} ({wanted.spec})")
     if present.spec != wanted.spec:
-        return Check("GPU", "warning", f"{present.name} ({present.spec}) cannot use a cache for {wanted.spec}; check --gpu")
+        return Check(
+            "GPU", "warning", f"{present.name} ({present.spec}) cannot use a cache for {wanted.spec}; check --gpu"
+        )
     return Check("GPU", "ok", f"{present.name} ({present.spec})")
 
 
@@ -96,10 +98,14 @@ def _cache(engine: str, cache: Cache) -> Iterator[Check]:
         remedy = f"{holds}, and cannot be written to. A complete cache can still be read; to bake, use --cache-dir."
         yield Check("cache folder", "warning" if count else "failed", remedy)
     elif not shell_safe(cache.root):
-        remedy = f"{holds}. On a miss DeepGEMM hands this path to a shell unquoted: choose one with no spaces, quotes or $."
+        remedy = (
+            f"{holds}. On a miss DeepGEMM hands this path to a shell unquoted: choose one with no spaces, quotes or $."
+        )
         yield Check("cache folder", "warning", remedy)
     else:
         yield Check("cache folder", "ok", holds)
     variable = "SGLANG_DG_CACHE_DIR" if engine == "sglang" else "DG_JIT_CACHE_DIR"
     for other in caches_elsewhere(cache):
-        yield Check("other cache", "ok" if count else "warning", f"{other}. If it was meant for {engine}, set {variable} to it.")
+        yield Check(
+            "other cache", "ok" if count else "warning", f"{other}. If it was meant for {engine}, set {variable} to it."
+        )

@@ -68,8 +68,10 @@ class Crew:
             "env": {"PATH": os.environ.get("PATH", "") + os.pathsep + os.defpath},
         }
         self._anchor = subprocess.Popen(["/bin/sh", "-c", "read -r _"], **quiet, **_in_group(0))
-        arguments = ["watchdog", str(self._anchor.pid), self.folder, *also_remove]
-        self._watchdog = subprocess.Popen(["/bin/sh", "-c", _WATCHDOG, *arguments], **quiet, start_new_session=True)
+        arguments = ["watchdog", *map(str, (self._anchor.pid, self.folder, *also_remove))]
+        self._watchdog: subprocess.Popen[Any] = subprocess.Popen(
+            ["/bin/sh", "-c", _WATCHDOG, *arguments], **quiet, start_new_session=True
+        )
 
     def start(
         self, command: Sequence[str | Path], env: Mapping[str, str] | None = None, **options: Any

@@ -72,7 +72,9 @@ def read_recording(path: Path) -> Recording:
             if not isinstance(record, dict) or type(record.get("format")) is not int:
                 raise ValueError("found no format number; expected a line of a recording")
             if record["format"] > FORMAT:
-                raise ValueError(f"found format {record['format']}, and this release reads {FORMAT}; upgrade dgprecompile")
+                raise ValueError(
+                    f"found format {record['format']}, and this release reads {FORMAT}; upgrade dgprecompile"
+                )
             whole += 1
             if "about" not in record:
                 shape, m = recorded.to_shape(record)

@@ -40,7 +40,9 @@ def read_text(path: Path, expected: str, limit: int = MAX_BYTES) -> str:
 
 
 def parse_json(text: str, origin: str) -> dict[str, Any]:
-    too_deep = InputError(f"{origin} nests deeper than the limit of {MAX_DEPTH} levels; check that it is the right one.")
+    too_deep = InputError(
+        f"{origin} nests deeper than the limit of {MAX_DEPTH} levels; check that it is the right one."
+    )
     try:
         data = json.loads(text)
     except RecursionError:

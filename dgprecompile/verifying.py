@@ -90,7 +90,10 @@ def verify(
                 for entry, error in _errors_on_gpu(crew, cache, workload).items():
                     checked.add(entry)
                     if not error <= TOLERANCE:
-                        states[entry], problems[entry] = "wrong", f"{entry}: its result is off by {error:.3g} of its norm"
+                        states[entry], problems[entry] = (
+                            "wrong",
+                            f"{entry}: its result is off by {error:.3g} of its norm",
+                        )
     missing, corrupt, wrong = (list(states.values()).count(state) for state in ("missing", "corrupt", "wrong"))
     return VerifyResult(
         kernels=len(states),
@@ -146,6 +149,7 @@ def _errors_on_gpu(crew: Crew, cache: Cache, workload: Workload) -> dict[str, fl
     job.write_text(json.dumps({"library": [setup.library.module, setup.library.folder], "calls": listed}))
     monitor = stand_ins.monitor(crew.folder, setup.toolchain.nvcc, crew.folder / "refused", refuse=True)
     environment = {
+        "CUDA_HOME": setup.toolchain.home,
         "DG_JIT_CACHE_DIR": str(links.parent),
         "DG_JIT_NVCC_COMPILER": str(monitor),
         "PYTHONPATH": python_path(),

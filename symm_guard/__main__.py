@@ -28,7 +28,10 @@ def _fail(message: str, status: int) -> None:
 def check(as_json: bool, timeout: float) -> None:
     """Check that ranks can coordinate, and that the guard keeps symmetric pools in step."""
     if not {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys():
-        _fail("found no RANK and WORLD_SIZE; expected to be started by `torchrun --nproc-per-node N -m symm_guard check`.", 2)
+        _fail(
+            "found no RANK and WORLD_SIZE. Start it with `torchrun --nproc-per-node N -m symm_guard check`.",
+            2,
+        )
     try:
         import torch
         import torch.distributed as dist
@@ -40,7 +43,10 @@ def check(as_json: bool, timeout: float) -> None:
     if on_gpu:
         count = torch.cuda.device_count()
         if int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > count and "NCCL_HOSTID" not in os.environ:
-            _fail(f"found {count} GPUs for {os.environ['LOCAL_WORLD_SIZE']} ranks; NCCL needs one each. Lower --nproc-per-node.", 2)
+            _fail(
+                f"found {count} GPUs for {os.environ['LOCAL_WORLD_SIZE']} ranks. Lower --nproc-per-node.",
+                2,
+            )
         device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % count)
         torch.cuda.set_device(device)
     dist.init_process_group("nccl" if on_gpu else "gloo", timeout=timedelta(seconds=timeout), device_id=device)
@@ -53,7 +59,9 @@ def check(as_json: bool, timeout: float) -> None:
     scope = "coordination and symmetric memory" if on_gpu else "only the coordination, over gloo, since there is no GPU"
     if preflight.rank == 0 and as_json:
         timings = [{**timing._asdict(), "winner": timing.winner} for timing in preflight.timings]
-        click.echo(json.dumps({"ok": passed, "checked": scope, "checks": [o._asdict() for o in outcomes], "timings": timings}))
+        click.echo(
+            json.dumps({"ok": passed, "checked": scope, "checks": [o._asdict() for o in outcomes], "timings": timings})
+        )
     elif preflight.rank == 0:
         for outcome in outcomes:
             click.echo(f"{'ok' if outcome.passed else 'FAILED':<7} {outcome.name}: {outcome.detail}")

@@ -41,7 +41,7 @@ class Preflight:
     def __init__(self, timeout: float) -> None:
         self.timeout = timeout
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
-        self.cpu_group = dist.new_group(backend="gloo")
+        self.cpu_group: Any = dist.new_group(backend="gloo")
         self.timings: list[Timing] = []
 
     def gather(self, value: Any) -> list[Any]:
@@ -87,7 +87,9 @@ class Preflight:
         layouts = self.gather((before, pool.layout()))
         del held
         same = all(layout == (before, before) for layout in layouts)
-        return Outcome("pools match after a leader-only allocation", same, f"{pool.usage().reserved_bytes >> 20} MiB on this rank")
+        return Outcome(
+            "pools match after a leader-only allocation", same, f"{pool.usage().reserved_bytes >> 20} MiB on this rank"
+        )
 
     def _all_reduces(self, pool: SymmetricPool) -> Outcome:
         wrong = []
@@ -135,7 +137,9 @@ class Preflight:
         if len(ring) > 1 and not problem and not bool((own == preceding).all()):
             problem = f"rank {self.rank} does not see what rank {preceding} wrote"
         problems = [found for found in self.gather(problem) if found]
-        detail = problems[0] if problems else f"{len(ring)} ranks on this host" if len(ring) > 1 else "no peer on this host"
+        detail = (
+            problems[0] if problems else f"{len(ring)} ranks on this host" if len(ring) > 1 else "no peer on this host"
+        )
         return Outcome("a buffer shared by CUDA IPC", not problems, detail)
 
 

@@ -26,7 +26,9 @@ def suspend_pools() -> Iterator[None]:
     if torch.cuda.is_current_stream_capturing():
         raise CaptureError("a CUDA graph is being captured, and would record this work. Do it before the capture.")
     if torch.__version__ < "2.10":
-        raise SymmGuardError(f"found torch {torch.__version__}, in which the outermost pool wins; expected 2.10 or later.")
+        raise SymmGuardError(
+            f"found torch {torch.__version__}, in which the outermost pool wins; expected 2.10 or later."
+        )
     # The innermost pool wins, and `use_mem_pool` reads nothing but an id. A real MemPool will not do:
     # deleting one while an outer pool is active aborts the process.
     throwaway: Any = SimpleNamespace(id=torch.cuda.graph_pool_handle())

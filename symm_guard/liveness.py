@@ -27,7 +27,7 @@ def _running(pid: int) -> bool:
 
 
 class Watch:
-    """A neighbour on this host is known by its process, at once; one on another, by `silence` seconds without a beat."""
+    """A death on this host shows at once; on another, after `silence` seconds without a beat."""
 
     def __init__(self, world: World, silence: float) -> None:
         self._world, self._silence, self._space = world, silence, _pid_space()

@@ -10,8 +10,8 @@ import re
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, TypeVar, overload
 
 from symm_guard import ranks
@@ -52,9 +52,10 @@ class NodeJob:
         self._watcher: threading.Thread | None = None
         self._world = ranks.join(name)
         if self._world is not None:
-            ranks.announce_host(self._world)
             watch = Watch(self._world, silence)
-            watch.beat()
+            with ranks.store_errors():
+                ranks.announce_host(self._world)
+                watch.beat()
             self._watcher = threading.Thread(target=self._watch, args=(watch,), name="symm_guard-watch", daemon=True)
             self._watcher.start()
         self._worker = threading.Thread(target=self._lead, name="symm_guard-work", daemon=True) if background else None
@@ -102,7 +103,8 @@ class NodeJob:
         if self._local_rank is not None:
             return self._local_rank == 0
         first = ranks.first_by_torchrun()
-        return ranks.first_by_host(world, self._timeout) if first is None else first
+        with ranks.store_errors():
+            return ranks.first_by_host(world, self._timeout) if first is None else first
 
     def _work_under_lock(self) -> None:
         from filelock import FileLock, Timeout
@@ -120,7 +122,7 @@ class NodeJob:
 
     def _arrive(self, stage: str) -> None:
         if self._world is not None:
-            with _store_errors():
+            with ranks.store_errors():
                 self._world.store.set(f"{stage}/{self._world.rank}", "")
                 if self._world.store.add(f"count/{stage}", 1) == self._world.size:
                     self._world.store.set(stage, "")
@@ -128,7 +130,7 @@ class NodeJob:
     def _reached(self, stage: str) -> bool:
         if self._world is None:
             return self.worked
-        with _store_errors():
+        with ranks.store_errors():
             if self._world.store.check([stage]):
                 return True
             failure = self._world.store.get("failed").decode() if self._world.store.check(["failed"]) else None
@@ -142,14 +144,17 @@ class NodeJob:
             if self._error is not None:
                 raise self._error
             if time.monotonic() > deadline:
-                raise PeerError(f"gave up after {self._timeout:g} s of waiting for {self._late(stage)}. Raise the time-out if the work needs longer.")
+                raise PeerError(
+                    f"gave up after {self._timeout:g} s of waiting for {self._late(stage)}. "
+                    "Raise the time-out if the work needs longer."
+                )
             time.sleep(pause)
             pause = min(pause * 1.2, 0.05)
 
     def _late(self, stage: str) -> str:
         if self._world is None:
             return "this process's work"
-        with _store_errors():
+        with ranks.store_errors():
             late = [rank for rank in range(self._world.size) if not self._world.store.check([f"{stage}/{rank}"])]
         return f"rank {', '.join(map(str, late[:16]))}"
 
@@ -178,15 +183,6 @@ class NodeJob:
             deadline = time.monotonic() + _LINGER_SECONDS
             while self._world.rank == 0 and not self._world.store.check(["left"]) and time.monotonic() < deadline:
                 time.sleep(0.001)
-
-
-@contextmanager
-def _store_errors() -> Iterator[None]:
-    try:
-        yield
-    except RuntimeError as error:
-        reason = str(error).partition("\n")[0][:200]
-        raise PeerError(f"the process group's store is gone, so the rank that hosts it has died ({reason}).") from None
 
 
 def run_once_per_node(

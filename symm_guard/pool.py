@@ -6,7 +6,7 @@ import atexit
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from symm_guard import nccl
 from symm_guard.errors import SymmGuardError
@@ -53,11 +53,11 @@ class SymmetricPool:
             raise SymmGuardError(f"found a {dist.get_backend(self._group)} group; a symmetric pool needs an nccl one.")
         pool = torch.cuda.MemPool(nccl.allocator())
         device = torch.device("cuda", torch.cuda.current_device())
-        self._backend: Any = self._group._get_backend(device)
-        if not self._backend._is_initialized():
-            self._backend.eager_connect_single_device(device)
-        self._backend.register_mem_pool(pool, symm=True)
-        self._pool = pool
+        backend = cast(Any, self._group._get_backend(device))
+        if not backend._is_initialized():
+            backend.eager_connect_single_device(device)
+        backend.register_mem_pool(pool, symm=True)
+        self._backend, self._pool = backend, pool
         atexit.register(self.close)
 
     @contextmanager
@@ -98,7 +98,8 @@ class SymmetricPool:
     def layout(self) -> list[list[tuple[int, bool]]]:
         """Each window's blocks, as size and whether in use. It is equal on all ranks, or they have drifted apart."""
         return sorted(
-            [(block["size"], block["state"] != "inactive") for block in segment["blocks"]] for segment in self._segments()
+            [(block["size"], block["state"] != "inactive") for block in segment["blocks"]]
+            for segment in self._segments()
         )
 
     def usage(self) -> Usage:

@@ -6,11 +6,15 @@ import os
 import socket
 import time
 from collections import Counter
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from datetime import timedelta
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from symm_guard.errors import PeerError, SymmGuardError
+
+_CONNECT_TIME = timedelta(seconds=20)
 
 _uses: Counter[str] = Counter()
 
@@ -21,17 +25,38 @@ class World(NamedTuple):
     store: Any  # a torch.distributed.Store whose keys are this use's alone
 
 
+@contextmanager
+def store_errors() -> Iterator[None]:
+    try:
+        yield
+    except PeerError:
+        raise
+    except RuntimeError as error:
+        reason = str(error).partition("\n")[0][:200]
+        raise PeerError(f"the process group's store is gone, so the rank that hosts it has died ({reason}).") from None
+
+
 def join(name: str) -> World | None:
     """Keys for the next use of `name`, which every rank must reach equally often. None without peers."""
     import torch.distributed as dist
 
     if not (dist.is_available() and dist.is_initialized()) or dist.get_world_size() == 1:
         return None
+    from torch._C._distributed_c10d import PrefixStore
+
     _uses[name] += 1
     prefix = f"symm_guard/{name}/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{_uses[name]}"
     # A connection of our own: the server's may sit in a blocking call for as long as NCCL starts.
-    store = dist.distributed_c10d._get_default_store().clone()
-    return World(dist.get_rank(), dist.get_world_size(), dist.PrefixStore(prefix, store))
+    theirs = dist.distributed_c10d._get_default_store()
+    patience = theirs.timeout
+    with store_errors():
+        theirs.check([prefix])  # fails at once if its host is dead, where connecting would retry
+        theirs.set_timeout(_CONNECT_TIME)
+        try:
+            store = theirs.clone()
+        finally:
+            theirs.set_timeout(patience)
+    return World(dist.get_rank(), dist.get_world_size(), PrefixStore(prefix, store))
 
 
 def host_id() -> str:
@@ -79,5 +104,6 @@ def is_first_rank_on_node(local_rank: int | None = None, timeout: float = 600) -
     world = join("first")
     if world is None:
         return True
-    announce_host(world)
-    return first_by_host(world, timeout)
+    with store_errors():
+        announce_host(world)
+        return first_by_host(world, timeout)

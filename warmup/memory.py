@@ -63,6 +63,7 @@ def zeros(span: int, mirrored: bool) -> Iterator[torch.Tensor]:
             buffer[:_BLOCK].zero_()
         else:
             buffer = torch.zeros(backing_bytes(span, mirrored), dtype=torch.uint8, device="cuda")
+            undo.callback(buffer.untyped_storage().resize_, 0)  # even if a traceback still holds a view
         undo.callback(torch.cuda.current_stream().synchronize)
         yield buffer
 

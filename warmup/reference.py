@@ -57,7 +57,8 @@ def _plain(value: Any, index: Any = ...) -> Tensor:
     if not isinstance(value, tuple):
         result: Tensor = value[index].float()
         return result
-    result, scales = value[0][index].float(), value[1][index]
+    result = value[0][index].float()
+    scales: Tensor = value[1][index]
     for axis in (-2, -1):
         size, count = result.shape[axis], scales.shape[axis]
         block = next(block for block in (128, 32, 1) if ceil_div(size, block) == count)
@@ -129,7 +130,7 @@ def _prenorm(executor: Executor, args: tuple[Any, ...], run: Callable[[], Any]) 
 
 
 def _scores(queries: Any, keys: Tensor, weights: Tensor) -> Tensor:
-    q = (queries[0] if isinstance(queries, tuple) else queries).float().flatten(0, -3)
+    q: Tensor = (queries[0] if isinstance(queries, tuple) else queries).float().flatten(0, -3)
     return ((q @ keys.T).relu() * weights[:, :, None]).sum(1)
 
 
@@ -140,10 +141,10 @@ def _logits(executor: Executor, args: tuple[Any, ...], run: Callable[[], Any]) -
 
 
 def _schedule(executor: Executor, lengths: Tensor, slots: int) -> Tensor:
-    import torch
+    from torch.utils.dlpack import from_dlpack
 
     plan = executor.library.function("get_paged_mqa_logits_metadata")
-    return torch.from_dlpack(plan(lengths, executor.shape.page or 64, slots))
+    return from_dlpack(plan(lengths, executor.shape.page or 64, slots))
 
 
 def _paged_logits(executor: Executor, args: tuple[Any, ...], run: Callable[[], Any]) -> tuple[Tensor, Tensor]:
@@ -165,10 +166,11 @@ def _paged_logits(executor: Executor, args: tuple[Any, ...], run: Callable[[], A
 def _paged_metadata(executor: Executor, args: tuple[Any, ...], run: Callable[[], Any]) -> tuple[Tensor, Tensor]:
     """With as many equal parts in each request as there are slots, slot i starts i / slots of the way in."""
     import torch
+    from torch.utils.dlpack import from_dlpack
 
     lengths, _, slots = args
     lengths.fill_(slots * 256)
-    first_request = torch.from_dlpack(run())[:slots, 0].float()
+    first_request = from_dlpack(run())[:slots, 0].float()
     expected = torch.arange(slots, device="cuda") * len(lengths) // slots
     # Builds count in requests or in groups of tokens; either way the starts are evenly spread.
     per_request = (first_request[-1] / expected[-1].clamp(min=1)).floor().clamp(min=1)

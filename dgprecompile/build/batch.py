@@ -49,8 +49,13 @@ def _parts(kernel: Kernel) -> re.Match[bytes]:
     return parts
 
 
+def body_of(kernel: Kernel) -> bytes:
+    """What follows the includes."""
+    return _parts(kernel)["body"]
+
+
 def merged_template(kernel: Kernel) -> bytes | None:
-    return ptx.merged_template(_parts(kernel)["body"], "old" if is_old_layout(kernel.entry) else "new")
+    return ptx.merged_template(body_of(kernel), "old" if is_old_layout(kernel.entry) else "new")
 
 
 def build_fork_server(crew: Crew) -> Path:
@@ -97,8 +102,8 @@ class Batch:
 
     def to_ptx(self, kernels: Sequence[Kernel]) -> list[str] | None:
         """Run the rest of cicc: for one kernel, or for several of one `merged_template`."""
-        parts = [_parts(kernel) for kernel in kernels]
-        body = parts[0]["body"] if len(parts) == 1 else ptx.merge([part["body"] for part in parts])
+        body = body_of(kernels[0]) if len(kernels) == 1 else ptx.merge([body_of(kernel) for kernel in kernels])
+        line = _parts(kernels[0])["head"].count(b"\n") + 1
         job: Future[int] = Future()
         with self._lock:
             if not self._alive:
@@ -106,7 +111,7 @@ class Batch:
             number = next(self._numbers)
             folder = self._folder / str(number)
             folder.mkdir()
-            (folder / "body.ii").write_bytes(b'# %d "kernel.cu"\n' % (parts[0]["head"].count(b"\n") + 1) + body)
+            (folder / "body.ii").write_bytes(b'# %d "kernel.cu"\n' % line + body)
             self._jobs[number] = job
             with suppress(OSError):  # the listener reports a server that is gone
                 self._channel.sendall(b"%d\n" % number)

@@ -162,7 +162,9 @@ class Builder:
         try:
             elf.machine_code(cubin)
         except ValueError as problem:
-            raise BakeError(f"what {self._nvcc} wrote for {kernel.entry} {problem}. Run `dgprecompile doctor`.") from None
+            raise BakeError(
+                f"what {self._nvcc} wrote for {kernel.entry} {problem}. Run `dgprecompile doctor`."
+            ) from None
         self._on_cubin(kernel, cubin)
         with self._changed:
             self.compiled.add(kernel.entry)

@@ -49,7 +49,9 @@ def collect(cache: Cache) -> Contents:
     for entry in sorted({name for root in (cache, *cache.others) for name in root.entry_names()}):
         health = entries.inspect(cache.locate(entry))
         if not health.usable:
-            raise BakeError(f"{cache.locate(entry)} is damaged: {health.reason}. Bake again to repair it, or delete it.")
+            raise BakeError(
+                f"{cache.locate(entry)} is damaged: {health.reason}. Bake again to repair it, or delete it."
+            )
         files = entries.read(cache.locate(entry))
         contents.entries[entry] = files if health.state == "sound" else entries.with_checksum(entry, files)
     if not contents.entries and not manifests:
@@ -59,7 +61,9 @@ def collect(cache: Cache) -> Contents:
 
 def write(contents: Contents, file: Path) -> str:
     """Returns the archive's SHA-256. With no times or owners in it, the same contents give the same bytes."""
-    members = {f"cache/{entry}/{name}": data for entry, files in contents.entries.items() for name, data in files.items()}
+    members = {
+        f"cache/{entry}/{name}": data for entry, files in contents.entries.items() for name, data in files.items()
+    }
     members.update((f"dgprecompile/manifests/{m.file_name}", m.to_bytes()) for m in contents.manifests)
     index = {"format": FORMAT, "sha256": {name: hashlib.sha256(data).hexdigest() for name, data in members.items()}}
     packed = io.BytesIO()

@@ -32,7 +32,9 @@ def check_compatible(contents: Contents, name: str) -> None:
         # vLLM's rule finds either engine's DeepGEMM.
         here = find_setup("vllm", gpus.KNOWN["h200"]).fingerprint
     except SetupError:
-        log.warning("DeepGEMM or nvcc is missing here, so %s is not checked against them; run `verify` where they are", name)
+        log.warning(
+            "DeepGEMM or nvcc is missing here, so %s is not checked against them; run `verify` where they are", name
+        )
         return
     nearest = _nearest(here, (manifest.fingerprint for manifest in contents.manifests))
     if nearest:

@@ -46,7 +46,9 @@ def _children(folder: Path) -> list[Path]:
 def find_leftovers(cache: Cache, unused: bool) -> list[Leftover]:
     found: dict[Path, str] = {}
     running = [path for path in _children(cache.staging_folder) if in_use(path)]
-    found.update((path, "left by a bake that was stopped") for path in _children(cache.staging_folder) if path not in running)
+    found.update(
+        (path, "left by a bake that was stopped") for path in _children(cache.staging_folder) if path not in running
+    )
     found.update((path, "damaged, and set aside") for path in _children(cache.quarantine_folder))
     for path in _children(cache.root / "tmp"):
         ours = _DEEP_GEMM_TEMPORARY.fullmatch(path.name) and _only_kernel_files(path)
@@ -58,7 +60,9 @@ def find_leftovers(cache: Cache, unused: bool) -> list[Leftover]:
     found.update((path, "a damaged manifest") for path in damaged if path.parent == cache.manifests_folder)
     if unused:
         if running:
-            raise BakeError(f"a bake is running in {cache.root}, and its kernels have no manifest yet. Try again later.")
+            raise BakeError(
+                f"a bake is running in {cache.root}, and its kernels have no manifest yet. Try again later."
+            )
         for path, problem in unusable.items():
             remedy = "" if isinstance(problem, NewerFormatError) else " Bake again, or prune without --unused first."
             raise BakeError(f"cannot tell which kernels are needed: {path} {problem}.{remedy}")

@@ -1,10 +1,10 @@
 """Reads a cache folder.
 
-    cache/ENTRY/                DeepGEMM's own layout: only finished entries
-    dgprecompile/manifests/     what each bake found
-    dgprecompile/staging/       files on their way in, a folder for each running bake
-    dgprecompile/quarantine/    damaged entries that were set aside
-    dgprecompile/lock
+cache/ENTRY/                DeepGEMM's own layout: only finished entries
+dgprecompile/manifests/     what each bake found
+dgprecompile/staging/       files on their way in, a folder for each running bake
+dgprecompile/quarantine/    damaged entries that were set aside
+dgprecompile/lock
 """
 
 from __future__ import annotations
@@ -51,7 +51,9 @@ class Cache:
         """The new JIT reads `A:B` as two roots, and writes to the first."""
         roots = str(setting).split(":") if jit == "new" else [str(setting)]
         if not all(roots):
-            raise InputError(f"the cache folder is {str(setting)!r}; expected a path, or paths joined by single colons.")
+            raise InputError(
+                f"the cache folder is {str(setting)!r}; expected a path, or paths joined by single colons."
+            )
         first, *others = (os.path.expanduser(root) for root in roots)
         return cls(first, others)
 
@@ -73,7 +75,8 @@ class Cache:
 
     def manifests(self, prefix: str = "") -> tuple[list[Manifest], dict[Path, Exception]]:
         """Those whose names start with `prefix`, and the files among them that cannot be used."""
-        found, unusable = [], {}
+        found = []
+        unusable: dict[Path, Exception] = {}
         for folder in (cache.manifests_folder for cache in (self, *self.others)):
             for name in list_folder(folder):
                 if name.startswith(prefix) and FILE_NAME.fullmatch(name):

@@ -146,7 +146,9 @@ def export(file: Path, cache_dir: str | None, engine: str | None, as_json: bool)
 @click.argument("files", nargs=-1, required=True, type=click.Path(readable=False, path_type=Path), metavar="FILE...")
 @click.option("--force", is_flag=True, help="Import even what this DeepGEMM and nvcc would not hit.")
 @options.cache
-def import_archives(files: tuple[Path, ...], force: bool, cache_dir: str | None, engine: str | None, as_json: bool) -> None:
+def import_archives(
+    files: tuple[Path, ...], force: bool, cache_dir: str | None, engine: str | None, as_json: bool
+) -> None:
     """Check archives from `export`, and add their kernels to the cache."""
     from dgprecompile.cache import archive, importing
 

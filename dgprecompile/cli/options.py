@@ -16,17 +16,9 @@ from dgprecompile.errors import InputError, SetupError
 from dgprecompile.planning.mlists import MODES
 from dgprecompile.planning.plan import Plan
 from dgprecompile.planning.planner import plan
+from dgprecompile.sizes import parse_size
 
 Command = TypeVar("Command", bound=Callable[..., Any])
-
-
-def parse_size(text: str) -> int:
-    """GB is 10^9 bytes, and GiB or a bare G is 2^30."""
-    found = re.fullmatch(r"([0-9]{1,15}(?:\.[0-9]{1,9})?) ?(?:([kmgt])(i?))?(b?)", text.strip().lower())
-    if found is None:
-        raise ValueError(f"found {text!r}; expected a size such as 512MiB or 2GB.")
-    base = 1000 if found[4] and not found[3] else 1024
-    return int(float(found[1]) * base ** " kmgt".index(found[2] or " "))
 
 
 def _parse_shard(text: str) -> tuple[int, int]:
@@ -46,21 +38,33 @@ def combine(*decorators: Callable[[Any], Any]) -> Callable[[Command], Command]:
 
 
 as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object on stdout.")
-engine = click.option("--engine", type=click.Choice(ENGINES, case_sensitive=False), help="Default: the one installed, else sglang.")
-gpu = click.option("--gpu", metavar="NAME", help="h100, h200, h20, b200, sm90:114, ... Default: the GPU present, else H100/H200.")
+engine = click.option(
+    "--engine", type=click.Choice(ENGINES, case_sensitive=False), help="Default: the one installed, else sglang."
+)
+gpu = click.option(
+    "--gpu", metavar="NAME", help="h100, h200, h20, b200, sm90:114, ... Default: the GPU present, else H100/H200."
+)
 cache_dir = click.option("--cache-dir", metavar="DIR", help="Default: the folder that the engine reads.")
 cache = combine(cache_dir, engine, as_json)
-shard = click.option("--shard", type=_parse_shard, default="1/1", metavar="I/N", help="Compile only the I-th of N shares of the kernels.")
+shard = click.option(
+    "--shard", type=_parse_shard, default="1/1", metavar="I/N", help="Compile only the I-th of N shares of the kernels."
+)
 work = combine(
-    click.option("--jobs", type=click.IntRange(1, 4096), metavar="N", help="Default: all the cores and memory allowed."),
+    click.option(
+        "--jobs", type=click.IntRange(1, 4096), metavar="N", help="Default: all the cores and memory allowed."
+    ),
     click.option("--no-batch", is_flag=True, help="Compile each kernel with DeepGEMM's own command."),
-    click.option("--memory-budget", type=parse_size, metavar="SIZE", help="Mark what can be loaded in this much GPU memory."),
+    click.option(
+        "--memory-budget", type=parse_size, metavar="SIZE", help="Mark what can be loaded in this much GPU memory."
+    ),
 )
 coverage = combine(
     click.option("--shape", "shapes", multiple=True, metavar="KIND:NxK[xGROUPS]", help="Add a shape; repeatable."),
     click.option("--replay", multiple=True, metavar="FILE", help="Add the calls of a recording; repeatable."),
     gpu,
-    click.option("--mode", type=click.Choice(MODES), default="full", help="Every M (the default), or a sample above 1024."),
+    click.option(
+        "--mode", type=click.Choice(MODES), default="full", help="Every M (the default), or a sample above 1024."
+    ),
     click.option("--max-m", type=int, metavar="N", help="Replace the top of every M-list."),
     click.option("--num-sms", type=int, multiple=True, metavar="N", help="Also cover this SM count; repeatable."),
 )
@@ -81,7 +85,8 @@ def make_plans(deployments: str | None, **options: Any) -> list[Plan]:
         return [plan(**options)]
     from dgprecompile.planning.fleet import read_fleet
 
-    if any([options.pop(name) for name in ("model", "flags", "shapes", "replay", "revision")]):
+    own = [options.pop(name) for name in ("model", "flags", "shapes", "replay", "revision")]
+    if any(own):
         raise InputError("--deployments names its own models, flags and shapes. Move the others into that file.")
     return read_fleet(Path(deployments), options)
 

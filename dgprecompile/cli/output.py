@@ -96,7 +96,9 @@ def progress() -> Iterator[Progress]:
         with lock:
             if stage not in bars:
                 layout = "{desc:<8} {percentage:3.0f}%|{bar}| {n}/{total} {unit} [{elapsed}]"
-                bars[stage] = tqdm(desc=stage, total=total, unit=_UNITS[stage], bar_format=layout, position=len(bars), leave=False)
+                bars[stage] = tqdm(
+                    desc=stage, total=total, unit=_UNITS[stage], bar_format=layout, position=len(bars), leave=False
+                )
             bars[stage].total, bars[stage].n = total, done
             bars[stage].refresh()
 

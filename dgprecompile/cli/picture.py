@@ -10,7 +10,9 @@ from dgprecompile._warmup import MSet
 from dgprecompile.cache.entries import Health
 from dgprecompile.kernels import Sweep
 
-LEGEND = "A letter is a kernel of that shape; ! marks Ms that need a missing or corrupt one; . marks Ms that are not baked."
+LEGEND = (
+    "A letter is a kernel of that shape; ! marks Ms that need a missing or corrupt one; . marks Ms that are not baked."
+)
 
 
 def _edges(top: int, width: int) -> list[int]:

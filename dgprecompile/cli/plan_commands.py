@@ -38,7 +38,9 @@ def run_bake(plans: list[Plan], cache_dir: str | None, **settings: Any) -> bakin
 
 
 def summary(result: baking.BakeResult) -> str:
-    extras = [f", {count} {word}" for count, word in ((result.repaired, "repaired"), (result.adopted, "adopted")) if count]
+    extras = [
+        f", {count} {word}" for count, word in ((result.repaired, "repaired"), (result.adopted, "adopted")) if count
+    ]
     return (
         f"{output.counted(result.shapes, 'shape')}, {output.counted(result.kernels, 'kernel')}: "
         f"{result.compiled} compiled, {result.cached} cached{''.join(extras)}, "
@@ -62,9 +64,13 @@ def bake(
     plans = options.make_plans(**deployment)
     result = run_bake(plans, cache_dir, jobs=jobs, batch=not no_batch, memory_budget=memory_budget, shard=shard)
     if not shell_safe(result.cache_dir):
-        log.warning("hits work in this folder, but on a miss DeepGEMM hands its path to a shell unquoted; prefer a plain one")
+        log.warning(
+            "hits work in this folder, but on a miss DeepGEMM hands its path to a shell unquoted; prefer a plain one"
+        )
     if as_json:
-        output.print_json({**asdict(result), **{name: _joined(plans, name) for name in ("not_covered", "ignored_flags")}})
+        output.print_json(
+            {**asdict(result), **{name: _joined(plans, name) for name in ("not_covered", "ignored_flags")}}
+        )
         return
     output.say(summary(result))
     if memory_budget is not None:
@@ -127,7 +133,9 @@ def show_plan(memory_budget: int | None, as_json: bool, **deployment: Any) -> No
         output.print_json({**described[0], "cache_key": key})
     elif as_json:
         shapes = [shape for plan in described for shape in plan["shapes"]]
-        output.print_json({"shapes": shapes, "not_covered": _joined(plans, "not_covered"), "deployments": described, "cache_key": key})
+        output.print_json(
+            {"shapes": shapes, "not_covered": _joined(plans, "not_covered"), "deployments": described, "cache_key": key}
+        )
     else:
         for plan, description in zip(plans, described, strict=True):
             _show(description, plan, memory_budget)

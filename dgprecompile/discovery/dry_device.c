@@ -137,6 +137,9 @@ int cudaPointerGetAttributes(struct cudaPointerAttributes *out, const void *poin
     return 0;
 }
 
+/* SGLang's own kernels cannot be imported without this one. */
+int cuPointerGetAttribute(void) { return dry_refuse("cuPointerGetAttribute"); }
+
 int cudaMemcpy(void *to, const void *from, size_t size, int direction) {
     if (direction == cudaMemcpyDeviceToHost) memset(to, 0, size);
     return 0;

@@ -72,7 +72,8 @@ def _is_flag(token: str) -> bool:
 
 def _grouped(tokens: Sequence[str]) -> Iterator[tuple[str, list[str]]]:
     """Each flag with the values that follow it. What comes before any flag has the name ''."""
-    name, values = "", []
+    name = ""
+    values: list[str] = []
     for token in tokens:
         if token.startswith(("\u2013", "\u2014", "\u2212")):
             raise InputError(f"{token!r} starts with a typographic dash; expected two hyphens. Type the flag again.")
@@ -185,7 +186,9 @@ def _config_tokens(path: str) -> list[str]:
         if not isinstance(data, dict):
             raise yaml.YAMLError("it is not a mapping")
         pairs = ((name, value) for name, value in data.items() if value is not None)
-        return [f"--{name}={value if isinstance(value, str) else json.dumps(value, default=str)}" for name, value in pairs]
+        return [
+            f"--{name}={value if isinstance(value, str) else json.dumps(value, default=str)}" for name, value in pairs
+        ]
     except (yaml.YAMLError, RecursionError, ValueError, TypeError) as error:
         reason = " ".join(str(error).split())[:200]
         raise InputError(f"{path} cannot be read as flags and their values in YAML: {reason}. Correct it.") from None

@@ -44,7 +44,9 @@ class Needs:
     def again_with_sms(self, num_sms: int, cause: str, which: Callable[[Need], bool]) -> None:
         """Each SM count is a separate set of kernels."""
         if not 2 <= num_sms <= self.gpu.num_sms:
-            raise InputError(f"{cause} leaves DeepGEMM {num_sms} SMs; expected 2..{self.gpu.num_sms} on {self.gpu.name}.")
+            raise InputError(
+                f"{cause} leaves DeepGEMM {num_sms} SMs; expected 2..{self.gpu.num_sms} on {self.gpu.name}."
+            )
         if num_sms < self.gpu.num_sms:
             whole = [need for need in self.calls if not need.shape.num_sms and which(need)]
             self.calls += [need._replace(shape=replace(need.shape, num_sms=num_sms)) for need in whole]

@@ -106,7 +106,9 @@ class _Deployment:
             raise InputError("SGLang refuses --enable-two-batch-overlap without --moe-a2a-backend. Add one.")
         sharding.check_pipeline(model, flags.get("pp", 1))
 
-        self.draft_tokens = flags.get("draft_tokens", flags.get("draft_steps", 3) + 1) if flags.get("speculative") else 1
+        self.draft_tokens = (
+            flags.get("draft_tokens", flags.get("draft_steps", 3) + 1) if flags.get("speculative") else 1
+        )
         self.requests = -(-flags.get("requests") // self.attn_dp) if flags.get("requests") else _MOST_REQUESTS
         prefill = chunk_size(flags, gpu)
         if prefill < 1:  # without chunks, a whole prompt is one batch
@@ -126,6 +128,7 @@ class _Deployment:
                 runner = self.flags.get("draft_runner", self.flags.get("runner", "auto"))
                 self._experts(experts, fused, self.flags.get("draft_a2a", self.a2a), runner)
         self._latent_products()
+        self._router()
         self._indexer()
         einsum = switch("SGLANG_OPT_FP8_WO_A_GEMM", self.gpu.major == 10)
         prenorm = switch("SGLANG_OPT_DEEPGEMM_HC_PRENORM", True)
@@ -149,7 +152,9 @@ class _Deployment:
         if experts.shared_width != experts.width or (quantization.block and not all(map(quantization.covers, shared))):
             return False
         waterfill = flags.get("waterfill") and self.a2a in ("deepep", "megamoe")
-        if not waterfill and (flags.get("no_fusion") or runner.startswith(_NEVER_FUSING) or self.a2a.startswith("flashinfer")):
+        if not waterfill and (
+            flags.get("no_fusion") or runner.startswith(_NEVER_FUSING) or self.a2a.startswith("flashinfer")
+        ):
             return False
         if (waterfill or flags.get("force_fusion")) and self.family in (*_DEEPSEEK, "deepseek_v4"):
             return self.family != "deepseek_v4" or self.ep == 1 or self.a2a not in _LOCAL
@@ -178,7 +183,11 @@ class _Deployment:
             "shared": self._shared_expert_ranks(),
         }
         local = {"attention": self.family != "llama", "mlp": whole_mlp, "shared": self.a2a not in _LOCAL}
-        merged_keys = layers.indexer and layers.indexer.rope_interleaved and not switch("SGLANG_DISABLE_DSA_INDEXER_FUSION", False)
+        merged_keys = (
+            layers.indexer
+            and layers.indexer.rope_interleaved
+            and not switch("SGLANG_DISABLE_DSA_INDEXER_FUSION", False)
+        )
         for linear in (*layers.linears, *(layers.draft_linears if self.flags.get("speculative") else ())):
             if (linear.role == "shared" and fused) or (linear.name == "wk" and merged_keys):
                 continue
@@ -205,17 +214,20 @@ class _Deployment:
         remedy = "Change --ep, or add --ep-num-redundant-experts."
         groups = sharding.divide(slots, self.ep, "the experts, redundant ones included", remedy) + fused
         quantization = self.model.quantization
-        if runner == "deep_gemm" and self.gpu.major == 10 and experts.width % self.moe_tp == 0:
-            if quantization.block and experts.width // self.moe_tp % quantization.block:
-                self.needs.not_covered.append("experts split inside a block, which only SGLang 1.0 accepts")
-                return
+        cuts_block = quantization.block and experts.width % (self.moe_tp * quantization.block)
+        if cuts_block and runner == "deep_gemm" and self.gpu.major == 10:
+            self.needs.not_covered.append("experts split inside a block, which only SGLang 1.0 accepts")
+            return
         weights = sharding.expert_weights(self.model, experts, self.moe_tp, "Add --ep, or choose a smaller --tp.")
         if "megamoe" in a2a:
             self.needs.not_covered.append("the MegaMoE kernel")
             return
 
         top_k, tokens = experts.top_k + fused, self.gathered
-        reaches = {"contiguous": sharding.contiguous_reach(tokens, top_k, groups), "masked": -(-tokens * top_k // slots)}
+        reaches = {
+            "contiguous": sharding.contiguous_reach(tokens, top_k, groups),
+            "masked": -(-tokens * top_k // slots),
+        }
         if a2a not in _LOCAL and a2a != "flashinfer":
             capacity = number("SGLANG_DEEPEP_NUM_MAX_DISPATCH_TOKENS_PER_RANK", 128)
             reaches["masked"] = capacity * self.ep * top_k // slots + 1
@@ -252,6 +264,15 @@ class _Deployment:
             for name, n, k in (("w_kc", latent.kv_rank, latent.nope_dim), ("w_vc", latent.v_dim, latent.kv_rank)):
                 self.needs.calls.append(Need(f"self_attn.{name}", Shape("mla_bmm", n, k, heads), self.tokens, True))
 
+    def _router(self) -> None:
+        experts = self.model.layers.experts
+        if experts and os.environ.get("SGLANG_OPT_BF16_FP32_GEMM_ALGO") == "deep_gemm":
+            if self.family in (*_DEEPSEEK, "deepseek_v4"):
+                shape = Shape("bf16_normal", experts.count, self.model.layers.hidden)
+                self.needs.calls.append(Need("mlp.gate", shape, self.gathered, True))
+            if self.family == "deepseek_v4":
+                self.needs.not_covered.append("the KV compressor's BF16 products; record them")
+
     def _indexer(self) -> None:
         indexer = self.model.layers.indexer
         if indexer is None:
@@ -265,7 +286,9 @@ class _Deployment:
                 self.needs.calls.append(Need(layer, Shape(kind, heads, dim, together, page=64), rows))
         if self.flags.get("pp", 1) > 1:
             self.needs.again_with_sms(self.gpu.num_sms - 1, "--pp", lambda need: need.shape.kind == "logits")
-        if self.family != "deepseek_v4" and (not indexer.rope_interleaved or switch("SGLANG_DISABLE_DSA_INDEXER_FUSION", False)):
+        if self.family != "deepseek_v4" and (
+            not indexer.rope_interleaved or switch("SGLANG_DISABLE_DSA_INDEXER_FUSION", False)
+        ):
             # Under graph capture the queries and keys are made side by side.
             half = min(-(-(self.gpu.num_sms // 2) // 8) * 8, self.gpu.num_sms)
             self.needs.again_with_sms(half, "the indexer", lambda need: need.layer.endswith("indexer.wq_b"))
@@ -286,7 +309,9 @@ class _Deployment:
             taken = number("SGLANG_DEEPEP_LL_COMBINE_SEND_NUM_SMS", 32 if blackwell else 3)
 
             def beside_combine(need: Need) -> bool:
-                return need.role == "shared" if blackwell else need.shape.kind == "masked" and need.layer.endswith("down")
+                return (
+                    need.role == "shared" if blackwell else need.shape.kind == "masked" and need.layer.endswith("down")
+                )
 
             self.needs.again_with_sms(total - taken, "single-batch overlap", beside_combine)
             if not blackwell:

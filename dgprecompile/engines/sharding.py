@@ -10,7 +10,9 @@ from dgprecompile.models.layers import Experts, Linear, Part
 
 def divide(total: int, ranks: int, what: str, remedy: str) -> int:
     if total % ranks:
-        raise InputError(f"{what} ({total}) cannot be divided by {ranks}, so the engine would refuse to start. {remedy}")
+        raise InputError(
+            f"{what} ({total}) cannot be divided by {ranks}, so the engine would refuse to start. {remedy}"
+        )
     return total // ranks
 
 
@@ -72,7 +74,9 @@ def contiguous_reach(tokens: int, top_k: int, groups: int) -> int:
     return (tokens * min(top_k, groups) + 127 * groups + 127) // 128 * 128
 
 
-def add_v4_products(needs: Needs, model: Model, ranks: int, reach: int, einsum: bool, prenorm: bool, style: str) -> None:
+def add_v4_products(
+    needs: Needs, model: Model, ranks: int, reach: int, einsum: bool, prenorm: bool, style: str
+) -> None:
     if output := model.layers.grouped_output:
         groups = divide(output.groups, ranks, "the output groups", "Choose a smaller attention-parallel size.")
         if einsum and model.quantization.block == 128:

@@ -134,12 +134,18 @@ class _Deployment:
         # Both variables are on by default, but only setting one puts DeepGEMM first.
         asked = precision == "fp8" and (switch("VLLM_USE_DEEP_GEMM", False) or switch("VLLM_MOE_USE_DEEP_GEMM", False))
         dispatched = self.flags.get("expert_parallel") and self.flags.get("dp", 1) > 1
-        return bool(asked or _batched(self.flags) or (dispatched and self.a2a == "deepep_high_throughput" and self.gpu.major == 10))
+        return bool(
+            asked
+            or _batched(self.flags)
+            or (dispatched and self.a2a == "deepep_high_throughput" and self.gpu.major == 10)
+        )
 
     def _experts(self, experts: Experts) -> None:
         ranks = self.tp * self.replicas
         ep = ranks if self.flags.get("expert_parallel") else 1
-        slots = experts.count + setting(self.flags.get("eplb"), "num_redundant_experts", self.flags.get("redundant", 0), "--eplb-config")
+        slots = experts.count + setting(
+            self.flags.get("eplb"), "num_redundant_experts", self.flags.get("redundant", 0), "--eplb-config"
+        )
         weights = sharding.expert_weights(self.model, experts, ranks // ep, "Add --enable-expert-parallel.")
         if "mega_moe" in self._backend("moe_backend", "moe_backend"):
             self.needs.not_covered.append("the MegaMoE kernel")
@@ -163,7 +169,9 @@ class _Deployment:
         # The workspace has room for every token's whole choice, wherever those experts live.
         reach = sharding.contiguous_reach(self.tokens * self.replicas * top_k, 1, groups)
         for psum in (False, True):  # its warm-up passes an index for each row; serving, each group's end
-            shape = Shape(sharding.grouped_kind(precision, "contiguous"), n, k, groups, psum=psum, fitted=self.gpu.major == 10)
+            shape = Shape(
+                sharding.grouped_kind(precision, "contiguous"), n, k, groups, psum=psum, fitted=self.gpu.major == 10
+            )
             self.needs.calls.append(Need(layer, shape, reach, role="experts"))
 
     def _indexer(self) -> None:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import re
 import shutil
 import subprocess
+import sys
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -14,8 +16,10 @@ from dgprecompile.errors import SetupError
 from dgprecompile.gpus import Gpu
 from dgprecompile.stand_ins import MONITOR_NAME
 
+log = logging.getLogger(__name__)
+
 _GET_NVCC = (
-    "Set CUDA_HOME to a CUDA toolkit of 12.9 or later, or run scripts/setup.sh, which takes nvcc from PyPI. "
+    "Set CUDA_HOME to a CUDA toolkit of 12.9 or later, or take nvcc from PyPI with pip install '.[nvcc]'. "
     "The server needs the same nvcc, even with a full cache."
 )
 
@@ -63,6 +67,8 @@ def find_toolchain() -> Toolchain:
     if not home:
         on_path = shutil.which("nvcc")
         home = str(Path(on_path).parent.parent) if on_path else "/usr/local/cuda"
+        if not os.path.isdir(home):
+            home = _toolkit_from_pypi() or home
     chosen = os.environ.get("DG_JIT_NVCC_COMPILER") or os.environ.get("DJ_JIT_NVCC_COMPILER")
     nvcc = os.path.abspath(chosen or os.path.join(home, "bin", "nvcc"))
     if not (os.path.isfile(nvcc) and os.access(nvcc, os.X_OK)):
@@ -74,6 +80,16 @@ def find_toolchain() -> Toolchain:
     if release is None:
         raise SetupError(f"`{nvcc} --version` printed {text.strip()[:200]!r}; expected a CUDA release. {_GET_NVCC}")
     return Toolchain(os.path.abspath(home), nvcc, text, (int(release[1]), int(release[2])))
+
+
+@lru_cache
+def _toolkit_from_pypi() -> str | None:
+    """DeepGEMM does not look there by itself."""
+    for folder in (Path(path, "nvidia", "cu13") for path in sys.path):
+        if (folder / "bin" / "nvcc").is_file():
+            log.info("using nvcc from PyPI; a server that `dgprecompile run` does not start needs CUDA_HOME=%s", folder)
+            return str(folder)
+    return None
 
 
 @lru_cache

@@ -65,9 +65,11 @@ class Settings:
 def _find_num_sms() -> int:
     """Puts DeepGEMM's own getter in its place, so that later calls pay for nothing else."""
     global _num_sms
-    library = find_library(choose_engine(None))
+    engine = choose_engine(None)
+    loader.point_at(settings.cache_dir, engine)
+    library = find_library(engine)
     _num_sms = DeepGemm(import_deep_gemm(library.module, library.folder)).quick_getter("num_sms")
-    return _num_sms()
+    return int(_num_sms())
 
 
 settings = Settings()
@@ -92,9 +94,12 @@ def update_deep_gemm_config(
     global settings
     mode = "fast" if switch("SGLANG_JIT_DEEPGEMM_FAST_WARMUP", False) else "full"
     settings = Settings(getattr(server_args, "chunked_prefill_size", None), mode, max_m, cache_dir, memory_budget)
+    loader.point_at(cache_dir, choose_engine(None))
 
 
-def deep_gemm_execution_hook(m: int, n: int, k: int, num_groups: int, kernel_type: IntEnum) -> AbstractContextManager[None]:
+def deep_gemm_execution_hook(
+    m: int, n: int, k: int, num_groups: int, kernel_type: IntEnum
+) -> AbstractContextManager[None]:
     """Wrap a DeepGEMM call in it. The first call for a shape and SM count bakes and loads all its kernels.
 
     Under graph capture that is put off to the next eager call. After a failure, which raises, it is tried again.

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import logging
-import os
 import time
+from collections.abc import Iterator
 from concurrent.futures import Future
+from contextlib import contextmanager
 from threading import Thread
 
 import symm_guard
@@ -16,10 +17,17 @@ from dgprecompile.errors import BakeError, InputError
 from dgprecompile.launch import loader
 from dgprecompile.launch.loader import LoadResult
 from dgprecompile.planning.plan import Plan
-from dgprecompile.processes import shell_safe
 from dgprecompile.workload import CacheDir, Workload, group, open_cache
 
 log = logging.getLogger(__name__)
+
+
+@contextmanager
+def _as_bake_error() -> Iterator[None]:
+    try:
+        yield
+    except symm_guard.PeerError as error:
+        raise BakeError(f"DeepGEMM's kernels are not ready: {error}") from error
 
 
 class Launch:
@@ -47,16 +55,19 @@ class Launch:
         import torch.distributed as dist
 
         self._plan, self._budget, self._options = plan, memory_budget, Options(jobs)
-        self._cache_dir = cache_dir or os.environ.get("DG_JIT_CACHE_DIR") or None
+        self._cache_dir = loader.point_at(cache_dir, plan.engine)
         self._gpu = gpus.current()
         self._baked: tuple[Cache, list[Workload]] | None = None
         self._compiled = 0
         self._result: LoadResult | None = None
         self._job: symm_guard.NodeJob | None = None
         self._alone: Future[None] = Future()
-        # Anything that can fail is done inside the job, so that a failure reaches the other ranks.
+        # Anything that can fail on one rank alone is done inside the job, so that a failure reaches the other ranks.
         if meet and dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
-            self._job = symm_guard.NodeJob(self._bake_plan, name="dgprecompile", local_rank=local_rank, timeout=timeout)
+            with _as_bake_error():
+                self._job = symm_guard.NodeJob(
+                    self._bake_plan, name="dgprecompile", local_rank=local_rank, timeout=timeout
+                )
         else:
             Thread(target=self._bake_alone, name="dgprecompile", daemon=True).start()
 
@@ -68,14 +79,12 @@ class Launch:
         """
         if self._result is None:
             started = time.monotonic()
-            try:
+            with _as_bake_error():
                 if self._job is None:
                     self._alone.result()
                     self._result = self._load(more, started)
                 else:
                     self._result = self._job.wait(lambda: self._load(more, started))
-            except symm_guard.PeerError as error:
-                raise BakeError(f"DeepGEMM's kernels are not ready: {error}") from error
         return self._result
 
     def _bake(self, plans: list[Plan]) -> tuple[Cache, list[Workload]]:
@@ -106,11 +115,6 @@ class Launch:
         cache, workloads = self._baked if self._baked and not extra else self._bake([self._plan, *extra])
         if not workloads:
             return LoadResult(cache_dir=cache.root)
-        if not shell_safe(cache.root):
-            if not _same_folder(os.environ.get("DG_JIT_CACHE_DIR"), cache):
-                raise InputError(f"on a miss DeepGEMM would hand {str(cache.root)!r} to a shell. Choose a plain path.")
-            log.warning("on a miss DeepGEMM will hand %r to a shell unquoted; prefer a plain path", str(cache.root))
-        loader.point_at(cache)
         kernels, not_loaded, missed = 0, [], []
         for workload in workloads:
             over_budget, compiled = loader.load(workload, cache, self._budget)
@@ -122,12 +126,10 @@ class Launch:
         if missed:
             log.warning("DeepGEMM missed the cache and compiled %s. Run `dgprecompile verify`.", ", ".join(missed))
         seconds, loaded = time.monotonic() - started, kernels - len(not_loaded)
-        log.info("loaded %d DeepGEMM kernels from %s in %.2f s (%d compiled)", loaded, cache.root, seconds, self._compiled)
+        log.info(
+            "loaded %d DeepGEMM kernels from %s in %.2f s (%d compiled)", loaded, cache.root, seconds, self._compiled
+        )
         return LoadResult(kernels, loaded, tuple(not_loaded), self._compiled, tuple(missed), seconds, cache.root)
-
-
-def _same_folder(setting: str | None, cache: Cache) -> bool:
-    return bool(setting) and os.path.abspath(str(setting).partition(":")[0]) == str(cache.root)
 
 
 def warm_up(

@@ -15,7 +15,10 @@ from typing import NamedTuple
 from dgprecompile._warmup import DeepGemm, Executor, Form, MirrorUnavailableError, Shape, import_deep_gemm, zeros
 from dgprecompile.cache.entries import CHECKSUM_FILE
 from dgprecompile.cache.store import Cache
-from dgprecompile.workload import Workload
+from dgprecompile.engines.folders import cache_folder
+from dgprecompile.errors import InputError
+from dgprecompile.processes import shell_safe
+from dgprecompile.workload import CacheDir, Workload
 from symm_guard import suspend_pools
 
 log = logging.getLogger(__name__)
@@ -81,7 +84,7 @@ def load(workload: Workload, cache: Cache, memory_budget: int | None) -> tuple[l
     # Another rank's bake may be adding entries too; those have our checksum.
     compiled = [e for e in cache.entry_names() if e not in before and not (cache.locate(e) / CHECKSUM_FILE).exists()]
     if not compiled and _children_cpu() - cpu_before > _COMPILER_CPU_SECONDS:
-        compiled = [f"kernels outside {cache.root}: DeepGEMM had chosen its cache folder before the hook ran"]
+        compiled = [f"kernels outside {cache.root} (set DG_JIT_CACHE_DIR before DeepGEMM's first call)"]
     return [entry for entry in workload.sources if entry not in _loaded], compiled
 
 
@@ -118,10 +121,18 @@ def _launch(calls: Sequence[_Call], mirrored: bool) -> None:
                 for call in alike:
                     launch(call.m, call.form)
                     _loaded.update(call.entries)
-        del launch, buffer  # so that the guard can hand the memory back
 
 
-def point_at(cache: Cache) -> None:
-    """DeepGEMM reads the variable once, at its first call."""
-    if os.environ.get("DG_JIT_CACHE_DIR") != cache.setting:
-        os.environ["DG_JIT_CACHE_DIR"] = cache.setting
+def point_at(cache_dir: CacheDir, engine: str) -> str:
+    """Make DeepGEMM read this folder, else the one it was given, else the engine's. Returns the setting.
+
+    It reads the variable once: the old JIT at its first kernel, the new at its first call of any kind.
+    """
+    given = os.environ.get("DG_JIT_CACHE_DIR")
+    if given and not cache_dir:
+        return given
+    setting = Cache.open(os.fspath(cache_dir or cache_folder(engine)), "new").setting
+    if not shell_safe(setting):
+        raise InputError(f"on a miss DeepGEMM would hand {setting!r} to a shell unquoted. Choose a plain path.")
+    os.environ["DG_JIT_CACHE_DIR"] = setting
+    return setting

@@ -58,7 +58,9 @@ def linear_attention(config: Config, layers: Sequence[int], separate: bool) -> l
     hidden = config.size("hidden_size")
     key_heads, value_heads = config.size("linear_num_key_heads"), config.size("linear_num_value_heads")
     keys, values = key_heads * config.size("linear_key_head_dim"), value_heads * config.size("linear_value_head_dim")
-    qkv, z, b, a = (f"in_proj_{name}" for name in (("qkv", "z", "b", "a") if separate else ("qkvz", "qkvz", "ba", "ba")))
+    qkv, z, b, a = (
+        f"in_proj_{name}" for name in (("qkv", "z", "b", "a") if separate else ("qkvz", "qkvz", "ba", "ba"))
+    )
     inputs = (*[Part(qkv, keys, key_heads)] * 2, Part(qkv, values, value_heads), Part(z, values, value_heads))
     rates = (Part(b, value_heads, value_heads), Part(a, value_heads, value_heads))
     linears = [
@@ -102,7 +104,9 @@ def routed_experts(
         return None
     count = config.size(count_key, most=8192)
     top_k = config.size("num_experts_per_tok", most=count)
-    return Experts(path, count, top_k, config.size(width_key), layers, shared_width, config.get("expert_dtype") == "fp4")
+    return Experts(
+        path, count, top_k, config.size(width_key), layers, shared_width, config.get("expert_dtype") == "fp4"
+    )
 
 
 def deepseek_experts(config: Config) -> Experts | None:

@@ -24,7 +24,13 @@ _EXPERTS: dict[str, Any] = {
     "moe_intermediate_size": 2048,
 }
 _LATENT: dict[str, Any] = {**_EXPERTS, "first_k_dense_replace": 3, "kv_lora_rank": 512, "qk_rope_head_dim": 64}
-_V3: dict[str, Any] = {**_LATENT, "intermediate_size": 18432, "q_lora_rank": 1536, "qk_nope_head_dim": 128, "v_head_dim": 128}
+_V3: dict[str, Any] = {
+    **_LATENT,
+    "intermediate_size": 18432,
+    "q_lora_rank": 1536,
+    "qk_nope_head_dim": 128,
+    "v_head_dim": 128,
+}
 _DEEPSEEK_V3 = _model("DeepseekV3ForCausalLM", 61, 7168, 128, 163840, **_V3)
 
 # fmt: off

@@ -48,7 +48,9 @@ def _glm4_moe(config: Config) -> Layers:
 
 def _minimax_m2(config: Config) -> Layers:
     layers = blocks.all_layers(config)
-    experts = blocks.routed_experts(config, "block_sparse_moe.experts", "num_local_experts", "intermediate_size", layers)
+    experts = blocks.routed_experts(
+        config, "block_sparse_moe.experts", "num_local_experts", "intermediate_size", layers
+    )
     return Layers("minimax_m2", config.size("hidden_size"), blocks.attention(config, layers), experts)
 
 

@@ -27,7 +27,9 @@ class Names:
                 try:
                     self._patterns.append(re.compile(name[3:]))
                 except (re.error, RecursionError, OverflowError) as error:
-                    raise InputError(f"{origin}: {name[:80]!r} is not a regular expression ({error}). Correct it.") from None
+                    raise InputError(
+                        f"{origin}: {name[:80]!r} is not a regular expression ({error}). Correct it."
+                    ) from None
             else:
                 parts = name.strip(".").split(".")
                 while len(parts) > 1 and parts[0] in _WRAPPERS:
@@ -89,7 +91,9 @@ def _prefixes(layers: Iterable[int]) -> list[str]:
 
 
 def read_quantization(config: Config) -> Quantization:
-    found = config.data.get("quantization_config") or config.get("quantization_config") or config.get("compression_config")
+    found = (
+        config.data.get("quantization_config") or config.get("quantization_config") or config.get("compression_config")
+    )
     if found and not isinstance(found, dict):
         raise config.error("quantization_config", found, "an object")
     section = Config(found or {}, config.origin)

@@ -33,12 +33,18 @@ _REQUESTS = 1024
 
 
 def parse_shape(text: str) -> Shape:
-    found = re.fullmatch(r"(\w+):([0-9]{1,9})x([0-9]{1,9})(?:x([0-9]{1,9}))?", text.strip().lower().replace("\u00d7", "x"))
+    found = re.fullmatch(
+        r"(\w+):([0-9]{1,9})x([0-9]{1,9})(?:x([0-9]{1,9}))?", text.strip().lower().replace("\u00d7", "x")
+    )
     if found is None:
-        raise InputError(f"--shape is {text!r}; expected KIND:NxK[xGROUPS], such as normal:7168x2048 or masked:4096x7168x32.")
+        raise InputError(
+            f"--shape is {text!r}; expected KIND:NxK[xGROUPS], such as normal:7168x2048 or masked:4096x7168x32."
+        )
     kind = found[1]
     if found[4] is None and kind.endswith(("contiguous", "masked")) and kind in KINDS:
-        log.warning("--shape %s names no group count, so it is baked for one group; the count is part of the kernel", text)
+        log.warning(
+            "--shape %s names no group count, so it is baked for one group; the count is part of the kernel", text
+        )
     return Shape(kind, int(found[2]), int(found[3]), int(found[4] or 1))
 
 
@@ -106,7 +112,9 @@ def plan(
     given = [parse_shape(shape) if isinstance(shape, str) else shape for shape in shapes]
     recordings = [read_recording(Path(path)) for path in replay]
     if name is None and not given and not recordings:
-        raise InputError("nothing to plan; expected --model, --shape or --replay. Try --model deepseek-ai/DeepSeek-V3 --tp 8.")
+        raise InputError(
+            "nothing to plan; expected --model, --shape or --replay. Try --model deepseek-ai/DeepSeek-V3 --tp 8."
+        )
 
     loaded = None
     if name is not None:

@@ -5,12 +5,13 @@ from __future__ import annotations
 import os
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 from dgprecompile import stand_ins
 from dgprecompile.cache.store import Cache
 from dgprecompile.environment.toolchain import find_toolchain
-from dgprecompile.errors import InputError
+from dgprecompile.errors import InputError, SetupError
 from dgprecompile.processes import make_scratch_folder, shell_safe
 
 _HERE = Path(__file__).resolve().parent
@@ -27,6 +28,8 @@ def check_cache_path(cache: Cache) -> None:
 def server_environment(cache: Cache, on_miss: str | None, record: Path | None) -> dict[str, str]:
     # SGLang overwrites the first from the second.
     environment = {**os.environ, "DG_JIT_CACHE_DIR": cache.setting, "SGLANG_DG_CACHE_DIR": cache.setting}
+    with suppress(SetupError):  # only a bake or the monitor needs nvcc
+        environment.setdefault("CUDA_HOME", find_toolchain().home)
     if on_miss:
         environment["DG_JIT_NVCC_COMPILER"] = str(_start_monitor(refuse=on_miss == "error"))
     if record:

@@ -91,7 +91,10 @@ class Recorder:
             wrap(function, lambda args, kwargs, name=function: self._note(name, args, kwargs, getters))
         for name, setting in library.SETTINGS.items():
             if getters[name] is None:
-                wrap(setting.setter, lambda args, kwargs, name=name: self._last_set.update({name: (*args, *kwargs.values())[0]}))
+                wrap(
+                    setting.setter,
+                    lambda args, kwargs, name=name: self._last_set.update({name: (*args, *kwargs.values())[0]}),
+                )
         _replace_everywhere(wrappers)
 
     def stop(self) -> None:
@@ -102,7 +105,10 @@ class Recorder:
         torch = sys.modules["torch"]
         try:
             settings = {**self._last_set, **{name: getter() for name, getter in getters.items() if getter}}
-            key = (function, *(_describe(part, torch) for part in (args, list(kwargs.items()), list(settings.items()))))
+            key: tuple[Any, ...] = (
+                function,
+                *(_describe(part, torch) for part in (args, list(kwargs.items()), list(settings.items()))),
+            )
             if key not in self._seen:
                 self._seen.add(key)
                 self._write(function, key[1], dict(key[2]), dict(key[3]))

@@ -8,8 +8,8 @@ from ..calls import FP8, Call, Dtype, Operand, Target, align, row_major
 from ..shapes import Shape
 from .base import Kind
 
-# The context's length is no part of any kernel, so a short one serves.
-CONTEXT = 512
+# The context's length is no part of any kernel, so a short one serves: whole tiles, in every build.
+CONTEXT = 768
 
 
 def _mx_scales(shape: Shape, target: Target) -> bool:

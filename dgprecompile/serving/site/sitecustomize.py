@@ -31,6 +31,6 @@ def _run_the_next_one() -> None:
         spec.loader.exec_module(importlib.util.module_from_spec(spec))
 
 
-if os.environ.get("DGPRECOMPILE_RECORD") and sys.version_info[:2] >= (3, 10):  # noqa: UP036
+if os.environ.get("DGPRECOMPILE_RECORD") and sys.version_info[:2] >= (3, 10):
     _start_recorder(os.environ["DGPRECOMPILE_RECORD"])
 _run_the_next_one()

@@ -1,0 +1,1 @@
+"""Benchmarks and stress tests. Run them from the project's folder, as `python -m scripts.NAME`."""

@@ -1,0 +1,68 @@
+# Sourced by setup.sh and test.sh. `environment NAME` makes $ENVS/NAME if it is missing or out of date,
+# and installs this checkout into it.
+ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+ENVS=${DGPRECOMPILE_ENVS:-${XDG_CACHE_HOME:-$HOME/.cache}/dgprecompile/envs}
+PYTHON=${PYTHON:-python3}
+export DGPRECOMPILE_ENVS=$ENVS
+
+system_packages() {
+    local missing=()
+    command -v g++ >/dev/null || missing+=(g++)
+    "$PYTHON" -c 'import ensurepip' 2>/dev/null || missing+=(python3-venv)
+    if ((${#missing[@]})); then
+        if ((EUID == 0)) && command -v apt-get >/dev/null; then
+            apt-get update -qq && DEBIAN_FRONTEND=noninteractive apt-get install -y -qq "${missing[@]}"
+        else
+            echo "Install these system packages, then run this again: ${missing[*]}" >&2
+            exit 3
+        fi
+    fi
+    if ! "$PYTHON" -c 'import sys; sys.exit(sys.version_info < (3, 10))'; then
+        echo "Found $("$PYTHON" -V); expected 3.10 or later. Name another with PYTHON=python3.12." >&2
+        exit 3
+    fi
+}
+
+has_nvcc() {
+    command -v nvcc >/dev/null || [[ -x ${CUDA_HOME:-${CUDA_PATH:-/usr/local/cuda}}/bin/nvcc ]]
+}
+
+site_packages() { "$ENVS/$1/bin/python" -c 'import sysconfig; print(sysconfig.get_path("purelib"))'; }
+
+install_stack() {
+    local extras=$2
+    has_nvcc || extras+=,nvcc
+    "$PYTHON" -m venv "$ENVS/$1"
+    "$ENVS/$1/bin/python" -m pip install -q -e "${ROOT}[$extras]"
+}
+
+# An engine borrows the default environment's torch through links, rather than taking 5 GB more.
+# vLLM's must not see sgl-deep-gemm, which would replace its own copy.
+install_engine() {
+    local folder=$ENVS/$1 package
+    "$PYTHON" -m venv --without-pip "$folder"
+    rm -rf "$folder/shared" && mkdir "$folder/shared"
+    for package in "$(site_packages default)"/*; do
+        case $1/${package##*/} in
+            vllm/*deep_gemm* | */*dgprecompile* | */__pycache__ | *.pth) ;;
+            *) ln -s "$package" "$folder/shared/" ;;
+        esac
+    done
+    echo "$folder/shared" >"$(site_packages "$1")/shared.pth"
+    "$folder/bin/python" -m pip install -q --no-deps -r "$ROOT/tests/requirements/$1.txt"
+    "$folder/bin/python" -m pip install -q --no-deps -e "$ROOT"
+}
+
+environment() {
+    local stamp=$ENVS/$1/stamp wanted
+    wanted=$({ echo "$ROOT"; has_nvcc || echo nvcc; cat "$ROOT/setup.cfg" "$ROOT"/tests/requirements/*.txt; } | sha256sum)
+    if [[ $(cat "$stamp" 2>/dev/null) != "$wanted" ]]; then
+        echo "Setting up $ENVS/$1" >&2
+        system_packages
+        case $1 in
+            default | older) install_stack "$1" "$1,dev" ;;
+            *) install_engine "$1" ;;
+        esac
+        echo "$wanted" >"$stamp"
+    fi
+}

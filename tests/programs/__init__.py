@@ -1,0 +1,1 @@
+"""Programs that the tests run in processes of their own, on the dry device or a real GPU."""

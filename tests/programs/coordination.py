@@ -1,0 +1,81 @@
+"""Ranks that use symm_guard's coordination. Each function runs under `ranks`."""
+
+import os
+import signal
+import time
+
+import torch.distributed as dist
+
+import symm_guard
+from symm_guard import liveness, ranks
+
+
+def as_under_torchrun(place):
+    os.environ.update(LOCAL_RANK=str(place.local), LOCAL_WORLD_SIZE=str(place.each))
+
+
+def on_hosts_of_their_own(place):
+    ranks.host_id = liveness.host_id = lambda: f"node-{place.node}"
+
+
+def find_the_first(place):
+    """Three ways of knowing it, each followed by a job whose end every rank must see."""
+    seen = []
+    for way in ("hosts", "torchrun", "argument"):
+        # A server's own LOCAL_RANK is a GPU's index, and this node does not use GPU 0.
+        os.environ["LOCAL_RANK"] = str(4 + place.local)
+        on_hosts_of_their_own(place)
+        if way == "torchrun":
+            as_under_torchrun(place)
+        local_rank = (place.local + 1) % place.each if way == "argument" else None
+
+        def work(way=way):
+            time.sleep(0.2 * place.node)  # nodes finish at different times
+            (place.folder / f"{way}-{place.node}").touch(exist_ok=False)
+
+        first = symm_guard.is_first_rank_on_node(local_rank)
+        worked = symm_guard.run_once_per_node(work, local_rank=local_rank)
+        seen.append([first, worked, len(list(place.folder.glob(f"{way}-*")))])
+    return seen
+
+
+def leader_goes_wrong(place, how, which):
+    on_hosts_of_their_own(place)
+
+    def work():
+        if place.rank == int(which):
+            if how == "raises":
+                raise OSError("no room")
+            if how == "is slow":
+                time.sleep(60)
+            os.kill(os.getpid(), signal.SIGKILL if how == "is killed" else signal.SIGSTOP)
+
+    symm_guard.NodeJob(work, timeout=2 if how == "is slow" else 50, silence=3).wait()
+
+
+def follower_fails_afterwards(place):
+    def then():
+        if place.rank == place.size - 1:
+            raise MemoryError("out of memory")
+
+    symm_guard.NodeJob(lambda: None).wait(then)
+
+
+def no_collective(place):
+    """The leader works while the others are inside a collective of the server's."""
+    job = symm_guard.NodeJob(lambda: time.sleep(0.3))
+    dist.barrier()
+    before = dist.distributed_c10d._get_default_group()._get_sequence_number_for_group()
+    job.wait()
+    return dist.distributed_c10d._get_default_group()._get_sequence_number_for_group() - before
+
+
+def without_a_group(place):
+    def work():
+        if not (place.folder / "made").exists():
+            time.sleep(0.3)
+            with (place.folder / "made").open("a") as stream:
+                stream.write("x")
+
+    symm_guard.run_once_per_node(work, lock_file=place.folder / "lock")
+    return (place.folder / "made").read_text()

@@ -1,0 +1,165 @@
+"""Servers that use the launch hook. Each function runs under `ranks`."""
+
+import ctypes
+import os
+import signal
+import threading
+import time
+from dataclasses import asdict
+from types import SimpleNamespace
+
+import torch
+
+import dgprecompile
+from dgprecompile import DeepGemmKernelType, deep_gemm_execution_hook
+from tests.programs.coordination import as_under_torchrun
+from tests.support import MAX_M, SHAPES, compiles, fake_nvcc
+
+DENSE = DeepGemmKernelType.GEMM_NT_F8F8BF16
+
+
+def _plan(shapes=SHAPES, max_m=MAX_M):
+    return dgprecompile.plan(shapes=shapes, max_m=max_m, gpu="h200")
+
+
+def _launches():
+    """What the dry device has run since the last time."""
+    take = ctypes.CDLL("libcuda.so.1").dry_take_launches
+    take.restype = ctypes.c_char_p
+    return [os.path.basename(os.path.dirname(line)) for line in take().decode().splitlines()]
+
+
+def _on_its_node(place):
+    as_under_torchrun(place)
+    node = place.folder / f"node-{place.node}"
+    os.environ.update(DG_JIT_NVCC_COMPILER=str(node / "nvcc"), DG_JIT_CACHE_DIR=str(node / "jit"))
+    return node
+
+
+def cold_launch(place):
+    _on_its_node(place)
+    launch = dgprecompile.Launch(_plan(SHAPES[:1], 16))
+    result = launch.finish()
+    every_node_is_done = all(len(compiles(node)) == result.kernels for node in place.folder.glob("node-*"))
+    # A draft model, on the last rank alone.
+    if place.rank == place.size - 1:
+        dgprecompile.warm_up(_plan(SHAPES[:1], 8), meet=False)
+    return {**asdict(result), "launched": sorted(set(_launches())), "every_node_is_done": every_node_is_done}
+
+
+def leader_is_killed(place):
+    node = _on_its_node(place)
+    launch = dgprecompile.Launch(_plan(SHAPES[:1], 16))
+    if place.rank == place.size - place.each:
+        while not (node / "nvcc.log").exists():
+            time.sleep(0.01)
+        os.kill(os.getpid(), signal.SIGKILL)
+    launch.finish()
+
+
+def replicas(place):
+    """Plain data parallelism: no group joins these ranks, and each is a leader."""
+    _on_its_node(place)
+    return asdict(dgprecompile.warm_up(_plan(SHAPES[:1], 16)))
+
+
+def in_a_daemon(place):
+    import multiprocessing
+
+    _on_its_node(place)
+    multiprocessing.current_process().daemon = True
+    return asdict(dgprecompile.warm_up(_plan(SHAPES[:1], 16)))
+
+
+def warm_launch(place, cache):
+    import deep_gemm
+
+    os.environ["DG_JIT_CACHE_DIR"] = cache
+    deep_gemm.set_num_sms(100)
+    seen = {"no_budget": asdict(dgprecompile.warm_up(_plan(), cache, memory_budget=1 << 20))}
+    reserved = torch.cuda.memory_reserved()
+    seen["result"] = asdict(dgprecompile.warm_up(_plan(), cache))
+    seen["launches"] = _launches() if "LD_PRELOAD" in os.environ else None
+    return {**seen, "num_sms": deep_gemm.get_num_sms(), "kept_bytes": torch.cuda.memory_reserved() - reserved}
+
+
+def entry_vanishes(place, cache):
+    """Between the check and the load, so that DeepGEMM misses, and fails or compiles."""
+    import shutil
+
+    import deep_gemm
+
+    launch = dgprecompile.Launch(_plan(SHAPES[:1], 16), cache)
+    deep_gemm.set_num_sms(100)
+    launch._alone.result()
+    shutil.rmtree(next(path for path in (place.folder / "copy/cache").iterdir() if "transpose" in path.name))
+    reserved = torch.cuda.memory_reserved()
+    try:
+        seen = asdict(launch.finish())
+    except Exception as error:
+        seen = {"raised": str(error)}
+    return {**seen, "num_sms": deep_gemm.get_num_sms(), "kept_bytes": torch.cuda.memory_reserved() - reserved}
+
+
+def large_weights(place, cache):
+    """Nearly a gigabyte of weights, within a budget of an eighth of that."""
+    plan = _plan(["masked:4096x7168x32"], 16)
+    torch.ones(1, device="cuda")
+    free = torch.cuda.mem_get_info()[0]
+    result = dgprecompile.warm_up(plan, cache, memory_budget=128 << 20)
+    torch.cuda.synchronize()
+    return {**asdict(result), "peak": torch.cuda.max_memory_reserved(), "kept": free - torch.cuda.mem_get_info()[0]}
+
+
+def first_uses(place):
+    import deep_gemm
+
+    node, seen = _on_its_node(place), {}
+    del os.environ["DG_JIT_CACHE_DIR"]  # the hook must point DeepGEMM at the cache before it asks it anything
+    os.environ["SGLANG_DG_CACHE_DIR"] = str(node / "jit")
+    dgprecompile.update_deep_gemm_config(3, SimpleNamespace(chunked_prefill_size=8192, base_gpu_id=2), max_m=16)
+
+    def use(m=4):
+        with deep_gemm_execution_hook(m, 256, 512, 1, DENSE):
+            pass
+
+    use(0)
+    seen["m = 0"] = (node / "jit").exists()
+    fake_nvcc(node, "exit 1")
+    try:
+        use()
+    except dgprecompile.BakeError:
+        seen["failed"] = True
+    fake_nvcc(node)
+    (node / "nvcc.log").unlink()
+    threads = [threading.Thread(target=use) for _ in range(4)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    seen["threads"] = [len(compiles(node)), len(_launches())]
+    use(9)
+    seen["again"] = [len(compiles(node)), len(_launches())]
+    deep_gemm.set_num_sms(64)
+    use()
+    seen["fewer SMs"] = [len(compiles(node)), deep_gemm.get_num_sms()]
+    return seen
+
+
+def first_use_without_the_first_rank(place):
+    _on_its_node(place)
+    dgprecompile.update_deep_gemm_config(place.local, max_m=16)
+    with deep_gemm_execution_hook(place.rank, 256, 512, 1, DENSE):  # rank 0 has no tokens
+        return len(set(_launches()))
+
+
+def first_use_under_capture(place, cache):
+    from dgprecompile.launch import loader
+
+    dgprecompile.update_deep_gemm_config(0, max_m=MAX_M, cache_dir=cache)
+    shape, x = next(iter(_plan().requests)), torch.ones(1, device="cuda")
+    with torch.cuda.graph(torch.cuda.CUDAGraph()), deep_gemm_execution_hook(4, 256, 512, 1, DENSE):
+        x += 1
+    during = loader.is_covered(shape)
+    with deep_gemm_execution_hook(4, 256, 512, 1, DENSE):
+        return [during, loader.is_covered(shape)]

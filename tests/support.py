@@ -1,0 +1,131 @@
+"""Helpers for running the product as a user does: in a process of its own."""
+
+import json
+import os
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+
+from dgprecompile import gpus
+from dgprecompile.environment.library import find_library
+from dgprecompile.environment.toolchain import find_toolchain
+
+ROOT = Path(__file__).resolve().parent.parent
+SHARED = ROOT.parent / "shared"
+
+# Few and small kernels, of all three kinds. Most tests that need a cache copy one baked from these.
+SHAPES = ["normal:256x512", "contiguous:256x512x2", "masked:256x512x2"]
+MAX_M = 128
+SMALL = [*(f"--shape={shape}" for shape in SHAPES), f"--max-m={MAX_M}", "--gpu=h200"]
+TINY = ["--shape=normal:256x512", "--max-m=16", "--gpu=h200"]  # one product and one layout kernel
+
+needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="needs the reference data in ../shared")
+
+
+@dataclass
+class Done:
+    status: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        return json.loads(self.out)
+
+    @property
+    def last_json(self):
+        assert self.status == 0, self.err[-4000:]
+        return json.loads(self.out.strip().splitlines()[-1])
+
+    def ok(self):
+        assert self.status == 0, self.out + self.err[-4000:]
+        return self
+
+    def failed(self, status, *phrases):
+        assert self.status == status, self.out + self.err
+        assert "Traceback" not in self.err
+        for phrase in phrases:
+            assert phrase in self.err + self.out
+        return self
+
+
+def environment(changes=None):
+    """None removes a variable."""
+    merged = {**os.environ, **(changes or {})}
+    return {name: str(value) for name, value in merged.items() if value is not None}
+
+
+def run(*command, env=None, cwd=ROOT, timeout=600, **options):
+    done = subprocess.run(
+        list(map(str, command)),
+        env=environment(env),
+        cwd=cwd,
+        capture_output=True,
+        text=True,
+        timeout=timeout,
+        **options,
+    )
+    return Done(done.returncode, done.stdout, done.stderr)
+
+
+def cli(*arguments, python=sys.executable, **options):
+    return run(python, "-m", "dgprecompile", *arguments, **options)
+
+
+def program(name, *arguments, python=sys.executable, **options):
+    """Run one of tests/programs, and return the JSON that it prints last."""
+    return run(python, "-m", f"tests.programs.{name}", *arguments, **options).last_json
+
+
+def stock_sweep(cache, shapes, max_m, env):
+    command = [sys.executable, "-m", "scripts.stock_sweep", "full", max_m, *shapes]
+    return run(*command, env={**env, "DG_JIT_CACHE_DIR": cache})
+
+
+def engine_python(name):
+    python = Path(os.environ.get("DGPRECOMPILE_ENVS", "/nonexistent"), name, "bin", "python")
+    if not python.exists():
+        pytest.skip(f"needs the {name} environment that scripts/test.sh makes")
+    return python
+
+
+def jit():
+    return find_library("sglang").jit
+
+
+def fake_nvcc(folder, compile_with='exec "$real" "$@"', version='"$real" --version'):
+    """The variables for an nvcc that logs each compile to `folder`/nvcc.log, and then does as told."""
+    script = folder / "nvcc"
+    script.write_text(
+        f'#!/bin/sh\nreal={find_toolchain().nvcc}\nif [ "$1" = --version ]; then {version}; exit; fi\n'
+        f'[ "$1" = --dryrun ] && exec "$real" "$@"\necho "$@" >>{folder}/nvcc.log\n{compile_with}\n'
+    )
+    script.chmod(0o755)
+    return {"DG_JIT_NVCC_COMPILER": script}
+
+
+def forbidden_nvcc(folder):
+    return fake_nvcc(folder, "echo the compiler is forbidden; exit 1")
+
+
+def compiles(folder):
+    """The runs of a fake nvcc that made a cubin; those that only parse headers are left out."""
+    log = folder / "nvcc.log"
+    return [line for line in log.read_text().splitlines() if "--keep" not in line] if log.exists() else []
+
+
+def entries(cache):
+    return sorted((cache / "cache").glob("*"))
+
+
+def snapshot(folder):
+    """Changes if any file is added, removed, replaced or rewritten."""
+    return {path: (path.stat().st_ino, path.read_bytes()) for path in folder.rglob("*") if path.is_file()}
+
+
+def has_hopper():
+    gpu = gpus.present()
+    return gpu is not None and gpu.spec == "sm90:132"

@@ -1,0 +1,61 @@
+import sys
+
+import pytest
+
+from tests.support import program, run
+
+
+def ranks(function, size, nodes, folder, *arguments, backend="gloo"):
+    return program("ranks", f"coordination:{function}", backend, size, nodes, 60, folder, *arguments)
+
+
+@pytest.mark.parametrize(("size", "nodes"), [(2, 1), (8, 2)])
+def test_one_rank_works_on_each_node_and_all_wait_for_every_node(size, nodes, tmp_path):
+    each = size // nodes
+    for rank, outcome in enumerate(ranks("find_the_first", size, nodes, tmp_path)):
+        first, chosen = rank % each == 0, rank % each == each - 1
+        assert outcome == {"result": [[first, first, nodes], [first, first, nodes], [chosen, chosen, nodes]]}
+
+
+@pytest.mark.parametrize(
+    ("how", "leader", "own", "others"),
+    [
+        ("raises", 0, {"error": "OSError: no room"}, "rank 0 failed: OSError: no room"),
+        ("is killed", 2, {"died": 9}, "rank 2 died"),
+        ("is killed", 0, {"died": 9}, "store is gone"),
+        ("is frozen", 2, {"frozen": True}, "rank 2 has been silent"),
+        ("is slow", 2, None, "waiting for rank 2"),
+    ],
+)
+def test_a_leaders_end_reaches_every_rank(how, leader, own, others, tmp_path):
+    outcomes = ranks("leader_goes_wrong", 4, 2, tmp_path, how, leader)
+    if own:
+        assert outcomes.pop(leader) == own
+    for outcome in outcomes:
+        assert outcome["error"].startswith("PeerError") and others in outcome["error"]
+
+
+def test_a_failure_after_the_work_reaches_every_rank(tmp_path):
+    *others, last = ranks("follower_fails_afterwards", 3, 1, tmp_path)
+    assert last == {"error": "MemoryError: out of memory"}
+    assert others == [{"error": "PeerError: rank 2 failed: MemoryError: out of memory"}] * 2
+
+
+def test_waiting_makes_no_collective_call(tmp_path):
+    assert ranks("no_collective", 2, 1, tmp_path) == [{"result": 0}] * 2
+
+
+def test_a_file_lock_serves_without_a_process_group(tmp_path):
+    assert ranks("without_a_group", 4, 1, tmp_path, backend="none") == [{"result": "x"}] * 4
+
+
+def test_preflight_without_a_gpu_says_how_little_it_checked():
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
+    local = ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    done = run(*torchrun, *local, "-m", "symm_guard", "check", env={"CUDA_VISIBLE_DEVICES": ""}).ok()
+    assert done.out.count("ok  ") == 2
+    assert "only the coordination, over gloo" in done.out
+
+
+def test_preflight_outside_torchrun():
+    run(sys.executable, "-m", "symm_guard", "check").failed(2, "torchrun --nproc-per-node")
