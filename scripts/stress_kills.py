@@ -30,7 +30,7 @@ def _command(cache: Path) -> list[str]:
     return [sys.executable, "-m", "dgprecompile", *OPTIONS, f"--cache-dir={cache}", "--json"]
 
 
-def _processes_under(scratch: Path) -> list[str]:
+def processes_under(scratch: Path) -> list[str]:
     """Every child of a bake has the scratch folder in its environment."""
     found = []
     for process in psutil.process_iter():
@@ -64,9 +64,9 @@ def kill_once(cache: Path, number: signal.Signals, is_time: Callable[[float], bo
             (os.killpg if number == signal.SIGINT else os.kill)(bake.pid, number)
         said = bake.communicate(timeout=30)[1].decode()
         deadline = time.monotonic() + 2
-        while (_processes_under(scratch) or any(scratch.iterdir())) and time.monotonic() < deadline:
+        while (processes_under(scratch) or any(scratch.iterdir())) and time.monotonic() < deadline:
             time.sleep(0.05)
-        problems = [f"still running: {line}" for line in _processes_under(scratch)]
+        problems = [f"still running: {line}" for line in processes_under(scratch)]
         problems += [f"left behind: {path}" for path in scratch.iterdir()]
     health = Cache(cache).inspect(dict.fromkeys(_entries(cache)))
     problems += [f"{entry} is {found.state}" for entry, found in health.items() if found.state != "sound"]

@@ -14,6 +14,7 @@ from dgprecompile.environment.library import find_library
 from dgprecompile.environment.toolchain import find_toolchain
 
 ROOT = Path(__file__).resolve().parent.parent
+NVCC = find_toolchain().nvcc
 SHARED = ROOT.parent / "shared"
 
 # Few and small kernels, of all three kinds. Most tests that need a cache copy one baked from these.
@@ -100,7 +101,7 @@ def fake_nvcc(folder, compile_with='exec "$real" "$@"', version='"$real" --versi
     """The variables for an nvcc that logs each compile to `folder`/nvcc.log, and then does as told."""
     script = folder / "nvcc"
     script.write_text(
-        f'#!/bin/sh\nreal={find_toolchain().nvcc}\nif [ "$1" = --version ]; then {version}; exit; fi\n'
+        f'#!/bin/sh\nreal={NVCC}\nif [ "$1" = --version ]; then {version}; exit; fi\n'
         f'[ "$1" = --dryrun ] && exec "$real" "$@"\necho "$@" >>{folder}/nvcc.log\n{compile_with}\n'
     )
     script.chmod(0o755)

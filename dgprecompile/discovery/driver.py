@@ -127,8 +127,6 @@ class _Run:
             "OMP_NUM_THREADS": "1",
             "OPENBLAS_NUM_THREADS": "1",
             "PYTHONPATH": python_path(),
-            # Otherwise tvm-ffi spends many seconds compiling an optional extension for some torch versions.
-            "TVM_FFI_DISABLE_TORCH_C_DLPACK": "1",
         }
 
     def finish(self, jobs: int, progress: Progress | None) -> dict[Shape, Sweep]:

@@ -51,7 +51,10 @@ def own_sweep(max_m, flags):
     calls = [(kinds.GEMM_NT_F8F8BF16, *shape, 1) for shape in DENSE]
     for kind in (kinds.GROUPED_GEMM_NT_F8F8BF16_CONTIG, kinds.GROUPED_GEMM_NT_F8F8BF16_MASKED):
         calls += [(kind, *shape) for shape in EXPERTS]
-    for kind, n, k, groups in calls:
+    # Contiguous kernels start at 128 rows, so they go last, with that M added.
+    for kind, n, k, groups in sorted(calls, key=lambda call: "CONTIG" in call[0].name):
+        if max_m and "CONTIG" in kind.name:
+            sweeps._BUILTIN_M_LIST.append(128)
         with sweeps.deep_gemm_execution_hook(1, n, k, groups, kind):
             pass
     return {"top": sweeps._BUILTIN_M_LIST[-1]}

@@ -1,0 +1,209 @@
+"""verify, status, doctor, prune, export and import."""
+
+import gzip
+import io
+import json
+import os
+import shutil
+import tarfile
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from dgprecompile import InputError
+from dgprecompile.cache import archive
+from dgprecompile.cache import entries as entry_files
+from dgprecompile.cache.manifests import Manifest
+from dgprecompile.cache.store import Cache
+from dgprecompile.cache.writer import Writer
+from tests.support import ROOT, SMALL, TINY, cli, entries, fake_nvcc, forbidden_nvcc, snapshot
+
+
+@pytest.mark.stack
+def test_verify_reads_only_and_needs_no_manifest(cache, tmp_path):
+    shutil.rmtree(cache / "dgprecompile")
+    before = snapshot(cache)
+    report = cli("verify", *SMALL, "--cache-dir", cache, "--json", env=forbidden_nvcc(tmp_path)).ok().json
+    assert (report["kernels"], report["missing"], report["corrupt"]) == (len(entries(cache)), 0, 0)
+    assert snapshot(cache) == before
+
+
+@pytest.mark.parametrize(
+    ("options", "env", "phrases"),
+    [
+        (["--gpu=b200"], {}, ["GPU: sm100 here, sm90 in the bake", "SM count: 148 here, 132 in the bake"]),
+        (
+            ["--max-m=2000", "--shape=masked:256x512x3"],
+            {},
+            ["M range: normal:256x512 needs 1872 more", "x3 was not baked"],
+        ),
+        ([], {"DG_JIT_WITH_LINEINFO": "1"}, ["JIT variables: DG_JIT_WITH_LINEINFO=1 here, none in the bake"]),
+        ([], "nvcc", ["nvcc: release 13.9"]),
+    ],
+)
+def test_verify_names_what_differs(options, env, phrases, baked, tmp_path):
+    env = fake_nvcc(tmp_path, version="echo release 13.9, V13.9.1") if env == "nvcc" else env
+    cli("verify", *TINY, *options, "--cache-dir", baked, env=env).failed(1, *phrases)
+
+
+def test_verify_on_a_gpu_that_is_not_there(baked):
+    cli("verify", *TINY, "--on-gpu", "--cache-dir", baked, env={"CUDA_VISIBLE_DEVICES": ""}).failed(3, "found no GPU")
+
+
+@given(st.data())
+def test_any_change_to_an_entry_shows(baked, data):
+    entry = data.draw(st.sampled_from(entries(baked)))
+    files = entry_files.read(entry)
+    name = data.draw(st.sampled_from(["kernel.cu", "kernel.cubin"]))
+    at = data.draw(st.integers(0, len(files[name]) - 1))
+    assert entry_files.judge(entry.name, files).state == "sound"
+    changed = files[name][:at] + bytes([files[name][at] ^ 1]) + files[name][at + 1 :]
+    assert entry_files.judge(entry.name, {**files, name: changed}).state == "corrupt"
+    # Without a checksum, the ELF file alone gives away a cut.
+    del files[entry_files.CHECKSUM_FILE]
+    assert entry_files.judge(entry.name, {**files, "kernel.cubin": files["kernel.cubin"][:at]}).state == "corrupt"
+
+
+def test_status_draws_what_is_missing(cache):
+    def dense_row(done):
+        return next(line for line in done.out.splitlines() if line.startswith("  normal:256x512")).split()[-1]
+
+    whole = dense_row(cli("status", "--cache-dir", cache).ok())
+    assert whole.startswith("aaaa") and "b" in whole and "!" not in whole
+    [manifest], _ = Cache(cache).manifests()
+    sweep = next(sweep for sweep in manifest.sweeps if sweep.shape.kind == "normal")
+    shutil.rmtree(cache / "cache" / next(entry for entry, ms in sweep.forms["rows"].items() if ms.last == 16))
+    assert dense_row(cli("status", "--cache-dir", cache).failed(1, "1 missing", "sm90:132")) == whole.replace("a", "!")
+    assert cli("status", "--cache-dir", cache, "--json").json["bakes"][0]["missing"] == 1
+
+
+def test_doctor(baked, tmp_path):
+    shutil.copytree(baked, tmp_path / ".cache" / "vllm" / "deep_gemm")
+    checks = {check["name"]: check for check in cli("doctor", "--json", env={"HOME": tmp_path}).ok().json["checks"]}
+    assert "2 kernels" in checks["test compile"]["detail"]
+    assert checks.pop("other cache")["detail"].startswith(f"{tmp_path}/.cache/vllm/deep_gemm, the folder of vLLM")
+    assert {check["status"] for check in checks.values()} == {"ok"}
+    cli("doctor", env={"CUDA_HOME": tmp_path}).failed(3, "failed   nvcc", "Set CUDA_HOME", "ok       host compiler")
+
+
+def test_prune(cache):
+    def prune(*options):
+        return {
+            os.path.relpath(item["path"], cache)
+            for item in cli("prune", "--json", "--cache-dir", cache, *options).ok().json["items"]
+        }
+
+    spare = shutil.copytree(entries(cache)[0], cache / "cache" / f"spare.{'0' * 32}")
+    theirs = [
+        cache / "notes.txt",
+        cache / "cache" / "mine" / "kernel.cu",
+        cache / "cache" / f"mine.{'0' * 32}" / "notes",
+        cache / "tmp" / "mine" / "a",
+    ]
+    stale = [cache / "dgprecompile" / "quarantine" / "old" / "kernel.cu", cache / "tmp" / "123-ab-cd" / "kernel.cu"]
+    for file in (*theirs, *stale):
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.touch()
+        os.utime(file.parent, (0, 0))
+    with Writer(Cache(cache)) as running:
+        dead = shutil.copytree(running.folder, running.folder.with_name("dead"))
+        (dead / "owner").write_text(json.dumps({**json.loads((dead / "owner").read_text()), "started": 0}))
+        before, leftovers = (
+            snapshot(cache),
+            {"dgprecompile/quarantine/old", "dgprecompile/staging/dead", "tmp/123-ab-cd"},
+        )
+        assert prune("--dry-run") == leftovers and snapshot(cache) == before
+        assert prune() == leftovers and running.folder.exists() and spare.exists() and not dead.exists()
+        cli("prune", "--unused", "--cache-dir", cache).failed(1, "a bake is running")
+    assert prune("--unused") == {f"cache/{spare.name}"}
+    assert all(file.exists() for file in theirs) and not spare.exists()
+    assert cli(*SMALL, "--cache-dir", cache, "--json").ok().json["compiled"] == 0
+
+
+@pytest.fixture(scope="module")
+def exported(baked, tmp_path_factory):
+    file = tmp_path_factory.mktemp("exported") / "cache.tar.gz"
+    cli("export", file, "--cache-dir", baked).ok()
+    return file
+
+
+@pytest.mark.stack
+def test_the_same_bake_exports_the_same_bytes_and_imports_whole(exported, tmp_path):
+    cli(*SMALL, "--jobs=3", "--cache-dir", tmp_path / "again").ok()
+    cli("export", tmp_path / "again.tar.gz", "--cache-dir", tmp_path / "again").ok()
+    assert (tmp_path / "again.tar.gz").read_bytes() == exported.read_bytes()
+    reports = [cli("import", exported, "--cache-dir", tmp_path / "new", "--json").ok().json for _ in range(2)]
+    assert [report["imported"] for report in reports] == [len(entries(tmp_path / "again")), 0]
+    assert cli(*SMALL, "--cache-dir", tmp_path / "new", "--json", env={"NVCC_CCBIN": "none"}).ok().json["compiled"] == 0
+
+
+def repacked(file, change):
+    packed = io.BytesIO()
+    with tarfile.open(file) as old, tarfile.open(fileobj=packed, mode="w:gz") as new:
+        members = [(member, old.extractfile(member).read()) for member in old]
+        for member, data in change(members):
+            member.size = len(data)
+            new.addfile(member, io.BytesIO(data))
+    return packed.getvalue()
+
+
+def link(name):
+    member = tarfile.TarInfo(name)
+    member.type, member.linkname = tarfile.SYMTYPE, "elsewhere"
+    return member, b""
+
+
+@pytest.mark.parametrize(
+    ("change", "phrase"),
+    [
+        (lambda members: [*members, (tarfile.TarInfo("../outside"), b"x")], "expected cache entries"),
+        (lambda members: [*members, (tarfile.TarInfo(f"cache/a.{'0' * 32}/../../x"), b"x")], "expected cache entries"),
+        (lambda members: [*members, link(f"cache/a.{'0' * 32}/kernel.cu")], "a link"),
+        (lambda members: [*members, members[-1]], "each once"),
+        (lambda members: members[:-2] + members[-1:], "was altered"),
+        (lambda members: [(m, data + b" " * m.name.endswith("cubin")) for m, data in members], "was altered"),
+        (lambda members: members[1:], "no readable dgprecompile-archive.json"),
+        (lambda members: [(members[0][0], b'{"format": 2}'), *members[1:]], "upgrade"),
+    ],
+)
+def test_a_bad_archive_publishes_nothing(change, phrase, exported, tmp_path):
+    (tmp_path / "bad.tar.gz").write_bytes(repacked(exported, change))
+    cli("import", exported, tmp_path / "bad.tar.gz", "--cache-dir", tmp_path / "jit").failed(2, phrase)
+    assert os.listdir(tmp_path) == ["bad.tar.gz"]
+
+
+@given(st.floats(0, 1, exclude_max=True))
+def test_a_cut_off_archive_is_refused(exported, part):
+    cut = exported.with_name("cut")
+    cut.write_bytes(exported.read_bytes()[: int(part * exported.stat().st_size)])
+    with pytest.raises(InputError, match="cut off"):
+        archive.read(cut)
+
+
+def test_an_archive_past_the_limit_is_refused(tmp_path):
+    (tmp_path / "large").write_bytes(gzip.compress(bytes(5 << 20)))
+    with pytest.raises(InputError, match="more than the limit"):
+        archive.read(tmp_path / "large", limit=4 << 20)
+
+
+def test_an_archive_for_another_environment(exported, tmp_path):
+    command, env = (
+        ["import", exported, "--cache-dir", tmp_path / "jit"],
+        fake_nvcc(tmp_path, version="echo release 13.9,"),
+    )
+    cli(*command, env=env).failed(3, "nvcc: release 13.9 here", "--force")
+    assert not (tmp_path / "jit").exists()
+    cli(*command, "--force", env=env).ok()
+
+
+def test_a_damaged_cache_is_not_exported(cache, tmp_path):
+    os.truncate(entries(cache)[0] / "kernel.cubin", 10)
+    cli("export", tmp_path / "out.tar.gz", "--cache-dir", cache).failed(1, "damaged")
+    assert not (tmp_path / "out.tar.gz").exists()
+
+
+def test_a_manifest_of_format_1_still_opens():
+    data = (ROOT / "tests" / "data" / "manifest-1.json").read_bytes()
+    manifest = Manifest.from_bytes(data)
+    assert (manifest.fingerprint.gpu, len(manifest.sources), manifest.to_bytes()) == ("sm90:132", 2, data)

@@ -1,0 +1,96 @@
+import hashlib
+import json
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+
+from dgprecompile import gpus, plan
+from dgprecompile.discovery.driver import discover
+from dgprecompile.environment.fingerprint import find_setup
+from dgprecompile.environment.library import find_library
+from dgprecompile.processes import Crew
+from scripts import workload
+from tests.support import SHARED, TINY, cli, entries, jit, run, stock_sweep
+
+pytestmark = pytest.mark.stack
+
+# Of the sorted digests of the 72 sources that a real H200 compiled, one a line.
+H200_SOURCES = "7136a88426282278b083312854bd8221a9feaae50a4263c7a97d7ef1d48a235b"
+
+
+def digest_of(sources):
+    return hashlib.sha256("\n".join(sorted(sources)).encode()).hexdigest()
+
+
+def test_the_reference_workload_has_the_kernels_that_a_real_h200_compiled():
+    if find_library("sglang").version != "0.1.4.post1":
+        pytest.skip("the reference was taken on the older stack")
+    made, kernels = plan(shapes=workload.SHAPES, gpu="h200"), []
+    with Crew() as crew:
+        sweeps = discover(crew, find_setup("sglang", made.gpu), made.requests, 2, kernels.append)
+    assert (len(kernels), digest_of(kernel.source_digest for kernel in kernels)) == (72, H200_SOURCES)
+    if SHARED.is_dir():
+        real = json.loads((SHARED / "reference" / "h200-workload.json").read_text())
+        assert (tuple(real["shapes"]), digest_of(k["source_sha256"] for k in real["kernels"])) == (
+            workload.SHAPES,
+            H200_SOURCES,
+        )
+    for shape, sweep in sweeps.items():
+        products = [ms for entry, ms in sweep.forms["rows"].items() if "transpose" not in entry]
+        assert sum(map(len, products)) == (128 if shape.kind == "contiguous" else 16384), "each M has one product"
+
+
+@pytest.mark.parametrize("gpu", ["h20", "b200"])
+def test_discovery_finds_every_key_of_a_plain_sweep(gpu, dry, tmp_path):
+    from dgprecompile import stand_ins
+
+    shapes = ["normal:2112x7168", "contiguous:4096x7168x32", "masked:7168x2048x32"]
+    setup, made = find_setup("sglang", gpus.parse(gpu)), plan(shapes=shapes, gpu=gpu, max_m=5000)
+    with Crew() as crew:
+        sweeps = discover(crew, setup, made.requests, 2)
+    recorder = stand_ins.recorder(tmp_path, setup.toolchain.nvcc)
+    stock_sweep(tmp_path, shapes, 5000, {**dry(gpu), "DG_JIT_NVCC_COMPILER": recorder}).ok()
+    usual = {entry for sweep in sweeps.values() for entry in sweep.forms["rows"]}
+    assert usual == {entry.name for entry in entries(tmp_path)}
+
+
+def test_a_cuda_call_that_the_dry_device_lacks_is_named(dry):
+    done = run(sys.executable, "-c", "import torch; torch.cuda.current_stream().query()", env=dry())
+    assert (done.status, "the dry device has no cudaStreamQuery" in done.err) == (1, True)
+
+
+def test_a_shape_that_deep_gemm_rejects(tmp_path):
+    done = cli("--shape=logits:48x128", "--max-m=4", "--cache-dir", tmp_path)
+    done.failed(2, "rejects logits:48x128 at M = 1")
+    assert entries(tmp_path) == []
+
+
+def copy_of_deep_gemm(folder, edit=""):
+    """The real library, in another place; `edit` is added to the end of its __init__.py."""
+    source, copy = Path(find_library("sglang").folder), folder / "deep_gemm"
+    shutil.copytree(source, copy, ignore=shutil.ignore_patterns("include", "__pycache__"))
+    (copy / "include").symlink_to(source / "include")
+    with (copy / "__init__.py").open("a") as stream:
+        stream.write(edit)
+    return {"PYTHONPATH": folder}
+
+
+@pytest.mark.parametrize(
+    ("edit", "phrase"),
+    [
+        ("raise OSError('undefined symbol: _ZN3c10')", "works with one torch only"),
+        ("os.abort()", "the process ended with signal 6"),
+        ("torch.cuda.current_stream().query()", "cudaStreamQuery"),
+    ],
+)
+def test_a_broken_installation(edit, phrase, tmp_path):
+    env = {**copy_of_deep_gemm(tmp_path, edit), "CUDA_VISIBLE_DEVICES": ""}
+    cli(*TINY, "--cache-dir", tmp_path / "jit", env=env).failed(3, phrase)
+    assert entries(tmp_path / "jit") == []
+
+
+def test_another_install_path_misses_only_under_the_old_jit(baked, tmp_path):
+    done = cli("verify", *TINY, "--cache-dir", baked, env=copy_of_deep_gemm(tmp_path))
+    done.failed(1, f"install path: {tmp_path}/deep_gemm here") if jit() == "old" else done.ok()

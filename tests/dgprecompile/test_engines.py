@@ -1,0 +1,99 @@
+"""The real SGLang 0.5.23 and vLLM 0.35.0, on the dry device."""
+
+import pytest
+
+from dgprecompile import gpus, plan, stand_ins
+from dgprecompile.discovery.driver import discover
+from dgprecompile.environment.fingerprint import find_setup
+from dgprecompile.processes import Crew
+from tests.dgprecompile.configs import DEEPEP, TOY, V3, write
+from tests.support import NVCC, cli, engine_python, entries, forbidden_nvcc, program, run
+
+SERVER = ["--attention-backend=triton", "--sampling-backend=pytorch", "--skip-tokenizer-init", "--disable-cuda-graph"]
+
+
+@pytest.fixture
+def in_sglang(dry, tmp_path):
+    def start(scenario, max_m, flags, **env):
+        env = {**dry(), "SGLANG_DG_CACHE_DIR": tmp_path / "jit", "HF_HUB_OFFLINE": "1", **env}
+        return run(engine_python("sglang"), "-m", "tests.programs.in_sglang", scenario, max_m, *flags, *SERVER, env=env)
+
+    return start
+
+
+@pytest.fixture
+def deepseek(tmp_path):
+    return [f"--model-path={write(tmp_path, V3, model_type='deepseek_v3', torch_dtype='bfloat16')}", *DEEPEP.split()]
+
+
+def test_sglangs_own_sweep_over_a_baked_cache_compiles_nothing(in_sglang, deepseek, tmp_path):
+    cli(*deepseek, "--max-m=16", "--cache-dir", tmp_path / "jit").ok()
+    # Contiguous kernels start at 128 rows.
+    cli(
+        "--shape=contiguous:4096x7168x32",
+        "--shape=contiguous:7168x2048x32",
+        "--max-m=128",
+        "--cache-dir",
+        tmp_path / "jit",
+    ).ok()
+    assert in_sglang("own_sweep", 16, deepseek, **forbidden_nvcc(tmp_path)).last_json == {"top": 128}
+
+
+def test_every_key_of_sglangs_whole_sweep_is_planned(in_sglang, deepseek, tmp_path):
+    done = in_sglang("own_sweep", 0, deepseek, DG_JIT_NVCC_COMPILER=stand_ins.recorder(tmp_path, NVCC))
+    assert done.last_json == {"top": 16384}
+    with Crew() as crew:
+        sweeps = discover(crew, find_setup("sglang", gpus.parse("h200")), plan(None, deepseek, gpu="h200").requests, 2)
+    theirs = {entry.name for entry in entries(tmp_path / "jit")}
+    assert len(theirs) > 60 and theirs <= {entry for sweep in sweeps.values() for entry in sweep.sources}
+
+
+def test_the_sglang_plugin(in_sglang, tmp_path):
+    done = in_sglang("plugin", 0, [f"--model-path={write(tmp_path, TOY)}"], DGPRECOMPILE="1", DGPRECOMPILE_MAX_M="16")
+    seen = done.last_json
+    assert "no plan for this model" not in done.err
+    # The planned layers have K = 512, the unforeseen one 768; each K has a layout kernel of its own.
+    assert sum("transpose" in entry for entry in seen["at_launch"]) == 2
+    assert (seen["known_shape"], seen["new_shape"], seen["locks"]) == (2, 4, False)
+
+
+def test_a_hook_point_that_is_gone(in_sglang):
+    done = in_sglang("hook_point_gone", 0, [], DGPRECOMPILE="1")
+    assert done.last_json == {"patched": False}
+    assert "its own warmup is left in place" in done.err
+
+
+@pytest.mark.parametrize("engine", ["sglang", "vllm"])
+def test_plugins_are_inert_until_asked_for(engine):
+    script = (
+        f"import sys, dgprecompile.launch.{engine}_plugin as plugin; before = list(sys.meta_path); plugin.register();"
+        "print(sys.meta_path != before, 'torch' in sys.modules)"
+    )
+    outputs = [
+        run(engine_python(engine), "-c", script, env={"DGPRECOMPILE": value}).ok().out for value in (None, "0", "1")
+    ]
+    assert outputs == ["False False\n", "False False\n", "True False\n"]
+
+
+def test_vllm_end_to_end(dry, tmp_path):
+    python, env = engine_python("vllm"), {"VLLM_CACHE_ROOT": tmp_path}
+    options = ["--shape=contiguous:256x512x2", "--shape=masked:256x512x2", "--max-m=128", "--json"]
+    baked = cli(*options, python=python, env=env).ok().json
+    assert baked["cache_dir"] == str(tmp_path / "deep_gemm")
+    assert any("Psum" in (entry / "kernel.cu").read_text() for entry in entries(tmp_path / "deep_gemm"))
+    assert cli("verify", *options, python=python, env=env).ok().json["kernels"] == baked["kernels"]
+
+
+def test_the_vllm_plugin_with_a_model_that_the_planner_does_not_know(dry, tmp_path):
+    env = {
+        **dry(),
+        "VLLM_CACHE_ROOT": tmp_path,
+        "DGPRECOMPILE": "1",
+        "DGPRECOMPILE_MAX_M": "16",
+        "VLLM_NO_USAGE_STATS": "1",
+    }
+    seen = program(
+        "in_vllm", write(tmp_path, TOY, architectures=["NewForCausalLM"]), python=engine_python("vllm"), env=env
+    )
+    assert (len(seen["at_launch"]), seen["target_sweep"], seen["draft_sweep"]) == (2, 0, 2)
+    assert len(entries(tmp_path / "deep_gemm")) == 4

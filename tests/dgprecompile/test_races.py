@@ -1,0 +1,95 @@
+"""Real processes that are killed, that race, and that may not write."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from dgprecompile.cache.store import Cache
+from scripts import stress_kills
+from tests.support import SMALL, TINY, entries, environment, run, snapshot
+
+
+def test_kills_leave_no_bad_entry_and_no_compiler(tmp_path):
+    def compiling(seconds):
+        return any("cicc" in line for line in stress_kills.processes_under(Path(os.environ.get("TMPDIR", "/tmp"))))
+
+    moments = {
+        signal.SIGINT: lambda seconds: seconds > 1,  # in discovery
+        signal.SIGKILL: compiling,
+        signal.SIGTERM: lambda seconds: len(entries(tmp_path)) >= 1,
+    }
+    for number, is_time in moments.items():
+        assert stress_kills.kill_once(tmp_path, number, is_time) == (True, [])
+    assert entries(tmp_path) and stress_kills.finish(tmp_path) == []
+
+
+@pytest.mark.parametrize("locks", ["work", "do nothing"])
+def test_eight_bakes_at_once(locks, cache, tmp_path):
+    """They race to rebuild one missing entry and one damaged one, and to write the manifest."""
+    good = {entry.name: (entry / "kernel.cubin").read_bytes() for entry in entries(cache)}
+    shutil.rmtree(cache / "dgprecompile")
+    shutil.rmtree(entries(cache)[-1])
+    (entries(cache)[-1] / "kernel.cubin").write_bytes(b"")
+    env = {}
+    if locks == "do nothing":
+        run(
+            "cc", "-shared", "-fPIC", "-x", "c", "-", "-o", tmp_path / "flock.so", input="int flock() { return 0; }"
+        ).ok()
+        env = {"LD_PRELOAD": tmp_path / "flock.so"}
+    command = [sys.executable, "-m", "dgprecompile", *SMALL, "--cache-dir", cache, "--json", "--jobs=1"]
+    bakes = [subprocess.Popen(command, stdout=subprocess.PIPE, env=environment(env)) for _ in range(8)]
+    compiled = [json.loads(bake.communicate()[0])["compiled"] for bake in bakes]
+    assert [bake.returncode for bake in bakes] == [0] * 8
+    assert sum(compiled) == 2 if locks == "work" else sum(compiled) > 2
+    assert {entry.name: (entry / "kernel.cubin").read_bytes() for entry in entries(cache)} == good
+    [manifest], unusable = Cache(cache).manifests()
+    assert (set(manifest.sources), unusable) == (set(good), {})
+
+
+def in_a_mount(folder, options, script):
+    """Runs a shell script with a small file system of its own at `folder`."""
+    folder.mkdir(exist_ok=True)
+    if not shutil.which("unshare") or run("unshare", "-rm", "mount", "-t", "tmpfs", "none", folder).status != 0:
+        pytest.skip("needs a mount namespace")
+    env = {"CACHE": folder, "PYTHON": sys.executable}
+    return run("unshare", "-rm", "sh", "-c", f'mount {options} "$CACHE" && {script}', env=env)
+
+
+BAKE = f'"$PYTHON" -m dgprecompile {" ".join(TINY)} --cache-dir "$CACHE"'
+
+
+def test_a_full_disk(tmp_path):
+    script = (
+        f'{BAKE}; echo "status $?"; ls -A "$CACHE/dgprecompile/staging"; mount -o remount,size=8m "$CACHE" && {BAKE}'
+    )
+    done = in_a_mount(tmp_path / "disk", "-t tmpfs -o size=24k none", script).ok()
+    assert done.out.startswith("status 3\n1 shape, 2 kernels") and "repaired" not in done.out
+    assert "No space left on device" in done.err and "Traceback" not in done.err
+
+
+def test_a_read_only_cache(cache):
+    script = f'mount -o remount,ro,bind "$CACHE" && {BAKE} && {BAKE} --shape=normal:256x1024'
+    done = in_a_mount(cache, '--bind "$CACHE"', script).failed(3, "Read-only file system")
+    assert "0 compiled, 2 cached" in done.out
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="needs root, to become another user")
+def test_another_user_reads_a_cache_that_root_baked(cache):
+    # The interpreter may be in root's home, so it finds DeepGEMM first, and then sees nothing but the cache.
+    script = """
+import os, sys, dgprecompile
+from dgprecompile import baking, workload
+[wanted] = workload.group([dgprecompile.plan(shapes=["normal:256x512"], max_m=16, gpu="h200")])
+os.chroot(sys.argv[1]); os.chdir("/"); os.setgid(65534); os.setuid(65534)
+print(baking.complete(baking.Cache("/"), [wanted], baking.Options()), [h.state for h in wanted.health.values()])
+"""
+    cache.chmod(0o755)
+    before = snapshot(cache)
+    assert run(sys.executable, "-c", script, cache).ok().out == "set() ['sound', 'sound']\n"
+    assert snapshot(cache) == before

@@ -1,0 +1,96 @@
+"""The project as others meet it: its public names, its wheel, and its examples for CI."""
+
+import os
+import re
+import shlex
+import shutil
+import sys
+import sysconfig
+from pathlib import Path
+
+import yaml
+
+from tests.dgprecompile.configs import TOY, write
+from tests.support import ROOT, TINY, entries, run
+
+RELEASED = {
+    "dgprecompile": "BakeError BakeResult DeepGemmKernelType DgprecompileError InputError Launch LoadResult Plan SetupError "
+    "VerifyResult bake deep_gemm_execution_hook plan record update_deep_gemm_config verify warm_up",
+    "symm_guard": "CaptureError NodeJob PeerError SymmGuardError SymmetricPool is_first_rank_on_node run_once_per_node "
+    "suspend_pools",
+    "warmup": "MSet Shape memory_bytes",
+}
+
+
+def test_public_names_import_without_side_effects():
+    imports = "; ".join(f"from {package} import {', '.join(names.split())}" for package, names in RELEASED.items())
+    script = (
+        f"import os, sys; before = dict(os.environ); {imports}; print(os.environ == before, 'torch' in sys.modules)"
+    )
+    assert run(sys.executable, "-c", script).ok().out == "True False\n"
+    for package, names in RELEASED.items():
+        assert __import__(package).__all__ == names.split()
+
+
+def test_the_wheel_bakes_from_a_folder_with_a_warmup_py_of_its_own(tmp_path):
+    source = shutil.copytree(
+        ROOT, tmp_path / "source", ignore=shutil.ignore_patterns(".*", "*.egg-info", "__pycache__")
+    )
+    run(sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path, source).ok()
+    run(sys.executable, "-m", "venv", "--without-pip", tmp_path / "env").ok()
+    python = tmp_path / "env" / "bin" / "python"
+    site = Path(run(python, "-c", "import sysconfig; print(sysconfig.get_path('purelib'))").out.strip())
+    run(
+        sys.executable, "-m", "pip", "--python", python, "install", "--no-deps", "--no-index", *tmp_path.glob("*.whl")
+    ).ok()
+    (home := tmp_path / "user").mkdir()
+    (home / "warmup.py").write_text("MINE = True\n")
+
+    def there(*command):
+        return run(*command, cwd=home, env={"PYTHONPATH": None})
+
+    (site / "stack.pth").write_text(str(tmp_path / "click-only"))
+    shutil.copytree(Path(sysconfig.get_path("purelib"), "click"), tmp_path / "click-only" / "click")
+    there(python, "-m", "dgprecompile", *TINY).failed(3, "DeepGEMM is not installed")
+
+    (site / "stack.pth").write_text(sysconfig.get_path("purelib"))
+    there(python, "-m", "dgprecompile", *TINY, "--cache-dir=jit").ok()
+    assert len(entries(home / "jit")) == 2
+    assert "0 compiled" in there(python.with_name("dgprecompile"), *TINY, "--cache-dir=jit").ok().out
+    script = (
+        "import warmup, dgprecompile as d; print(warmup.MINE, d.__file__, len(d.plan('Qwen/Qwen3-32B-FP8').shapes))"
+    )
+    assert there(python, "-c", script).ok().out == f"True {site}/dgprecompile/__init__.py 4\n"
+
+
+def shell(script, folder, **env):
+    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+    return run("sh", "-ec", script, cwd=folder, env={"PATH": path, "PYTHONPATH": ROOT, **env}).ok()
+
+
+def test_the_dockerfiles_commands(tmp_path):
+    commands = re.findall(r"^RUN (.*-m dgprecompile .*)", (ROOT / "scripts" / "Dockerfile").read_text(), re.MULTILINE)
+    assert [shlex.split(command)[6] for command in commands] == ["bake", "verify"]
+    for command in commands:
+        shell(
+            command,
+            tmp_path,
+            MODEL=write(tmp_path, TOY),
+            GPU="h200",
+            FLAGS="--max-m 8",
+            SGLANG_DG_CACHE_DIR=tmp_path / "jit",
+        )
+    assert entries(tmp_path / "jit")
+
+
+def test_the_workflows_commands(tmp_path):
+    jobs = yaml.safe_load((ROOT / "scripts" / "github-workflow.yml").read_text())["jobs"]
+    (tmp_path / "fleet.toml").write_text('[[deployment]]\nshapes = ["normal:256x512"]\nmax_m = 16\n')
+    env = {"DEPLOYMENTS": "fleet.toml", "GITHUB_OUTPUT": tmp_path / "output"}
+    # With two kernels and three shards, at least one shard has nothing to compile.
+    for job, shard in (("bake", "1/3"), ("bake", "2/3"), ("bake", "3/3"), ("merge", "all")):
+        for step in jobs[job]["steps"]:
+            if "dgprecompile" in step.get("run", ""):
+                shell(step["run"], tmp_path, SHARD=shard, SGLANG_DG_CACHE_DIR=tmp_path / shard, **env)
+    assert len(set((tmp_path / "output").read_text().split())) == 3
+    assert len(entries(tmp_path / "all")) == 2 and (tmp_path / "deep-gemm-cache.tar.gz").exists()
