@@ -49,7 +49,8 @@ def parse_json(text: str, origin: str) -> dict[str, Any]:
         raise too_deep from None
     except json.JSONDecodeError as error:
         where = f"line {error.lineno}, column {error.colno}"
-        if not text.rstrip().endswith(("}", "]")) and text.lstrip().startswith("{") and error.msg != "Extra data":
+        stopped = error.pos >= len(text.rstrip()) or not text.rstrip().endswith("}")
+        if stopped and text.lstrip().startswith("{") and error.msg != "Extra data":
             raise InputError(f"{origin} is cut off: its JSON stops at {where}. Download or write it again.") from None
         raise InputError(f"{origin} is not valid JSON: {error.msg} at {where}. Correct it there.") from None
     except ValueError:

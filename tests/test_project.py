@@ -14,8 +14,8 @@ from tests.dgprecompile.configs import TOY, write
 from tests.support import ROOT, TINY, entries, run
 
 RELEASED = {
-    "dgprecompile": "BakeError BakeResult DeepGemmKernelType DgprecompileError InputError Launch LoadResult Plan SetupError "
-    "VerifyResult bake deep_gemm_execution_hook plan record update_deep_gemm_config verify warm_up",
+    "dgprecompile": "BakeError BakeResult DeepGemmKernelType DgprecompileError InputError Launch LoadResult Plan "
+    "SetupError VerifyResult bake deep_gemm_execution_hook plan record update_deep_gemm_config verify warm_up",
     "symm_guard": "CaptureError NodeJob PeerError SymmGuardError SymmetricPool is_first_rank_on_node run_once_per_node "
     "suspend_pools",
     "warmup": "MSet Shape memory_bytes",

@@ -65,7 +65,8 @@ class Writer:
         with explained(self.cache.root):
             make_folder(self.cache.entries_folder)
             if not os.access(self.cache.entries_folder, os.W_OK):
-                raise PermissionError(errno.EACCES, "Permission denied", str(self.cache.entries_folder))
+                code = errno.EROFS if os.statvfs(self.cache.entries_folder).f_flag & os.ST_RDONLY else errno.EACCES
+                raise OSError(code, os.strerror(code), str(self.cache.entries_folder))
             try:
                 write_file(make_folder(self.folder) / "owner", json.dumps(owner).encode())
                 self._owner = (self.folder / "owner").open("rb+")

@@ -316,7 +316,7 @@ def test_the_example_fleet():
     [
         ("model = 'x'", "lists no deployments"),
         ("[[deployment]\n", "not valid TOML"),
-        ("[[deployment]]\nmodle = 'x'", "deployment 1: .* Did you mean model"),
+        ("[[deployment]]\nflag = 'x'", "deployment 1: .* Did you mean flags"),
         ("[[deployment]]\nmax_m = '8'", "expected a whole number"),
         ("format = 2\n[[deployment]]", "Upgrade"),
     ],
