@@ -136,6 +136,7 @@ def _calls_to_make(workload: Workload, options: Options) -> dict[Shape, MSet]:
 def _build(cache: Cache, workloads: list[Workload], options: Options) -> set[str]:
     # Imported here, so that a bake with nothing to do does not pay for them.
     from dgprecompile.build.builder import Builder
+    from dgprecompile.build.head_start import likely_batch
     from dgprecompile.cache.writer import Writer
     from dgprecompile.discovery.driver import discover
     from dgprecompile.environment.resources import default_jobs
@@ -161,6 +162,8 @@ def _build(cache: Cache, workloads: list[Workload], options: Options) -> set[str
                         builder.add(kernel)
 
                 if calls := _calls_to_make(workload, options):
+                    if jobs > 1 and any(shape.kind in ("normal", "contiguous", "masked") for shape in calls):
+                        builder.expect(likely_batch(workload.setup))
                     for shape, sweep in discover(crew, workload.setup, calls, jobs, consider, options.progress).items():
                         workload.sweeps[shape].add(sweep)
 

@@ -1,6 +1,6 @@
 """Turns the benchmark's results into a Markdown table, and a chart.
 
-    python -m scripts.benchmark_report RESULTS.json [CHART.svg]
+python -m scripts.benchmark_report RESULTS.json [CHART.svg]
 """
 
 from __future__ import annotations

@@ -5,6 +5,7 @@ from __future__ import annotations
 import heapq
 import logging
 import threading
+import time
 from collections.abc import Callable
 from functools import partial
 from itertools import count
@@ -27,6 +28,9 @@ _LONG_PTX_BYTES = 400 << 10
 
 # More kernels to a unit save little more, and keep finished work from the cache for longer.
 _MOST_IN_A_UNIT = 12
+
+# Discovery finds nearly all kernels in one burst, and units are dealt once it has paused for this long.
+_BURST_SECONDS = 0.15
 
 
 class Builder:
@@ -55,9 +59,17 @@ class Builder:
         self._waiting: dict[BatchKey, list[Kernel]] = {}  # for headers that are still being parsed
         self._mergeable: dict[tuple[BatchKey, bytes], list[Kernel]] = {}  # not yet dealt into units
         self._added: set[str] = set()
+        self._last_added = 0.0
         self.compiled: set[str] = set()
         self.batched: set[str] = set()  # those of them that shared a parse of the headers
         self.merged: set[str] = set()  # those that shared a translation unit too
+
+    def expect(self, key: BatchKey) -> None:
+        """Start on headers that kernels are likely to need."""
+        with self._changed:
+            if self._batching and key not in self._batches and key not in self._waiting:
+                self._waiting[key] = []
+                self._push(_HEADERS, 0, partial(self._headers, key))
 
     def add(self, kernel: Kernel) -> None:
         key = batch_key(kernel) if self._batching else None
@@ -65,15 +77,14 @@ class Builder:
             if kernel.entry in self._added:
                 return
             self._added.add(kernel.entry)
+            self._last_added = time.monotonic()
             if key is None:
                 self._push(_FRONT_END, kernel.m, partial(self._singly, kernel))
             elif key in self._batches:
                 self._schedule(key, kernel)
-            elif key in self._waiting:
-                self._waiting[key].append(kernel)
             else:
-                self._waiting[key] = [kernel]
-                self._push(_HEADERS, 0, partial(self._headers, key))
+                self.expect(key)
+                self._waiting[key].append(kernel)
             self._report()
 
     def _push(self, stage: int, size: int, task: Callable[[], None]) -> None:
@@ -126,6 +137,11 @@ class Builder:
     def _deal(self, key: BatchKey, template: bytes) -> None:
         """As few units as keep all cores busy. Like sources cost alike, so neighbours go to different units."""
         with self._changed:
+            while len(self._mergeable[key, template]) < self._jobs * _MOST_IN_A_UNIT and not self._closing:
+                quiet = time.monotonic() - self._last_added
+                if quiet > _BURST_SECONDS:
+                    break
+                self._changed.wait(_BURST_SECONDS - quiet)
             kernels = sorted(self._mergeable.pop((key, template)), key=lambda kernel: kernel.source)
             units = min(len(kernels), max(self._jobs, -(-len(kernels) // _MOST_IN_A_UNIT)))
             for unit in (kernels[start::units] for start in range(units)):

@@ -2,10 +2,11 @@ from dataclasses import replace
 
 import pytest
 
-from dgprecompile import BakeError, elf, plan
+from dgprecompile import BakeError, elf, gpus, plan
 from dgprecompile.build import ptx
 from dgprecompile.build.batch import batch_key, merged_template
 from dgprecompile.build.builder import Builder
+from dgprecompile.build.head_start import likely_batch
 from dgprecompile.discovery.driver import discover
 from dgprecompile.environment.fingerprint import find_setup
 from dgprecompile.environment.resources import default_jobs
@@ -54,6 +55,7 @@ def test_batched_machine_code_is_nvccs_own(gpu):
         if batch_key(kernel) and len(family) < (2 if merged_template(kernel) else 1):
             family.append(kernel)
     kernels = [kernel for family in families.values() for kernel in family]
+    assert likely_batch(find_setup("sglang", gpus.parse(gpu))) in map(batch_key, kernels), "the head start is wasted"
     (batched, builder), (own, _) = build(kernels), build(kernels, batch=False)
     assert len(builder.batched) == len(kernels) >= 7
     assert bool(builder.merged) == (gpu == "h200" or jit() == "new")
