@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import ctypes
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,7 +15,20 @@ from symm_guard.errors import SymmGuardError
 if TYPE_CHECKING:
     import torch
 
+_RELAXED = 2
+
 _active = threading.local()
+
+
+@contextmanager
+def _capture_relaxed() -> Iterator[None]:
+    """Registering a new window makes CUDA calls that would otherwise spoil a capture in progress."""
+    exchange, mode = ctypes.CDLL("libcuda.so.1").cuThreadExchangeStreamCaptureMode, ctypes.c_int(_RELAXED)
+    exchange(ctypes.byref(mode))
+    try:
+        yield
+    finally:
+        exchange(ctypes.byref(mode))
 
 
 class Window(NamedTuple):
@@ -73,7 +87,7 @@ class SymmetricPool:
             return
         stack.append(self)
         try:
-            with torch.cuda.use_mem_pool(self._pool):
+            with torch.cuda.use_mem_pool(self._pool), _capture_relaxed():
                 yield
         finally:
             stack.pop()

@@ -6,7 +6,6 @@ import torch
 import torch.distributed as dist
 
 import dgprecompile
-from scripts.stock_sweep import sweep
 from symm_guard import CaptureError, SymmetricPool, SymmGuardError, run_once_per_node, suspend_pools
 from tests.support import MAX_M, SHAPES
 
@@ -18,6 +17,8 @@ def _all_reduce_is_right(pool):
 
 
 def unguarded_warmup(place, cache):
+    from scripts.stock_sweep import sweep  # it imports DeepGEMM, which must wait until after the fork
+
     os.environ["DG_JIT_CACHE_DIR"] = cache
     cpu = dist.new_group(backend="gloo")
     pool = SymmetricPool()
