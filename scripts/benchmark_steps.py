@@ -149,4 +149,4 @@ def launch_memory(cache: Path) -> dict[str, Any]:
 
 if __name__ == "__main__":
     steps = {step.__name__: step for step in (kernels, stock_nvcc, compile_step, floor, launch, launch_memory)}
-    print(json.dumps(steps[sys.argv[1]](Path(sys.argv[2]))))  # type: ignore[operator]
+    print(json.dumps(steps[sys.argv[1]](Path(sys.argv[2]))))

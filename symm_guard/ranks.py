@@ -47,7 +47,7 @@ def join(name: str) -> World | None:
     _uses[name] += 1
     prefix = f"symm_guard/{name}/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{_uses[name]}"
     # A connection of our own: the server's may sit in a blocking call for as long as NCCL starts.
-    theirs = dist.distributed_c10d._get_default_store()
+    theirs: Any = dist.distributed_c10d._get_default_store()
     patience = theirs.timeout
     with store_errors():
         theirs.check([prefix])  # fails at once if its host is dead, where connecting would retry

@@ -54,16 +54,15 @@ def relative_error(executor: Executor, m: int, form: Form, seed: int = 0) -> flo
 
 def _plain(value: Any, index: Any = ...) -> Tensor:
     """An operand in fp32, with its scales multiplied in."""
+    result: Tensor = (value[0] if isinstance(value, tuple) else value)[index].float()
     if not isinstance(value, tuple):
-        result: Tensor = value[index].float()
         return result
-    result = value[0][index].float()
     scales: Tensor = value[1][index]
     for axis in (-2, -1):
         size, count = result.shape[axis], scales.shape[axis]
         block = next(block for block in (128, 32, 1) if ceil_div(size, block) == count)
         scales = scales.repeat_interleave(block, axis).narrow(axis, 0, size)
-    return result * scales
+    return result.mul(scales)
 
 
 def _poisoned(out: Tensor) -> Tensor:
