@@ -39,17 +39,6 @@ class Flag(NamedTuple):
         return self.spellings.split()[0]
 
 
-COMMON = {
-    "model": Flag("--model --model-path", str),
-    "revision": Flag("--revision", str),
-    "config": Flag("--config", str),
-    "tp": Flag("--tp --tp-size --tensor-parallel-size -tp"),
-    "dp": Flag("--dp --dp-size --data-parallel-size -dp"),
-    "pp": Flag("--pp --pp-size --pipeline-parallel-size -pp"),
-    "dtype": Flag("--dtype", str),
-}
-
-
 @dataclass
 class Flags:
     values: dict[str, Any] = field(default_factory=dict)
@@ -74,7 +63,8 @@ def _grouped(tokens: Sequence[str]) -> Iterator[tuple[str, list[str]]]:
     """Each flag with the values that follow it. What comes before any flag has the name ''."""
     name = ""
     values: list[str] = []
-    for token in tokens:
+    # Flags pasted from a web page may be joined by no-break spaces, at which no shell splits.
+    for token in (part for word in tokens for part in (word.split("\xa0") if word.startswith("-") else [word])):
         if token.startswith(("\u2013", "\u2014", "\u2212")):
             raise InputError(f"{token!r} starts with a typographic dash; expected two hyphens. Type the flag again.")
         if _is_flag(token):

@@ -19,9 +19,9 @@ ENGINES = ("sglang", "vllm")
 def choose_engine(name: str | None) -> str:
     if name is None:
         return next((engine for engine in ENGINES if package_folder(engine)), "sglang")
-    if name not in ENGINES:
+    if name.lower() not in ENGINES:
         raise InputError(f"the engine is {name!r}; expected sglang or vllm.")
-    return name
+    return name.lower()
 
 
 def _before(version: str | None, *release: int) -> bool:

@@ -6,59 +6,11 @@ import os
 
 from dgprecompile._warmup import Shape
 from dgprecompile.engines import sharding
-from dgprecompile.engines.flags import COMMON, Flag, Flags
+from dgprecompile.engines.flags import Flags
 from dgprecompile.engines.needs import Model, Need, Needs, number, setting, switch
 from dgprecompile.errors import InputError
 from dgprecompile.gpus import Gpu
 from dgprecompile.models.layers import Experts
-
-_ALL_TO_ALL = (
-    "none deepep deepep_v2 mooncake nixl pplx mori flashinfer megamoe flashinfer_megamoe "
-    "ascend_fuseep ascend_tp customized"
-)
-_RUNNERS = (
-    "auto deep_gemm triton triton_kernel cutlass marlin humming aiter ascend hpc_ops intel_xpu flashinfer_trtllm "
-    "flashinfer_trtllm_routed flashinfer_cutlass flashinfer_cutedsl flashinfer_mxfp4 flashinfer_megamoe "
-    "experimental_sgl_trtllm experimental_sgl_marlin lora_triton lora_cutedsl lora_marlin"
-)
-_DENSE_BACKENDS = (
-    "auto deep_gemm triton cutlass aiter flashinfer_trtllm flashinfer_cutlass flashinfer_deepgemm flashinfer_cutedsl"
-)
-
-FLAGS = {
-    **COMMON,
-    "ep": Flag("--ep --ep-size --expert-parallel-size"),
-    "attn_dp": Flag("--attn-dp-size --attention-data-parallel-size"),
-    "attn_cp": Flag("--attn-cp-size --attention-context-parallel-size"),
-    "dp_attention": Flag("--enable-dp-attention", bool),
-    "moe_dp": Flag("--moe-dp-size --moe-data-parallel-size"),
-    "dense_tp": Flag("--moe-dense-tp-size"),
-    "nodes": Flag("--nnodes"),
-    "redundant": Flag("--ep-num-redundant-experts", least=0),
-    "no_fusion": Flag("--disable-shared-experts-fusion", bool),
-    "force_fusion": Flag("--enforce-shared-experts-fusion", bool),
-    "waterfill": Flag("--enable-waterfill", bool),
-    "a2a": Flag("--moe-a2a-backend", str, choices=_ALL_TO_ALL),
-    "deepep_moe": Flag("--enable-deepep-moe", bool),
-    "runner": Flag("--moe-runner-backend", str, choices=_RUNNERS),
-    "deepep_mode": Flag("--deepep-mode", str, choices="auto normal low_latency"),
-    "deepep_config": Flag("--deepep-config", dict),
-    "dense_backend": Flag("--fp8-gemm-backend --fp8-gemm-runner-backend", str, choices=_DENSE_BACKENDS),
-    "chunk": Flag("--chunked-prefill-size", least=-1),
-    "max_prefill": Flag("--max-prefill-tokens"),
-    "context": Flag("--context-length"),
-    "requests": Flag("--max-running-requests"),
-    "two_batch": Flag("--enable-two-batch-overlap", bool),
-    "single_batch": Flag("--enable-single-batch-overlap", bool),
-    "speculative": Flag("--speculative-algorithm", str),
-    "draft_tokens": Flag("--speculative-num-draft-tokens"),
-    "draft_steps": Flag("--speculative-num-steps"),
-    "draft_model": Flag("--speculative-draft-model-path --speculative-draft-model", str),
-    "draft_a2a": Flag("--speculative-moe-a2a-backend", str, choices=_ALL_TO_ALL),
-    "draft_runner": Flag("--speculative-moe-runner-backend", str, choices=_RUNNERS),
-    "deterministic": Flag("--enable-deterministic-inference", bool),
-    "overrides": Flag("--json-model-override-args", dict),
-}
 
 _DEEPSEEK = ("deepseek_v2", "deepseek_v3", "deepseek_v32", "glm_moe_dsa")
 _QWEN = ("qwen3_moe", "qwen3_next", "qwen3_5")

@@ -6,36 +6,10 @@ import os
 
 from dgprecompile._warmup import Shape
 from dgprecompile.engines import sharding
-from dgprecompile.engines.flags import COMMON, Flag, Flags
+from dgprecompile.engines.flags import Flags
 from dgprecompile.engines.needs import Model, Need, Needs, number, setting, switch
 from dgprecompile.gpus import Gpu
 from dgprecompile.models.layers import Experts
-
-_ALL_TO_ALL = (
-    "auto naive pplx allgather_reducescatter alltoall_batched deepep_high_throughput deepep_low_latency deepep_v2 "
-    "mori mori_high_throughput mori_low_latency moonep nixl_ep mooncake_ep passthrough flashinfer_all2allv "
-    "flashinfer_nvlink_one_sided flashinfer_nvlink_two_sided"
-)
-
-FLAGS = {
-    **COMMON,
-    "expert_parallel": Flag("--enable-expert-parallel -ep", bool),
-    "pcp": Flag("--prefill-context-parallel-size -pcp"),
-    "a2a": Flag("--all2all-backend", str, choices=_ALL_TO_ALL),
-    "moe_backend": Flag("--moe-backend", str),
-    "dense_backend": Flag("--linear-backend", str),
-    "kernel_config": Flag("--kernel-config", dict),
-    "eplb": Flag("--eplb-config", dict),
-    "redundant": Flag("--num-redundant-experts", least=0),
-    "tokens": Flag("--max-num-batched-tokens"),
-    "requests": Flag("--max-num-seqs"),
-    "chunked": Flag("--enable-chunked-prefill", bool),
-    "page": Flag("--block-size"),
-    "dual_batch": Flag("--enable-dbo", bool),
-    "speculative": Flag("--speculative-config -sc", dict),
-    "attention": Flag("--attention-config -ac", dict),
-    "overrides": Flag("--hf-overrides", dict),
-}
 
 _BATCHED = ("deepep_low_latency", "nixl_ep", "mooncake_ep", "alltoall_batched")
 _NO_SEQUENCE_PARALLEL = ("alltoall_batched", "moonep", "flashinfer_all2allv", "flashinfer_nvlink_two_sided")

@@ -132,7 +132,7 @@ def _plan(values: dict[str, Any], mode: str) -> Plan:
     import json
 
     from dgprecompile import gpus
-    from dgprecompile.engines.sglang import FLAGS
+    from dgprecompile.engines.flag_tables import SGLANG
     from dgprecompile.planning.planner import plan
 
     values = {name: value for name, value in values.items() if name != "config" and value is not None}
@@ -141,7 +141,7 @@ def _plan(values: dict[str, Any], mode: str) -> Plan:
     if values.get("chunked_prefill_size", 0) > 0:  # it has been divided already
         values["chunked_prefill_size"] *= values["attn_dp_size"]
     flags = []
-    for flag in FLAGS.values():
+    for flag in SGLANG.values():
         given = (values.get(spelling.lstrip("-").replace("-", "_")) for spelling in flag.spellings.split())
         value = next((value for value in given if value not in (None, "")), None)
         if value is not None:

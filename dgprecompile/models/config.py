@@ -10,6 +10,11 @@ from dgprecompile.errors import InputError
 _MAX_DIMENSION = 1 << 20
 
 
+def _whole(value: Any) -> Any:
+    """Some tools write 128 as 128.0."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
 class Config:
     """Multimodal configs keep the language model's values in `text_config`; those come first."""
 
@@ -28,9 +33,7 @@ class Config:
         )
 
     def size(self, name: str, default: int | None = None, *, least: int = 1, most: int = _MAX_DIMENSION) -> int:
-        value = self.get(name, default)
-        if isinstance(value, float) and value.is_integer():
-            value = int(value)
+        value = _whole(self.get(name, default))
         if type(value) is not int or not least <= value <= most:
             raise self.error(name, value, f"a whole number within {least}..{most}")
         return value
@@ -46,9 +49,9 @@ class Config:
 
     def items(self, name: str, kind: type) -> list[Any]:
         value = self.get(name, [])
-        if not isinstance(value, list) or not all(type(item) is kind for item in value):
+        if not isinstance(value, list) or not all(type(_whole(item)) is kind for item in value):
             raise self.error(name, value, f"a list of {'names' if kind is str else 'whole numbers'}")
-        return value
+        return [_whole(item) for item in value]
 
     def overridden(self, changes: dict[str, Any]) -> Config:
         """With an engine's overrides, which reach the language model's values too."""

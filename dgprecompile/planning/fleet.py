@@ -64,7 +64,8 @@ def read_fleet(path: Path, defaults: Mapping[str, Any]) -> list[Plan]:
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is not valid TOML: {error}. Correct it there.") from None
     if (version := data.pop("format", FORMAT)) != FORMAT:
-        raise InputError(f"{path} has format {version!r}, and this release reads {FORMAT}. Upgrade dgprecompile.")
+        remedy = "Upgrade dgprecompile." if type(version) is int else "Write it as a plain number."
+        raise InputError(f"{path} has format {version!r}, and this release reads {FORMAT}. {remedy}")
     tables = data.pop("deployment", None) or data.pop("deployments", None)
     if not isinstance(tables, list) or not tables or not all(isinstance(table, dict) for table in tables):
         raise InputError(f"{path} lists no deployments; expected tables headed [[deployment]], each with a model.")

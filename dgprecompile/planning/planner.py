@@ -14,6 +14,7 @@ from dgprecompile import gpus
 from dgprecompile._warmup import KINDS, MAX_M, MSet, Shape, shape_problem
 from dgprecompile.engines import flags as server_flags
 from dgprecompile.engines import sglang, vllm
+from dgprecompile.engines.flag_tables import SGLANG, VLLM
 from dgprecompile.engines.folders import choose_engine
 from dgprecompile.engines.needs import Model, Need, Needs
 from dgprecompile.errors import InputError
@@ -53,7 +54,7 @@ def parse_flags(engine: str, flags: str | Sequence[str]) -> server_flags.Flags:
         tokens = shlex.split(flags) if isinstance(flags, str) else [str(flag) for flag in flags]
     except ValueError as error:
         raise InputError(f"cannot split the flags {flags!r}: {error}. Check their quotes.") from None
-    own, foreign = (sglang.FLAGS, vllm.FLAGS) if engine == "sglang" else (vllm.FLAGS, sglang.FLAGS)
+    own, foreign = (SGLANG, VLLM) if engine == "sglang" else (VLLM, SGLANG)
     return server_flags.parse(engine, own, foreign, tokens)
 
 

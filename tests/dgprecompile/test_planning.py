@@ -3,10 +3,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dgprecompile import InputError, plan
+from dgprecompile.engines.flag_tables import SGLANG, VLLM
+from dgprecompile.engines.flags import real_flags
 from dgprecompile.engines.folders import cache_folder
 from dgprecompile.models.builtin import BUILT_IN
 from dgprecompile.planning import mlists
 from dgprecompile.planning.fleet import read_fleet
+from dgprecompile.planning.planner import parse_flags
 from tests.dgprecompile.configs import BLOCK_FP8, DEEPEP, TOY, V3, found, write
 from tests.support import ROOT, jit
 from warmup import Shape
@@ -99,6 +102,7 @@ def test_grouped_kinds(flags, expected):
     [
         "--tp-size=8 --dp-size=8 --enable-dp-attention --moe-a2a-backend=deepep",
         "--tensor-parallel-size 8 --attn-dp-size 8 --moe-a2a-backend deepep --ep-size 8 --pp 2",
+        DEEPEP.replace(" ", "\xa0"),
         "-tp 8 --data_parallel_size 8 --enable-dp-attention --moe-a2a deepep",
     ],
 )
@@ -117,11 +121,7 @@ def test_flags_that_do_not_matter_are_listed_without_their_values():
 
 @pytest.mark.parametrize("engine", ["sglang", "vllm"])
 def test_no_real_flag_is_taken_for_a_misspelling(engine):
-    from dgprecompile.engines import sglang, vllm
-    from dgprecompile.engines.flags import real_flags
-    from dgprecompile.planning.planner import parse_flags
-
-    table = {"sglang": sglang, "vllm": vllm}[engine].FLAGS
+    table = {"sglang": SGLANG, "vllm": VLLM}[engine]
     matter = {spelling for flag in table.values() for spelling in flag.spellings.split()}
     others = sorted(real_flags(engine) - matter)
     assert len(others) > 300
