@@ -6,6 +6,7 @@ import json
 import os
 import shutil
 import tarfile
+from dataclasses import replace
 
 import pytest
 from hypothesis import given
@@ -45,6 +46,17 @@ def test_verify_reads_only_and_needs_no_manifest(cache, tmp_path):
 def test_verify_names_what_differs(options, env, phrases, baked, tmp_path):
     env = fake_nvcc(tmp_path, version="echo release 13.9, V13.9.1") if env == "nvcc" else env
     cli("verify", *TINY, *options, "--cache-dir", baked, env=env).failed(1, *phrases)
+
+
+def test_another_deep_gemm_is_named_and_its_manifest_is_not_trusted(baked):
+    [manifest], _ = Cache(baked).manifests()
+    made, requests = manifest.fingerprint, {sweep.shape: sweep.ms for sweep in manifest.sweeps}
+    upgraded = replace(made, deep_gemm="9.9", deep_gemm_digest="0" * 64)
+    rebuilt = replace(made, deep_gemm_digest="0" * 64)
+    assert upgraded.differences(made) == [f"DeepGEMM version: 9.9 here, {made.deep_gemm} in the bake"]
+    assert rebuilt.differences(made)[0].startswith("DeepGEMM build: 000000000000 here")
+    known = [any(sweep.ms for sweep in Cache(baked).known(each, requests).values()) for each in (made, rebuilt)]
+    assert known == [True, False]
 
 
 def test_verify_on_a_gpu_that_is_not_there(baked):
