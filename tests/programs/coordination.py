@@ -40,6 +40,7 @@ def find_the_first(place):
 
 
 def leader_goes_wrong(place, how, which):
+    dist.barrier()  # nobody dies before the group is whole
     on_hosts_of_their_own(place)
 
     def work():
