@@ -69,7 +69,7 @@ def verify(
     problems: dict[str, str] = {}
     differences: list[str] = []
     checked: set[str] = set()
-    names = {name for root in (cache, *cache.others) for name in root.entry_names()}
+    names = cache.reachable_names()
     # DeepGEMM looks the entries up itself, through links: a miss would otherwise write into the real cache.
     usable = {e: cache.locate(e) for e, health in cache.inspect(dict.fromkeys(names)).items() if health.usable}
     for workload in workloads:

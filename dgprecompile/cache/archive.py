@@ -6,7 +6,6 @@ import gzip
 import hashlib
 import io
 import json
-import logging
 import os
 import re
 import tarfile
@@ -17,12 +16,10 @@ from pathlib import Path
 
 from dgprecompile.cache import entries
 from dgprecompile.cache.files import explained, write_file
-from dgprecompile.cache.manifests import FILE_NAME, Manifest
+from dgprecompile.cache.manifests import FILE_NAME, Manifest, sources_of
 from dgprecompile.cache.store import Cache
 from dgprecompile.errors import BakeError, InputError
 from dgprecompile.kernels import ENTRY_NAME
-
-log = logging.getLogger(__name__)
 
 FORMAT = 1
 MAX_BYTES = 2 << 30  # unpacked; some ten thousand kernels
@@ -46,7 +43,7 @@ def collect(cache: Cache) -> Contents:
     for path, problem in unusable.items():
         raise BakeError(f"{path} {problem}. Bake again, or run `dgprecompile prune`.")
     contents = Contents(manifests=manifests)
-    for entry in sorted({name for root in (cache, *cache.others) for name in root.entry_names()}):
+    for entry in cache.reachable_names():
         health = entries.inspect(cache.locate(entry))
         if not health.usable:
             raise BakeError(
@@ -95,7 +92,8 @@ def _unpack(file: Path, limit: int) -> dict[str, bytes]:
     plain = io.BytesIO()
     with gzip.open(file) as stream:
         while chunk := stream.read(1 << 20):
-            if plain.write(chunk) and plain.tell() > limit:
+            plain.write(chunk)
+            if plain.tell() > limit:
                 raise _RefusedError(f"unpacks to more than the limit of {limit:,} bytes")
     plain.seek(0)
     members: dict[str, bytes] = {}
@@ -132,7 +130,7 @@ def _check(members: dict[str, bytes]) -> Contents:
             contents.manifests.append(Manifest.from_bytes(members[name]))
         except ValueError as problem:
             raise _RefusedError(f"holds a manifest that {problem}") from None
-    sources = {entry: source for manifest in contents.manifests for entry, source in manifest.sources.items()}
+    sources = sources_of(contents.manifests)
     for entry, files in contents.entries.items():
         health = entries.judge(entry, files, sources.get(entry))
         if health.state != "sound":

@@ -67,6 +67,6 @@ class Manifest:
             raise ValueError("is damaged") from None
 
 
-def sources_of(sweeps: Iterable[Sweep]) -> dict[str, str]:
-    """Every entry that the sweeps reach, with the digest of its source."""
-    return {entry: source for sweep in sweeps for entry, source in sweep.sources.items()}
+def sources_of(finds: Iterable[Sweep | Manifest]) -> dict[str, str]:
+    """Every entry that they name, with the digest of its source."""
+    return {entry: source for find in finds for entry, source in find.sources.items()}

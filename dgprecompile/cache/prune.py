@@ -12,7 +12,7 @@ from pathlib import Path
 
 from dgprecompile.cache import entries
 from dgprecompile.cache.files import explained
-from dgprecompile.cache.manifests import NewerFormatError
+from dgprecompile.cache.manifests import NewerFormatError, sources_of
 from dgprecompile.cache.store import Cache, list_folder
 from dgprecompile.cache.writer import Writer, in_use
 from dgprecompile.errors import BakeError
@@ -66,7 +66,7 @@ def find_leftovers(cache: Cache, unused: bool) -> list[Leftover]:
         for path, problem in unusable.items():
             remedy = "" if isinstance(problem, NewerFormatError) else " Bake again, or prune without --unused first."
             raise BakeError(f"cannot tell which kernels are needed: {path} {problem}.{remedy}")
-        needed = {entry for manifest in manifests for entry in manifest.sources}
+        needed = sources_of(manifests)
         spare = (cache.entries_folder / name for name in cache.entry_names() if name not in needed)
         found.update((path, "no manifest needs it") for path in spare if _only_kernel_files(path))
     return [Leftover(path, reason, _size(path)) for path, reason in found.items()]

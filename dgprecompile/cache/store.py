@@ -9,7 +9,6 @@ dgprecompile/lock
 
 from __future__ import annotations
 
-import logging
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -21,8 +20,6 @@ from dgprecompile.cache.manifests import FILE_NAME, Manifest, key_for
 from dgprecompile.environment.fingerprint import Fingerprint
 from dgprecompile.errors import InputError, SetupError
 from dgprecompile.kernels import ENTRY_NAME, Sweep
-
-log = logging.getLogger(__name__)
 
 
 def list_folder(folder: Path) -> list[str]:
@@ -64,6 +61,10 @@ class Cache:
 
     def entry_names(self) -> list[str]:
         return [name for name in list_folder(self.entries_folder) if ENTRY_NAME.fullmatch(name)]
+
+    def reachable_names(self) -> list[str]:
+        """The entries of every root that DeepGEMM reads."""
+        return sorted({name for cache in (self, *self.others) for name in cache.entry_names()})
 
     def locate(self, entry: str) -> Path:
         """The copy that DeepGEMM would take."""

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from dgprecompile.cache.entries import Health
-from dgprecompile.cache.manifests import Manifest
+from dgprecompile.cache.manifests import Manifest, sources_of
 from dgprecompile.cache.store import Cache
 from dgprecompile.engines.folders import usual_folders
 from dgprecompile.errors import SetupError
@@ -27,8 +27,8 @@ class Holdings:
 
 def holdings(cache: Cache) -> Holdings:
     manifests, unusable = cache.manifests()
-    claimed = {entry: source for manifest in manifests for entry, source in manifest.sources.items()}
-    present = sorted({name for root in (cache, *cache.others) for name in root.entry_names()})
+    claimed = sources_of(manifests)
+    present = cache.reachable_names()
     health = cache.inspect({**dict.fromkeys(present), **claimed})
     size = 0
     for entry in present:

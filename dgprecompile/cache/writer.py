@@ -56,7 +56,6 @@ class Writer:
     def __init__(self, cache: Cache) -> None:
         self.cache = cache
         self.folder = cache.staging_folder / uuid.uuid4().hex
-        self.set_aside: list[str] = []
 
     def __enter__(self) -> Writer:
         import psutil
@@ -108,7 +107,6 @@ class Writer:
     def _quarantine(self, target: Path, reason: str) -> None:
         with suppress(FileNotFoundError):  # another bake got there first
             target.rename(make_folder(self.cache.quarantine_folder) / f"{target.name}.{uuid.uuid4().hex[:8]}")
-            self.set_aside.append(target.name)
             log.warning("set %s aside: %s", target.name, reason)
 
     def adopt(self, entry: str) -> None:
