@@ -111,6 +111,12 @@ def large_weights(place, cache):
     return {**asdict(result), "peak": torch.cuda.max_memory_reserved(), "kept": free - torch.cuda.mem_get_info()[0]}
 
 
+def other_kinds(place, cache, *shapes):
+    result = dgprecompile.warm_up(_plan(shapes, MAX_M), cache)
+    torch.cuda.synchronize()
+    return asdict(result)
+
+
 def first_uses(place):
     import deep_gemm
 
