@@ -69,6 +69,10 @@ class Sweep:
                 calls[entry] = min(calls.get(entry, (ms.first, form)), (ms.first, form))
         return calls
 
+    def reached_by(self, m: int, form: str) -> list[str]:
+        """The entries that one call launches."""
+        return [entry for entry, ms in self.forms[form].items() if m in ms]
+
     def to_json(self) -> dict[str, Any]:
         kernels = {
             entry: {

@@ -136,7 +136,7 @@ def _differences(cache: Cache, workload: Workload) -> list[str]:
 def _errors_on_gpu(crew: Crew, cache: Cache, workload: Workload) -> dict[str, float]:
     """The largest error of each kernel that has a reference."""
     calls = {
-        (shape, m, form): [entry for entry, ms in sweep.forms[form].items() if m in ms]
+        (shape, m, form): sweep.reached_by(m, form)
         for shape, sweep in workload.sweeps.items()
         for m, form in sweep.first_calls().values()
     }

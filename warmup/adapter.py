@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
+import inspect
 import os
 import sys
 from collections.abc import Callable, Iterator, Mapping
@@ -79,6 +80,13 @@ class DeepGemm:
         if found is None:
             raise NotImplementedError(f"this DeepGEMM has no {name}")
         return found
+
+    def compiled_dims(self, name: str) -> str:
+        """The dimensions that a function compiles into its kernel unless it is told others."""
+        try:
+            return str(inspect.signature(self.function(name)).parameters["compiled_dims"].default)
+        except (KeyError, ValueError):
+            return ""
 
     def get(self, name: str) -> Any:
         getter = self.find(SETTINGS[name].getter)

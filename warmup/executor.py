@@ -72,6 +72,7 @@ class Executor:
         """A function that makes the call for an M, with every operand a view of the bytes `zeros`.
 
         Operands can overlap, since products of zeros leave zeros, and zero is a valid index and count.
+        The exception is the indexer's schedule, which gets a token for each request.
         """
         import torch
 
@@ -88,6 +89,9 @@ class Executor:
             name, args, kwargs, _ = self.describe(m, form)
             if name not in functions:
                 functions[name] = self.library.function(name)
+            if name == "get_paged_mqa_logits_metadata":
+                # With every context empty, older builds read past the end of their shared memory.
+                args = (torch.ones_like(view(args[0])), *args[1:])
             functions[name](*bind(args, view), **{key: bind(value, view) for key, value in kwargs.items()})
 
         return launch

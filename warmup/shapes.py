@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -39,4 +40,5 @@ class Shape:
 
     def __str__(self) -> str:
         text = f"{self.kind}:{self.n}x{self.k}" + (f"x{self.groups}" if self.groups != 1 else "")
-        return f"{text} ({self.options})" if self.options else text
+        notes = ", ".join(filter(None, [self.template and json.loads(self.template)["function"], self.options]))
+        return f"{text} ({notes})" if notes else text

@@ -87,7 +87,8 @@ def _cache_key(plans: list[Plan]) -> str | None:
 
 
 def _show(described: dict[str, Any], plan: Plan, budget: int | None) -> None:
-    output.say(f"{plan.deployment}, on {plan.gpu.name} ({plan.gpu.spec})\n")
+    spec = "" if plan.gpu.name == plan.gpu.spec else f" ({plan.gpu.spec})"
+    output.say(f"{plan.deployment}, on {plan.gpu.name}{spec}\n")
     rows = [["layer", "kind", "N", "K", "groups", "M range", "warmup memory", "at launch", ""]]
     for planned, shape in zip(plan.shapes, described["shapes"], strict=True):
         notes = [planned.shape.options]
@@ -95,11 +96,13 @@ def _show(described: dict[str, Any], plan: Plan, budget: int | None) -> None:
             notes.append(f"{shape['m_count']} Ms")
         if budget is not None and shape["loadable_max_m"] < shape["max_m"]:
             notes.append(f"over budget from M = {shape['loadable_max_m'] + 1}")
+        weightless = shape["kind"] == "recorded" and shape["k"] == 1
         rows.append(
             [
                 ", ".join(layer.removeprefix("self_attn.") for layer in planned.layers),
-                *(str(shape[key]) for key in ("kind", "n", "k", "groups")),
-                f"{shape['min_m']}..{shape['max_m']}",
+                shape["kind"],
+                *("" if weightless else str(shape[key]) for key in ("n", "k", "groups")),
+                "as seen" if weightless and shape["max_m"] == 1 else f"{shape['min_m']}..{shape['max_m']}",
                 *(output.size(shape[key]) for key in ("memory_bytes", "load_bytes")),
                 ", ".join(note for note in notes if note),
             ]

@@ -105,11 +105,14 @@ SUCCEED(cudaPeekAtLastError)
 
 const char *cudaGetErrorString(int error) {
     static char text[192];
+    if (error == cudaErrorInvalidValue) return "a GPU needs this operand's address and strides in multiples of 16 bytes";
     snprintf(text, sizeof text, "the dry device has no %s", unknown_call);
     return text;
 }
 
-const char *cudaGetErrorName(int error) { return "cudaErrorNotSupported"; }
+const char *cudaGetErrorName(int error) {
+    return error == cudaErrorInvalidValue ? "cudaErrorInvalidValue" : "cudaErrorNotSupported";
+}
 
 int cuGetErrorString(int error, const char **out) { *out = cudaGetErrorString(error); return 0; }
 int cuGetErrorName(int error, const char **out) { *out = cudaGetErrorName(error); return 0; }
@@ -209,7 +212,14 @@ int cuLaunchKernelEx(const void *config, const char *path) {
 ANSWER(cuLibraryGetKernelCount, unsigned, 1)
 SUCCEED(cuLibraryUnload)
 SUCCEED(cuFuncSetAttribute)
-SUCCEED(cuTensorMapEncodeTiled)
+
+/* DeepGEMM leaves this check to the driver, and a call that passed here would fail at launch. */
+int cuTensorMapEncodeTiled(void *map, int type, uint32_t rank, void *address, const uint64_t *sizes,
+                           const uint64_t *strides) {
+    uint64_t offsets = (uintptr_t)address;
+    for (uint32_t axis = 1; axis < rank; axis++) offsets |= strides[axis - 1];
+    return offsets % 16 ? cudaErrorInvalidValue : 0;
+}
 
 /* ---- cuBLASLt, to which DeepGEMM hands some BF16 products; they need no kernel of ours ---- */
 

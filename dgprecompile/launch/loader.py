@@ -106,7 +106,7 @@ def _choose(workload: Workload, library: DeepGemm, budget: int, mirrored: bool) 
             own_buffer, own_workspace = executor.needs(m, form, mirrored)
             if max(buffer, own_buffer) + max(workspace, own_workspace) <= budget:
                 buffer, workspace = max(buffer, own_buffer), max(workspace, own_workspace)
-                calls.append(_Call(executor, m, form, [e for e, ms in sweep.forms[name].items() if m in ms]))
+                calls.append(_Call(executor, m, form, sweep.reached_by(m, name)))
                 reached.update(calls[-1].entries)
     return calls
 

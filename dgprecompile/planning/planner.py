@@ -28,8 +28,7 @@ from dgprecompile.recording import read_recording
 
 log = logging.getLogger(__name__)
 
-# For these M counts requests, and a --max-m meant for tokens would add thousands of kernels.
-_BY_REQUEST = ("paged_logits", "paged_metadata")
+# The largest batch, where no flags tell.
 _REQUESTS = 1024
 
 
@@ -69,17 +68,25 @@ def choose_gpu(gpu: str | Gpu | None, fallback: str | None = None) -> Gpu:
     return gpus.parse(fallback or "h200")
 
 
+def _by_request(shape: Shape) -> bool:
+    return shape.kind in KINDS and KINDS[shape.kind].counts_requests(shape)
+
+
+def _any_m(layer: str, shape: Shape, seen: int = 1) -> Need:
+    """With no model to say how far serving reaches, it is taken to reach as far as the engine's sweep."""
+    return Need(layer, shape, max(seen, _REQUESTS)) if _by_request(shape) else Need(layer, shape, seen, swept=True)
+
+
 def _given_shape(shape: Shape, engine: str, gpu: Gpu) -> list[Need]:
     """A shape with no model behind it is covered in each way that the engine may call it."""
-    variants = [shape]
+    variants, by_request = [shape], _by_request(shape)
     if shape.kind.endswith("contiguous"):
         fitted = replace(shape, fitted=shape.fitted or gpu.major == 10)
         variants = [fitted, replace(fitted, psum=True)] if engine == "vllm" else [fitted]
-    elif shape.kind in ("logits", "prenorm", *_BY_REQUEST):
-        page = shape.page or (64 if shape.kind in _BY_REQUEST else 0)
+    elif shape.kind in ("logits", "prenorm") or by_request:
+        page = shape.page or (64 if by_request else 0)
         variants = [replace(shape, page=page, style=shape.style or ("vllm" if engine == "vllm" else ""))]
-    by_request = shape.kind in _BY_REQUEST
-    return [Need("--shape", variant, _REQUESTS if by_request else 1, swept=not by_request) for variant in variants]
+    return [_any_m("--shape", variant) for variant in variants]
 
 
 def plan(
@@ -136,16 +143,17 @@ def plan(
         before = planned.get(shape, PlannedShape(shape, MSet()))
         planned[shape] = PlannedShape(shape, before.ms | ms, tuple(dict.fromkeys((*before.layers, layer))))
 
-    for need in needs.calls:
+    def ms_of(need: Need) -> MSet:
         if max_m is None:
-            ms = mlists.up_to(mode, need.reach) | (swept if need.swept else MSet())
-        else:
-            ms = mlists.up_to(mode, min(max_m, need.reach) if need.shape.kind in _BY_REQUEST else max_m)
-        add(need.shape, ms, need.layer)
+            return mlists.up_to(mode, need.reach) | (swept if need.swept else MSet())
+        return mlists.up_to(mode, min(max_m, need.reach) if _by_request(need.shape) else max_m)
+
+    for need in needs.calls:
+        add(need.shape, ms_of(need), need.layer)
     for recording in recordings:
         for shape, (function, seen) in recording.calls.items():
-            every = mlists.up_to(mode, max_m) if max_m else swept | mlists.up_to(mode, seen.last)
-            add(shape, every | seen if seen else MSet.of([1]), function)
+            need = _any_m(function, shape, seen.last)
+            add(shape, ms_of(need) | seen if seen else MSet.of([1]), function)
 
     if not planned and not allow_empty:
         raise InputError(_why_empty(name, loaded, needs))

@@ -88,7 +88,7 @@ class Recorder:
             self._pairs.append((original, wrapper))
 
         for function in recorded.FUNCTIONS:
-            wrap(function, lambda args, kwargs, name=function: self._note(name, args, kwargs, getters))
+            wrap(function, lambda args, kwargs, name=function: self._note(library, name, args, kwargs, getters))
         for name, setting in library.SETTINGS.items():
             if getters[name] is None:
                 wrap(
@@ -101,7 +101,9 @@ class Recorder:
         self._active = False
         _replace_everywhere({id(wrapper): original for original, wrapper in self._pairs})
 
-    def _note(self, function: str, args: tuple[Any, ...], kwargs: dict[str, Any], getters: dict[str, Any]) -> None:
+    def _note(
+        self, library: DeepGemm, function: str, args: tuple[Any, ...], kwargs: dict[str, Any], getters: dict[str, Any]
+    ) -> None:
         torch = sys.modules["torch"]
         try:
             settings = {**self._last_set, **{name: getter() for name, getter in getters.items() if getter}}
@@ -111,7 +113,11 @@ class Recorder:
             )
             if key not in self._seen:
                 self._seen.add(key)
-                self._write(function, key[1], dict(key[2]), dict(key[3]))
+                options = dict(key[2])
+                # Some builds compile M in by default, and replay must not take that call for one of any M.
+                if "m" in (dims := library.compiled_dims(function)) and not any(isinstance(v, str) for v in args):
+                    options.setdefault("compiled_dims", dims)
+                self._write(function, key[1], options, dict(key[3]))
         except (ValueError, OSError) as error:  # recording must never take a server down
             if function not in self._warned:
                 self._warned.add(function)

@@ -103,25 +103,9 @@ def test_first_use_does_not_wait_for_the_first_rank(dry, tmp_path):
     assert (result_of(outcomes), len(compiles(node))) == ([0, 2, 2], 2)
 
 
-@pytest.mark.stack
-def test_the_other_kinds_load_on_zeros(device, tmp_path):
-    shapes = ["bf16_contiguous:256x512x2", "einsum:256x512x2", "prenorm:24x512"]
-    shapes += ["logits:64x128", "paged_logits:64x128", "paged_metadata:64x128"]
-    [seen] = result_of(ranks("other_kinds", tmp_path, tmp_path / "jit", *shapes, env=device))
-    assert seen["loaded"] == len(entries(tmp_path / "jit")) >= len(shapes)
-    assert seen["compiled_while_loading"] == []
-
-
 @pytest.mark.gpu
 def test_first_use_is_put_off_under_capture(cache, tmp_path):
     assert result_of(ranks("first_use_under_capture", tmp_path, cache, env={})) == [[False, True]]
-
-
-@pytest.mark.gpu
-def test_large_weights_load_in_little_memory(tmp_path):
-    [seen] = result_of(ranks("large_weights", tmp_path, tmp_path / "jit", env={}))
-    assert (seen["loaded"], seen["not_loaded"], seen["compiled_while_loading"]) == (2, [], [])
-    assert seen["peak"] < 64 << 20
 
 
 @pytest.mark.gpu

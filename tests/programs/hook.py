@@ -101,22 +101,6 @@ def entry_vanishes(place, cache):
     return {**seen, "num_sms": deep_gemm.get_num_sms(), "kept_bytes": torch.cuda.memory_reserved() - reserved}
 
 
-def large_weights(place, cache):
-    """Nearly a gigabyte of weights, within a budget of an eighth of that."""
-    plan = _plan(["masked:4096x7168x32"], 16)
-    torch.ones(1, device="cuda")
-    free = torch.cuda.mem_get_info()[0]
-    result = dgprecompile.warm_up(plan, cache, memory_budget=128 << 20)
-    torch.cuda.synchronize()
-    return {**asdict(result), "peak": torch.cuda.max_memory_reserved(), "kept": free - torch.cuda.mem_get_info()[0]}
-
-
-def other_kinds(place, cache, *shapes):
-    result = dgprecompile.warm_up(_plan(shapes, MAX_M), cache)
-    torch.cuda.synchronize()
-    return asdict(result)
-
-
 def first_uses(place):
     import deep_gemm
 

@@ -26,6 +26,10 @@ class Kind(ABC):
         """Whether M must be a multiple of DeepGEMM's row alignment."""
         return False
 
+    def counts_requests(self, shape: Shape) -> bool:
+        """Whether M counts requests. A range meant for tokens would add thousands of kernels then."""
+        return False
+
     def settings(self, shape: Shape) -> dict[str, Any]:
         """DeepGEMM's global settings that are in force during the call."""
         return {"num_sms": shape.num_sms} if shape.num_sms else {}

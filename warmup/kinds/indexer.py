@@ -58,11 +58,16 @@ class Logits(Kind):
         return Call("fp8_fp4_mqa_logits", args, options, rows * CONTEXT * 4)
 
 
-class PagedLogits(Kind):
-    """Decode. M counts requests, and `groups` is the number of tokens that each one verifies."""
+class Paged(Kind):
+    """Decode. `groups` is the number of tokens that each request verifies."""
 
     grouped = True
 
+    def counts_requests(self, shape: Shape) -> bool:
+        return True
+
+
+class PagedLogits(Paged):
     def call(self, shape: Shape, m: int, layout: str, target: Target) -> Call:
         page = shape.page or 64
         args = (
@@ -81,10 +86,8 @@ class PagedLogits(Kind):
         return Call("fp8_fp4_paged_mqa_logits", args, options, result)
 
 
-class PagedMetadata(Kind):
+class PagedMetadata(Paged):
     """The schedule that `PagedLogits` follows. Hopper has a kernel for each bucket of batch sizes."""
-
-    grouped = True
 
     def call(self, shape: Shape, m: int, layout: str, target: Target) -> Call:
         slots = _schedule_slots(shape, target)

@@ -29,6 +29,7 @@ _CONTIGUOUS = _Signature(("a", "b", "d", "grouped_layout"), (0, None, 0, 0), ali
 _MASKED = _Signature(("a", "b", "d", "masked_m", "expected_m"))
 _EINSUM = _Signature(("expr", "a", "b", "d", "c"), (None, 0, None, 0, 0))
 _PRENORM = _Signature(("a", "b", "d", "sqr_sum"), (0, None, -2, -1))
+_SCHEDULE = _Signature(("context_lens", "block_kv", "num_sms", "indices"), (0, None, None, 0))
 _AS_RECORDED = _Signature()
 
 _PRECISIONS = ("fp8", "fp4", "fp8_fp4", "bf16")
@@ -47,7 +48,7 @@ FUNCTIONS = {
     "fp8_einsum": _EINSUM,
     "tf32_hc_prenorm_gemm": _PRENORM,
     "get_mqa_logits_metadata": _AS_RECORDED,
-    "get_paged_mqa_logits_metadata": _AS_RECORDED,
+    "get_paged_mqa_logits_metadata": _SCHEDULE,
     "get_mn_major_tma_aligned_tensor": _AS_RECORDED,
     "get_mn_major_tma_aligned_packed_ue8m0_tensor": _AS_RECORDED,
     "transform_sf_into_required_layout": _AS_RECORDED,
@@ -113,8 +114,10 @@ def _resize(value: Any, axis: int, m: int) -> Any:
     # Of two axes with one stride, one of which has a single element, the earlier is the outer.
     outer = [i for i in range(len(shape)) if i != axis and (strides[i], -i) > (strides[axis], -axis)]
     shape[axis] = m
-    padded = strides[axis] == 1 and axis != len(shape) - 1 and ITEM_BYTES[value.dtype] == 4
-    stride = (align(m, 4) if padded else m) * strides[axis]
+    # Where M is the fastest axis, the GPU reads whole 16-byte units: of transposed scales, and of any data.
+    item = ITEM_BYTES[value.dtype]
+    padded = strides[axis] == 1 and (axis != len(shape) - 1 or item < 4)
+    stride = (align(m, 16 // item) if padded else m) * strides[axis]
     for i in sorted(outer, key=lambda i: (strides[i], -i)):
         if strides[i] >= extent:
             strides[i] = stride
@@ -138,6 +141,9 @@ def _m_of(call: Call) -> int | None:
             raise ValueError(f"found expected_m {call.args[4]!r}; expected a whole number")
         return call.args[4]
     if signature is _EINSUM and call.args[0] not in ("bhr,hdr->bhd", "bhd,hdr->bhr"):
+        return None
+    dims = call.kwargs.get("compiled_dims") or next((v for v in call.args[3:] if isinstance(v, str)), "")
+    if "m" in str(dims):  # every M would be a kernel of its own
         return None
     for value, axis in zip(call.args, signature.axes, strict=False):
         if axis is not None:
@@ -170,6 +176,7 @@ def to_shape(data: dict[str, Any]) -> tuple[Shape, int | None]:
         m = _m_of(call)
         if m is not None:
             call = _with_m(call, _TEMPLATE_M)
+        if m is not None and FUNCTIONS[call.function] is not _SCHEDULE:
             *outer, n, k = _tensor(call.args[FUNCTIONS[call.function].names.index("b")]).shape
             groups = outer[0] if outer else 1
     except (IndexError, ZeroDivisionError):
@@ -195,6 +202,9 @@ def function_of(shape: Shape) -> str:
 
 class Recorded(Kind):
     grouped = True
+
+    def counts_requests(self, shape: Shape) -> bool:
+        return bool(shape.template) and FUNCTIONS[function_of(shape)] is _SCHEDULE
 
     def call(self, shape: Shape, m: int, layout: str, target: Target) -> Call:
         call = _template(shape.template)[0]

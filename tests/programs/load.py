@@ -1,0 +1,34 @@
+"""Loads a plan through the launch hook. Usage: load CACHE PLAN_KEYWORDS_AS_JSON [--no-mirror]"""
+
+import json
+import sys
+from contextlib import contextmanager
+from dataclasses import asdict
+
+import torch
+
+import dgprecompile
+from dgprecompile.launch import loader
+from warmup import memory
+
+
+def main():
+    seen, zeros = {"still_zero": True}, loader.zeros
+
+    @contextmanager
+    def watched(span, mirrored):
+        """Each call reads, as counts and indices, what the calls before it have left."""
+        with zeros(span, mirrored) as buffer:
+            yield buffer
+            seen["still_zero"] &= not any(part.any().item() for part in buffer.split(8 << 20))
+
+    loader.zeros = watched
+    if "--no-mirror" in sys.argv:
+        memory._PINNED = 0  # the driver refuses this, as one without virtual memory management refuses anything
+    result = dgprecompile.warm_up(dgprecompile.plan(gpu="h200", **json.loads(sys.argv[2])), sys.argv[1])
+    torch.cuda.synchronize()
+    print(json.dumps({**asdict(result), **seen, "peak": torch.cuda.max_memory_reserved()}, default=str))
+
+
+if __name__ == "__main__":
+    main()
