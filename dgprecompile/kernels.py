@@ -25,7 +25,6 @@ class Kernel:
     source: bytes
     arguments: tuple[str, ...]  # nvcc's, with the files named `kernel.cu` and `kernel.cubin`
     meta: bytes | None  # the new JIT's meta.json
-    m: int  # an M that needs it
 
     @property
     def source_digest(self) -> str:

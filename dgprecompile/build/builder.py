@@ -14,6 +14,7 @@ from pathlib import Path
 from dgprecompile import elf
 from dgprecompile.build.batch import Batch, BatchKey, batch_key, build_fork_server, merged_template
 from dgprecompile.build.single import compile_singly
+from dgprecompile.build.units import MOST_IN_A_UNIT, deal, work
 from dgprecompile.errors import BakeError
 from dgprecompile.kernels import Kernel
 from dgprecompile.processes import Crew
@@ -25,9 +26,6 @@ log = logging.getLogger(__name__)
 # at once, and the short ones are kept to fill the gaps at the end.
 _HEADERS, _LONG_PTXAS, _FRONT_END, _PTXAS = range(4)
 _LONG_PTX_BYTES = 400 << 10
-
-# More kernels to a unit save little more, and keep finished work from the cache for longer.
-_MOST_IN_A_UNIT = 12
 
 # Discovery finds nearly all kernels in one burst, and units are dealt once it has paused for this long.
 _BURST_SECONDS = 0.15
@@ -79,7 +77,7 @@ class Builder:
             self._added.add(kernel.entry)
             self._last_added = time.monotonic()
             if key is None:
-                self._push(_FRONT_END, kernel.m, partial(self._singly, kernel))
+                self._push(_FRONT_END, work(kernel), partial(self._singly, kernel))
             elif key in self._batches:
                 self._schedule(key, kernel)
             else:
@@ -88,7 +86,7 @@ class Builder:
             self._report()
 
     def _push(self, stage: int, size: int, task: Callable[[], None]) -> None:
-        """Within a stage the largest goes first; for a source, larger Ms mean larger tiles."""
+        """Within a stage the largest goes first."""
         with self._changed:
             heapq.heappush(self._queue, (stage, -size, next(self._order), task))
             if len(self._threads) < self._jobs and not self._closing:
@@ -127,7 +125,7 @@ class Builder:
     def _schedule(self, key: BatchKey, kernel: Kernel) -> None:
         template = merged_template(kernel)
         if template is None:
-            self._push(_FRONT_END, kernel.m, partial(self._front_end, self._batches[key], [kernel]))
+            self._push_front_end(self._batches[key], [kernel])
             return
         if (key, template) not in self._mergeable:
             self._mergeable[key, template] = []
@@ -135,18 +133,17 @@ class Builder:
         self._mergeable[key, template].append(kernel)
 
     def _deal(self, key: BatchKey, template: bytes) -> None:
-        """As few units as keep all cores busy. Like sources cost alike, so neighbours go to different units."""
         with self._changed:
-            while len(self._mergeable[key, template]) < self._jobs * _MOST_IN_A_UNIT and not self._closing:
+            while len(self._mergeable[key, template]) < self._jobs * MOST_IN_A_UNIT and not self._closing:
                 quiet = time.monotonic() - self._last_added
                 if quiet > _BURST_SECONDS:
                     break
                 self._changed.wait(_BURST_SECONDS - quiet)
-            kernels = sorted(self._mergeable.pop((key, template)), key=lambda kernel: kernel.source)
-            units = min(len(kernels), max(self._jobs, -(-len(kernels) // _MOST_IN_A_UNIT)))
-            for unit in (kernels[start::units] for start in range(units)):
-                size = sum(kernel.m for kernel in unit)
-                self._push(_FRONT_END, size, partial(self._front_end, self._batches[key], unit))
+            for unit in deal(self._mergeable.pop((key, template)), self._jobs):
+                self._push_front_end(self._batches[key], unit)
+
+    def _push_front_end(self, batch: Batch, unit: list[Kernel]) -> None:
+        self._push(_FRONT_END, work(unit[0]), partial(self._front_end, batch, unit))
 
     def _front_end(self, batch: Batch, kernels: list[Kernel]) -> None:
         modules = batch.to_ptx(kernels)
@@ -160,7 +157,7 @@ class Builder:
             self._singly(kernels[0])
         else:
             for half in (kernels[::2], kernels[1::2]):
-                self._push(_FRONT_END, half[0].m, partial(self._front_end, batch, half))
+                self._push_front_end(batch, half)
 
     def _ptxas(self, batch: Batch, kernel: Kernel, module: str) -> None:
         cubin = batch.to_cubin(kernel, module)

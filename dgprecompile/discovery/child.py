@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from dgprecompile._warmup import DeepGemm, Executor, MSet, Shape, Target, import_deep_gemm
+from dgprecompile.discovery.bytecode import compiled_ahead
 from dgprecompile.discovery.sweeper import DryTracer, FolderTracer, RejectedError, Tracer, sweep
 
 # Any working DeepGEMM takes this call. It tells a rejected shape from a broken installation.
@@ -38,10 +39,10 @@ class Worker:
         self.report(failed=cause, message=" ".join(str(error).split())[:500], **details)
         os._exit(1)
 
-    def found(self, folder: str, m: int) -> None:
+    def found(self, folder: str) -> None:
         if folder not in self.reported:
             self.reported.add(folder)
-            self.report(entry=folder, m=m)
+            self.report(entry=folder)
 
     def load(self) -> DeepGemm:
         import torch
@@ -75,7 +76,7 @@ class Worker:
             self.fail("device", f"DeepGEMM called {call}, which the dry device does not have")
         try:
             executor = Executor(library, _KNOWN_GOOD, self.target)
-            sweep(executor, MSet.of([128]), tracer, lambda folder, m: None, self.real_gpu)
+            sweep(executor, MSet.of([128]), tracer, lambda folder: None, self.real_gpu)
         except Exception as basic:
             self.fail("call", basic)
         self.fail("shape", error, shape=shape, m=error.m if isinstance(error, RejectedError) else None)
@@ -104,7 +105,9 @@ def main() -> None:
     os.environ.pop("LD_PRELOAD", None)
     gc.disable()  # a fifth of torch's import is collections that free nothing
     try:
-        import torch  # noqa: F401
+        # One core imports, and one parses DeepGEMM's headers.
+        with compiled_ahead(worker.folder / "bytecode", job["workers"] - 2):
+            import torch  # noqa: F401
     except Exception as error:
         worker.fail("import", error)
     gc.freeze()

@@ -154,7 +154,7 @@ class _Run:
                 if "failed" in event:
                     raise self._error(event)
                 if "entry" in event:
-                    self._found(Path(event["entry"]), event["m"])
+                    self._found(Path(event["entry"]))
                 else:
                     done += self._merge(event["task"])
                     if progress:
@@ -164,9 +164,9 @@ class _Run:
             raise self._error({"failed": "crash", "message": f"status {status}"})
         return self.sweeps
 
-    def _found(self, folder: Path, m: int) -> None:
+    def _found(self, folder: Path) -> None:
         if folder.name not in self.sources:
-            kernel = read_kernel(folder, m, str(self.recorder), self.setup.toolchain.nvcc)
+            kernel = read_kernel(folder, str(self.recorder), self.setup.toolchain.nvcc)
             self.sources[kernel.entry] = kernel.source_digest
             if not folder.is_symlink():
                 self.on_kernel(kernel)

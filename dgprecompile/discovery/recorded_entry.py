@@ -11,7 +11,7 @@ from dgprecompile.kernels import ENTRY_NAME, Kernel
 from dgprecompile.stand_ins import ARGUMENTS_FILE
 
 
-def read_kernel(folder: Path, m: int, recorder: str, nvcc: str) -> Kernel:
+def read_kernel(folder: Path, recorder: str, nvcc: str) -> Kernel:
     if not ENTRY_NAME.fullmatch(folder.name):
         raise SetupError(
             f"DeepGEMM made a cache entry named {folder.name!r}; expected NAME.HASH. "
@@ -19,7 +19,7 @@ def read_kernel(folder: Path, m: int, recorder: str, nvcc: str) -> Kernel:
         )
     source = (folder / "kernel.cu").read_bytes()
     if folder.is_symlink():  # an entry of the real cache
-        return Kernel(folder.name, source, (), None, m)
+        return Kernel(folder.name, source, (), None)
 
     # DeepGEMM compiled in a temporary folder, which is gone. Neither it nor the recorder may be named later.
     arguments = os.fsdecode((folder / ARGUMENTS_FILE).read_bytes()).split("\0")[:-1]
@@ -33,4 +33,4 @@ def read_kernel(folder: Path, m: int, recorder: str, nvcc: str) -> Kernel:
                 "Leave this shape to DeepGEMM."
             )
         meta = text.encode()
-    return Kernel(folder.name, source, tuple(a.removeprefix(temporary) for a in arguments), meta, m)
+    return Kernel(folder.name, source, tuple(a.removeprefix(temporary) for a in arguments), meta)

@@ -55,7 +55,7 @@ def _folders(trace: bytes) -> set[str]:
 
 
 def sweep(
-    executor: Executor, ms: MSet, tracer: Tracer, found: Callable[[str, int], None], real_gpu: bool
+    executor: Executor, ms: MSet, tracer: Tracer, found: Callable[[str], None], real_gpu: bool
 ) -> dict[str, dict[str, MSet]]:
     """Call every M; returns form -> entry -> Ms. `found` hears of each entry's folder as it is reached.
 
@@ -86,7 +86,7 @@ def sweep(
 
 
 def _trace(
-    launch: Callable[[int, Form], None], ms: MSet, form: Form, tracer: Tracer, found: Callable[[str, int], None]
+    launch: Callable[[int, Form], None], ms: MSet, form: Form, tracer: Tracer, found: Callable[[str], None]
 ) -> dict[bytes, list[int]]:
     traces: dict[bytes, list[int]] = {}
     for m in ms:
@@ -98,7 +98,7 @@ def _trace(
         if trace not in traces:
             traces[trace] = []
             for folder in _folders(trace):
-                found(folder, m)
+                found(folder)
         traces[trace].append(m)
     return traces
 

@@ -1,15 +1,18 @@
 from dataclasses import replace
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from dgprecompile import BakeError, elf, gpus, plan
-from dgprecompile.build import ptx
+from dgprecompile.build import ptx, units
 from dgprecompile.build.batch import batch_key, merged_template
 from dgprecompile.build.builder import Builder
 from dgprecompile.build.head_start import likely_batch
 from dgprecompile.discovery.driver import discover
 from dgprecompile.environment.fingerprint import find_setup
 from dgprecompile.environment.resources import default_jobs
+from dgprecompile.kernels import Kernel
 from dgprecompile.processes import Crew
 from tests.support import NVCC, fake_nvcc, jit
 
@@ -90,6 +93,30 @@ def test_what_the_preprocessor_would_change_is_not_batched(products):
     assert batch_key(kernel) is not None
     assert batch_key(replace(kernel, source=kernel.source + b"#define X 1\n")) is None
     assert batch_key(replace(kernel, arguments=(*kernel.arguments, "-lineinfo"))) is None
+
+
+def tile(number, columns):
+    source = b"&sm90_fp8_gemm_1d2d_impl<K, 0, 0, 0, %d, 128, %d, 128>" % (number, columns)
+    return Kernel(str(number), source, (), None)
+
+
+@given(st.lists(st.sampled_from([16, 96, 128, 160, 192]), max_size=80), st.integers(1, 40))
+def test_every_kernel_is_dealt_once_and_every_core_gets_a_unit(widths, jobs):
+    kernels = [tile(*pair) for pair in enumerate(widths)]
+    dealt = units.deal(kernels, jobs)
+    assert sorted(kernel.entry for unit in dealt for kernel in unit) == sorted(kernel.entry for kernel in kernels)
+    assert len(dealt) >= min(jobs, len(kernels))
+    assert all(1 <= len(unit) <= units.MOST_IN_A_UNIT for unit in dealt)
+
+
+def test_a_slow_kernel_does_not_wait_for_quick_ones():
+    slow, *quick = (tile(*pair) for pair in enumerate([160, *[32] * 12]))
+    assert [slow] in units.deal([*quick, slow], 3)
+
+
+@pytest.mark.stack
+def test_the_tile_is_read_from_deep_gemms_source(products):
+    assert {units.work(kernel) for kernel in products} == {units.work(tile(0, 16))} != {units.work(tile(0, 0))}
 
 
 MERGED = """.version 9.0

@@ -12,7 +12,7 @@ from dgprecompile.environment.fingerprint import find_setup
 from dgprecompile.environment.library import find_library
 from dgprecompile.processes import Crew
 from scripts import workload
-from tests.support import SHARED, TINY, cli, entries, jit, run, stock_sweep
+from tests.support import SHARED, TINY, cli, entries, jit, program, run, stock_sweep
 
 pytestmark = pytest.mark.stack
 
@@ -59,6 +59,12 @@ def test_discovery_finds_every_key_of_a_plain_sweep(gpu, dry, tmp_path):
 def test_a_cuda_call_that_the_dry_device_lacks_is_named(dry):
     done = run(sys.executable, "-c", "import torch; torch.cuda.current_stream().query()", env=dry())
     assert (done.status, "the dry device has no cudaStreamQuery" in done.err) == (1, True)
+
+
+def test_torch_without_bytecode_is_compiled_ahead(tmp_path):
+    seen = program("bytecode", tmp_path / "ahead", env={"PYTHONPYCACHEPREFIX": tmp_path, "PYTHONDONTWRITEBYTECODE": 1})
+    assert seen.pop("compiled_here") < 0.25 * seen.pop("modules")
+    assert seen == {"sum": 6, "file_is_right": True, "children": [], "loader_is_restored": True}
 
 
 def test_a_shape_that_deep_gemm_rejects(tmp_path):

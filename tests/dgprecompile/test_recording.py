@@ -70,7 +70,8 @@ def test_a_replay_of_every_family_has_the_kernels_of_other_ms(gpu, dry, tmp_path
 @pytest.mark.gpu
 def test_a_replay_of_every_family_loads_and_serves(dry, tmp_path):
     calls, cache = tmp_path / "calls", tmp_path / "jit"
-    every_call(dry, "h200", tmp_path / "seen", 100, record=["--record", calls])
+    # The schedule for 192 requests is then loaded at 192, which fills its shared memory to the last word.
+    every_call(dry, "h200", tmp_path / "seen", 192, record=["--record", calls])
     options = ["--replay", calls, "--max-m=136", "--cache-dir", cache]
     kernels = cli(*options, "--json", env={"CUDA_VISIBLE_DEVICES": ""}).ok().json["kernels"]
     loaded = program("load", cache, json.dumps({"replay": [str(calls)], "max_m": 136}), env=forbidden_nvcc(tmp_path))
