@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
-import json
-import sys
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from dgprecompile import gpus, stand_ins
+from dgprecompile import gpus
 from dgprecompile._warmup import MSet, Shape
 from dgprecompile.cache.store import Cache
 from dgprecompile.cache.survey import caches_elsewhere
 from dgprecompile.discovery.driver import discover
 from dgprecompile.environment.resources import default_jobs
-from dgprecompile.errors import BakeError, SetupError
+from dgprecompile.errors import SetupError
+from dgprecompile.gpu_check import errors_on_gpu
 from dgprecompile.planning.plan import Plan
-from dgprecompile.processes import Crew, python_path
+from dgprecompile.processes import Crew
 from dgprecompile.progress import Progress
 from dgprecompile.workload import CacheDir, Workload, as_list, group, open_cache
 
@@ -87,13 +86,11 @@ def verify(
             if any(health.state == "missing" for health in workload.health.values()):
                 differences += _differences(cache, workload)
             if on_gpu and not problems:
-                for entry, error in _errors_on_gpu(crew, cache, workload).items():
+                for entry, error in errors_on_gpu(crew, cache, workload).items():
                     checked.add(entry)
                     if not error <= TOLERANCE:
-                        states[entry], problems[entry] = (
-                            "wrong",
-                            f"{entry}: its result is off by {error:.3g} of its norm",
-                        )
+                        states[entry] = "wrong"
+                        problems[entry] = f"{entry}: its result is off by {error:.3g} of its norm"
     missing, corrupt, wrong = (list(states.values()).count(state) for state in ("missing", "corrupt", "wrong"))
     return VerifyResult(
         kernels=len(states),
@@ -131,35 +128,3 @@ def _differences(cache: Cache, workload: Workload) -> list[str]:
                 f"the bake has {len(baked[shape])}, up to {baked[shape].last}"
             )
     return found or ["nothing differs from the bake: entries were deleted, or a shard was not imported"]
-
-
-def _errors_on_gpu(crew: Crew, cache: Cache, workload: Workload) -> dict[str, float]:
-    """The largest error of each kernel that has a reference."""
-    calls = {
-        (shape, m, form): sweep.reached_by(m, form)
-        for shape, sweep in workload.sweeps.items()
-        for m, form in sweep.first_calls().values()
-    }
-    links = crew.folder / "jit" / "cache"
-    links.mkdir(parents=True)
-    for entry in workload.sources:
-        (links / entry).symlink_to(cache.locate(entry))
-    setup, job, answers = workload.setup, crew.folder / "check.json", crew.folder / "errors.json"
-    listed = [(shape.to_json(), m, form) for shape, m, form in calls]
-    job.write_text(json.dumps({"library": [setup.library.module, setup.library.folder], "calls": listed}))
-    monitor = stand_ins.monitor(crew.folder, setup.toolchain.nvcc, crew.folder / "refused", refuse=True)
-    environment = {
-        "CUDA_HOME": setup.toolchain.home,
-        "DG_JIT_CACHE_DIR": str(links.parent),
-        "DG_JIT_NVCC_COMPILER": str(monitor),
-        "PYTHONPATH": python_path(),
-    }
-    status, said = crew.run([sys.executable, "-m", "dgprecompile.gpu_check", job, answers], env=environment)
-    if status != 0:
-        last = "\n".join(line[:300] for line in said.strip().splitlines()[-3:])
-        raise BakeError(f"the kernels did not run on the GPU. Check that it is free, and bake again. It said:\n{last}")
-    errors: dict[str, float] = {}
-    for reached, error in zip(calls.values(), json.loads(answers.read_text()), strict=True):
-        for entry in reached if error is not None else ():
-            errors[entry] = max(errors.get(entry, 0.0), error)
-    return errors

@@ -81,6 +81,11 @@ def program(name, *arguments, python=sys.executable, **options):
     return run(python, "-m", f"tests.programs.{name}", *arguments, **options).last_json
 
 
+def on(device, *command):
+    """`run`'s command. Only the program goes on the dry device, not dgprecompile."""
+    return ["--", "env", *(f"{name}={value}" for name, value in device.items()), *command]
+
+
 def stock_sweep(cache, shapes, max_m, env):
     command = [sys.executable, "-m", "scripts.stock_sweep", "full", max_m, *shapes]
     return run(*command, env={**env, "DG_JIT_CACHE_DIR": cache})

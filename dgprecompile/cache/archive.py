@@ -44,12 +44,10 @@ def collect(cache: Cache) -> Contents:
         raise BakeError(f"{path} {problem}. Bake again, or run `dgprecompile prune`.")
     contents = Contents(manifests=manifests)
     for entry in cache.reachable_names():
-        health = entries.inspect(cache.locate(entry))
+        folder = cache.locate(entry)
+        health, files = entries.examine(folder)
         if not health.usable:
-            raise BakeError(
-                f"{cache.locate(entry)} is damaged: {health.reason}. Bake again to repair it, or delete it."
-            )
-        files = entries.read(cache.locate(entry))
+            raise BakeError(f"{folder} is damaged: {health.reason or 'gone'}. Bake again to repair it, or delete it.")
         contents.entries[entry] = files if health.state == "sound" else entries.with_checksum(entry, files)
     if not contents.entries and not manifests:
         raise BakeError(f"{cache.root} holds no kernels. Bake first, or name the cache with --cache-dir.")

@@ -45,15 +45,18 @@ def with_checksum(entry: str, files: Mapping[str, bytes]) -> dict[str, bytes]:
     return {**files, CHECKSUM_FILE: json.dumps(record, sort_keys=True, indent=1).encode() + b"\n"}
 
 
-def read(folder: Path) -> dict[str, bytes]:
-    return {name: (folder / name).read_bytes() for name in os.listdir(folder) if name in FILES}
+def examine(folder: Path, source_digest: str | None = None) -> tuple[Health, dict[str, bytes]]:
+    """The entry's health, and the very bytes that were judged."""
+    try:
+        files = {name: (folder / name).read_bytes() for name in os.listdir(folder) if name in FILES}
+    except OSError as error:
+        there = os.path.lexists(folder)
+        return Health("corrupt", f"cannot be read: {error.strerror}") if there else Health("missing"), {}
+    return judge(folder.name, files, source_digest), files
 
 
 def inspect(folder: Path, source_digest: str | None = None) -> Health:
-    try:
-        return judge(folder.name, read(folder), source_digest)
-    except OSError as error:
-        return Health("corrupt", f"cannot be read: {error.strerror}") if os.path.lexists(folder) else Health("missing")
+    return examine(folder, source_digest)[0]
 
 
 def judge(entry: str, files: Mapping[str, bytes], source_digest: str | None = None) -> Health:

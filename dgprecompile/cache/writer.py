@@ -112,9 +112,9 @@ class Writer:
     def adopt(self, entry: str) -> None:
         """Give a checksum to an entry that DeepGEMM wrote, so that later damage shows."""
         folder = self.cache.entries_folder / entry
-        with suppress(OSError):  # it is usable as it is, and may be another user's
-            files = entries.read(folder)
-            if entries.judge(entry, files).state == "native":
+        health, files = entries.examine(folder)
+        if health.state == "native":
+            with suppress(OSError):  # it is usable as it is, and may be another user's
                 checksum = entries.with_checksum(entry, files)[entries.CHECKSUM_FILE]
                 self._replace(folder / entries.CHECKSUM_FILE, checksum)
 

@@ -66,7 +66,7 @@ def test_verify_on_a_gpu_that_is_not_there(baked):
 @given(st.data())
 def test_any_change_to_an_entry_shows(baked, data):
     entry = data.draw(st.sampled_from(entries(baked)))
-    files = entry_files.read(entry)
+    _, files = entry_files.examine(entry)
     name = data.draw(st.sampled_from(["kernel.cu", "kernel.cubin"]))
     at = data.draw(st.integers(0, len(files[name]) - 1))
     assert entry_files.judge(entry.name, files).state == "sound"

@@ -7,7 +7,7 @@ from dgprecompile.discovery.driver import discover
 from dgprecompile.environment.fingerprint import find_setup
 from dgprecompile.processes import Crew
 from tests.dgprecompile.configs import DEEPEP, TOY, V3, write
-from tests.support import NVCC, cli, engine_python, entries, forbidden_nvcc, program, run
+from tests.support import NVCC, cli, engine_python, entries, forbidden_nvcc, on, run
 
 SERVER = ["--attention-backend=triton", "--sampling-backend=pytorch", "--skip-tokenizer-init", "--disable-cuda-graph"]
 
@@ -84,7 +84,8 @@ def test_vllm_end_to_end(dry, tmp_path):
     assert cli("verify", *options, python=python, env=env).ok().json["kernels"] == baked["kernels"]
 
 
-def test_the_vllm_plugin_with_a_model_that_the_planner_does_not_know(dry, tmp_path):
+@pytest.mark.parametrize("planned", [True, False])
+def test_the_vllm_plugin(planned, dry, tmp_path):
     env = {
         **dry(),
         "VLLM_CACHE_ROOT": tmp_path,
@@ -92,8 +93,22 @@ def test_the_vllm_plugin_with_a_model_that_the_planner_does_not_know(dry, tmp_pa
         "DGPRECOMPILE_MAX_M": "16",
         "VLLM_NO_USAGE_STATS": "1",
     }
-    seen = program(
-        "in_vllm", write(tmp_path, TOY, architectures=["NewForCausalLM"]), python=engine_python("vllm"), env=env
+    model = write(tmp_path, TOY, **({} if planned else {"architectures": ["NewForCausalLM"]}))
+    done = run(engine_python("vllm"), "-m", "tests.programs.in_vllm", model, env=env)
+    seen = done.last_json
+    assert ("no plan for this model" in done.err) != planned
+    # The planned layers have K = 512, the unforeseen one 768; each K has a layout kernel of its own.
+    assert sum("transpose" in entry for entry in seen["at_launch"]) == 1 + planned
+    assert (seen["target_sweep"], seen["draft_sweep"]) == (0, 2)
+    assert len(entries(tmp_path / "deep_gemm")) == len(seen["at_launch"]) + 2
+
+
+def test_a_default_that_compiles_m_in_is_recorded(dry, tmp_path):
+    script = (
+        "import torch; from vllm.third_party import deep_gemm; x = torch.zeros(64, 64, device='cuda').bfloat16(); "
+        "deep_gemm.bf16_gemm_tn(x, x, x); deep_gemm.bf16_gemm_nt(x, x, x)"
     )
-    assert (len(seen["at_launch"]), seen["target_sweep"], seen["draft_sweep"]) == (2, 0, 2)
-    assert len(entries(tmp_path / "deep_gemm")) == 4
+    python, calls = engine_python("vllm"), tmp_path / "calls"
+    device = {**dry(), "DG_JIT_NVCC_COMPILER": stand_ins.recorder(tmp_path, NVCC)}
+    cli("run", "--record", calls, "--cache-dir", tmp_path, *on(device, python, "-c", script), python=python).ok()
+    assert [len(shape.ms) for shape in plan(replay=[calls], max_m=100).shapes] == [1, 100]

@@ -8,15 +8,10 @@ from dgprecompile.discovery.driver import discover
 from dgprecompile.environment.fingerprint import find_setup
 from dgprecompile.processes import Crew
 from dgprecompile.recording import prepare, read_recording
-from tests.support import NVCC, cli, entries, forbidden_nvcc, program
+from tests.support import NVCC, ROOT, cli, entries, forbidden_nvcc, on, program
 
 OWN_CALLS = [sys.executable, "-m", "tests.programs.own_calls"]
 EVERY_CALL = [sys.executable, "-m", "tests.programs.every_call"]
-
-
-def on(device, *command):
-    """Only the program goes on the dry device, not dgprecompile."""
-    return ["--", "env", *(f"{name}={value}" for name, value in device.items()), *command]
 
 
 @pytest.mark.stack
@@ -89,6 +84,14 @@ def recording(dry, tmp_path_factory):
 
 def ms_seen(path):
     return sorted((function, list(ms)) for function, ms in read_recording(path).calls.values())
+
+
+def test_a_recording_of_format_1_still_replays():
+    made = plan(replay=[ROOT / "tests" / "data" / "recording-1.jsonl"], max_m=256)
+    with Crew() as crew:
+        sweeps = discover(crew, find_setup("sglang", made.gpu), made.requests, 2)
+    assert (made.gpu.spec, len(sweeps)) == ("sm90:132", 17)
+    assert sum(len(sweep.ms) == 256 for sweep in sweeps.values()) == 12
 
 
 def test_a_cut_off_last_line_loses_only_that_line(recording, tmp_path):
