@@ -98,6 +98,11 @@ def engine_python(name):
     return python
 
 
+def python_for(engine):
+    """The one with that engine's DeepGEMM."""
+    return engine_python("vllm") if engine == "vllm" else sys.executable
+
+
 def jit():
     return find_library("sglang").jit
 

@@ -65,6 +65,10 @@ class Settings:
 def _find_num_sms() -> int:
     """Puts DeepGEMM's own getter in its place, so that later calls pay for nothing else."""
     global _num_sms
+    import torch
+
+    if torch.cuda.is_current_stream_capturing():  # the new JIT's first call of any kind would spoil the capture
+        return 0
     engine = choose_engine(None)
     loader.point_at(settings.cache_dir, engine)
     library = find_library(engine)

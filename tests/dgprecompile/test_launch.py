@@ -1,10 +1,10 @@
 import pytest
 
-from tests.support import compiles, entries, fake_nvcc, forbidden_nvcc, program, snapshot
+from tests.support import compiles, entries, fake_nvcc, forbidden_nvcc, program, python_for, snapshot
 
 
-def ranks(function, folder, *arguments, size=1, nodes=1, backend="none", env):
-    return program("ranks", f"hook:{function}", backend, size, nodes, 200, folder, *arguments, env=env)
+def ranks(function, folder, *arguments, size=1, nodes=1, backend="none", **options):
+    return program("ranks", f"hook:{function}", backend, size, nodes, 200, folder, *arguments, **options)
 
 
 def result_of(outcomes):
@@ -104,8 +104,9 @@ def test_first_use_does_not_wait_for_the_first_rank(dry, tmp_path):
 
 
 @pytest.mark.gpu
-def test_first_use_is_put_off_under_capture(cache, tmp_path):
-    assert result_of(ranks("first_use_under_capture", tmp_path, cache, env={})) == [[False, True]]
+@pytest.mark.parametrize("engine", ["sglang", "vllm"])
+def test_first_use_is_put_off_under_capture(engine, cache, tmp_path):
+    assert result_of(ranks("first_use_under_capture", tmp_path, cache, python=python_for(engine))) == [[False, True]]
 
 
 @pytest.mark.gpu

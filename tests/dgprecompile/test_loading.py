@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from dgprecompile import plan
-from tests.support import cli, engine_python, entries, forbidden_nvcc, program
+from tests.support import cli, entries, forbidden_nvcc, program, python_for
 
 V32, V4 = "deepseek-ai/DeepSeek-V3.2", "deepseek-ai/DeepSeek-V4-Flash"
 OVERLAP = "--tp 8 --dp 8 --enable-dp-attention --moe-a2a-backend deepep --enable-two-batch-overlap"
@@ -52,7 +52,7 @@ def test_a_whole_deployment_loads_and_is_right(engine, model, flags, kinds, tmp_
     monkeypatch.setenv("SGLANG_USE_DEEPGEMM_BMM", "1")
     monkeypatch.setenv("SGLANG_OPT_FP8_WO_A_GEMM", "1")
     monkeypatch.setenv("SGLANG_OPT_BF16_FP32_GEMM_ALGO", "deep_gemm")
-    python = engine_python("vllm") if engine == "vllm" else sys.executable
+    python = python_for(engine)
     keywords = {"model": model, "flags": flags, "engine": engine, "max_m": 128}
     assert {shape.kind for shape in plan(**keywords).requests} >= set(kinds.split())
     options = [f"--model={model}", *shlex.split(flags), f"--engine={engine}", "--max-m=128"]
