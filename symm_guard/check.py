@@ -53,7 +53,7 @@ class Preflight:
         worked = run_once_per_node(lambda: None, name="check", timeout=self.timeout)
         reports = self.gather((os.environ.get("GROUP_RANK") or host_id(), worked))
         leaders, nodes = [node for node, led in reports if led], {node for node, _ in reports}
-        detail = f"{self.size} ranks on {len(nodes)} nodes, of which {len(leaders)} worked"
+        detail = f"{len(leaders)} of {self.size} ranks worked, on {len(nodes)} node{'s' * (len(nodes) > 1)}"
         yield Outcome("one rank on each node works", sorted(leaders) == sorted(nodes), detail)
 
         def fail() -> None:
