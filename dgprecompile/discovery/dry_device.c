@@ -105,7 +105,7 @@ SUCCEED(cudaPeekAtLastError)
 
 const char *cudaGetErrorString(int error) {
     static char text[192];
-    if (error == cudaErrorInvalidValue) return "a GPU needs this operand's address and strides in multiples of 16 bytes";
+    if (error == cudaErrorInvalidValue) return "a GPU needs addresses and strides in multiples of 16 bytes";
     snprintf(text, sizeof text, "the dry device has no %s", unknown_call);
     return text;
 }

@@ -103,6 +103,10 @@ def test_first_use_does_not_wait_for_the_first_rank(dry, tmp_path):
     assert (result_of(outcomes), len(compiles(node))) == ([0, 2, 2], 2)
 
 
+def test_first_use_leaves_deep_gemm_alone_under_capture(dry, tmp_path):
+    assert result_of(ranks("first_use_under_a_dry_capture", tmp_path, env=dry())) == [False]
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("engine", ["sglang", "vllm"])
 def test_first_use_is_put_off_under_capture(engine, cache, tmp_path):

@@ -3,6 +3,7 @@
 import ctypes
 import os
 import signal
+import sys
 import threading
 import time
 from dataclasses import asdict
@@ -141,6 +142,13 @@ def first_use_without_the_first_rank(place):
     dgprecompile.update_deep_gemm_config(place.local, max_m=16)
     with deep_gemm_execution_hook(place.rank, 256, 512, 1, DENSE):  # rank 0 has no tokens
         return len(set(_launches()))
+
+
+def first_use_under_a_dry_capture(place):
+    """The dry device cannot capture, so torch is made to say that it does."""
+    torch.cuda.is_current_stream_capturing = lambda: True
+    with deep_gemm_execution_hook(4, 256, 512, 1, DENSE):
+        return "deep_gemm" in sys.modules
 
 
 def first_use_under_capture(place, cache):
