@@ -85,7 +85,7 @@ class DeepGemm:
         """The dimensions that a function compiles into its kernel unless it is told others."""
         try:
             return str(inspect.signature(self.function(name)).parameters["compiled_dims"].default)
-        except (KeyError, ValueError):
+        except (KeyError, NotImplementedError, ValueError):  # no such parameter, function or signature
             return ""
 
     def get(self, name: str) -> Any:

@@ -7,7 +7,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import wraps
+from functools import partial, wraps
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -88,7 +88,7 @@ class Recorder:
             self._pairs.append((original, wrapper))
 
         for function in recorded.FUNCTIONS:
-            wrap(function, lambda args, kwargs, name=function: self._note(library, name, args, kwargs, getters))
+            wrap(function, partial(self._note, function, library.compiled_dims(function), getters))
         for name, setting in library.SETTINGS.items():
             if getters[name] is None:
                 wrap(
@@ -102,7 +102,7 @@ class Recorder:
         _replace_everywhere({id(wrapper): original for original, wrapper in self._pairs})
 
     def _note(
-        self, library: DeepGemm, function: str, args: tuple[Any, ...], kwargs: dict[str, Any], getters: dict[str, Any]
+        self, function: str, default_dims: str, getters: dict[str, Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> None:
         torch = sys.modules["torch"]
         try:
@@ -115,8 +115,8 @@ class Recorder:
                 self._seen.add(key)
                 options = dict(key[2])
                 # Some builds compile M in by default, and replay must not take that call for one of any M.
-                if "m" in (dims := library.compiled_dims(function)) and not any(isinstance(v, str) for v in args):
-                    options.setdefault("compiled_dims", dims)
+                if "m" in default_dims and not any(isinstance(v, str) for v in args):
+                    options.setdefault("compiled_dims", default_dims)
                 self._write(function, key[1], options, dict(key[3]))
         except (ValueError, OSError) as error:  # recording must never take a server down
             if function not in self._warned:

@@ -74,9 +74,9 @@ def to_shape(data: dict[str, Any]) -> tuple[Shape, int | None]:
         m = m_of(call)
         if m is not None:
             call = with_m(call, _TEMPLATE_M)
-        if m is not None and FUNCTIONS[call.function] is not SCHEDULE:
-            *outer, n, k = tensor_of(call.args[FUNCTIONS[call.function].names.index("b")]).shape
-            groups = outer[0] if outer else 1
+            if "b" in (names := FUNCTIONS[call.function].names):
+                *outer, n, k = tensor_of(call.args[names.index("b")]).shape
+                groups = outer[0] if outer else 1
     except (IndexError, ZeroDivisionError):
         raise ValueError(f"found too few arguments or axes for {call.function}") from None
     template = {
