@@ -84,8 +84,8 @@ def test_vllm_end_to_end(dry, tmp_path):
     assert cli("verify", *options, python=python, env=env).ok().json["kernels"] == baked["kernels"]
 
 
-@pytest.mark.parametrize("planned", [True, False])
-def test_the_vllm_plugin(planned, dry, tmp_path):
+@pytest.mark.parametrize(("planned", "at_launch"), [(True, 5), (False, 2)])
+def test_the_vllm_plugin(planned, at_launch, dry, tmp_path):
     env = {
         **dry(),
         "VLLM_CACHE_ROOT": tmp_path,
@@ -100,7 +100,7 @@ def test_the_vllm_plugin(planned, dry, tmp_path):
     # The planned layers have K = 512, the unforeseen one 768; each K has a layout kernel of its own.
     assert sum("transpose" in entry for entry in seen["at_launch"]) == 1 + planned
     assert (seen["target_sweep"], seen["draft_sweep"]) == (0, 2)
-    assert len(entries(tmp_path / "deep_gemm")) == len(seen["at_launch"]) + 2
+    assert (len(seen["at_launch"]), len(entries(tmp_path / "deep_gemm"))) == (at_launch, at_launch + 2)
 
 
 def test_a_default_that_compiles_m_in_is_recorded(dry, tmp_path):

@@ -63,8 +63,10 @@ def test_a_whole_deployment_loads_and_is_right(engine, model, flags, kinds, tmp_
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("kind", ["masked", "bf16_masked"])
-def test_large_weights_load_in_little_memory_or_else_in_a_plain_buffer(kind, tmp_path):
+@pytest.mark.parametrize(("kind", "kernels"), [("masked", 2), ("bf16_masked", 1)])
+def test_large_weights_load_in_little_memory_or_else_in_a_plain_buffer(kind, kernels, tmp_path):
     keywords = bake(tmp_path, [f"{kind}:4096x7168x32"], 16)
-    assert load(tmp_path, **keywords)["peak"] < 64 << 20
+    seen = load(tmp_path, f"--budget={128 << 20}", **keywords)
+    assert (seen["loaded"], seen["not_loaded"]) == (kernels, [])
+    assert seen["peak"] < 64 << 20
     assert load(tmp_path, "--no-mirror", **keywords)["peak"] >= 32 * 4096 * 7168

@@ -1,4 +1,4 @@
-"""Loads a plan through the launch hook. Usage: load CACHE PLAN_KEYWORDS_AS_JSON [--no-mirror]"""
+"""Loads a plan through the launch hook. Usage: load CACHE PLAN_KEYWORDS_AS_JSON [--no-mirror | --budget=BYTES]"""
 
 import json
 import sys
@@ -25,7 +25,9 @@ def main():
     loader.zeros = watched
     if "--no-mirror" in sys.argv:
         memory._PINNED = 0  # the driver refuses this, as one without virtual memory management refuses anything
-    result = dgprecompile.warm_up(dgprecompile.plan(gpu="h200", **json.loads(sys.argv[2])), sys.argv[1])
+    budget = next((int(word.partition("=")[2]) for word in sys.argv[3:] if word.startswith("--budget=")), None)
+    plan = dgprecompile.plan(gpu="h200", **json.loads(sys.argv[2]))
+    result = dgprecompile.warm_up(plan, sys.argv[1], memory_budget=budget)
     torch.cuda.synchronize()
     print(json.dumps({**asdict(result), **seen, "peak": torch.cuda.max_memory_reserved()}, default=str))
 
