@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from dgprecompile.environment.toolchain import find_toolchain
 ROOT = Path(__file__).resolve().parent.parent
 NVCC = find_toolchain().nvcc
 SHARED = ROOT.parent / "shared"
+RELEASED = ROOT / "tests" / "data" / "d05c87b"
 
 # Few and small kernels, of all three kinds. Most tests that need a cache copy one baked from these.
 SHAPES = ["normal:256x512", "contiguous:256x512x2", "masked:256x512x2"]
@@ -84,6 +86,15 @@ def program(name, *arguments, python=sys.executable, **options):
 def on(device, *command):
     """`run`'s command. Only the program goes on the dry device, not dgprecompile."""
     return ["--", "env", *(f"{name}={value}" for name, value in device.items()), *command]
+
+
+def in_a_mount(folder, options, script, env=()):
+    """Runs a shell script with a file system of its own at `folder`, which it knows as $CACHE."""
+    folder.mkdir(exist_ok=True)
+    if not shutil.which("unshare") or run("unshare", "-rm", "mount", "-t", "tmpfs", "none", folder).status != 0:
+        pytest.skip("needs a mount namespace")
+    env = {"CACHE": folder, "PYTHON": sys.executable, **dict(env)}
+    return run("unshare", "-rm", "sh", "-c", f'mount {options} "$CACHE" && {script}', env=env)
 
 
 def stock_sweep(cache, shapes, max_m, env):

@@ -1,4 +1,4 @@
-"""The project as others meet it: its public names, its wheel, and its examples for CI."""
+"""The project as others meet it: its wheel, and its examples for CI."""
 
 import os
 import re
@@ -12,24 +12,6 @@ import yaml
 
 from tests.dgprecompile.configs import TOY, write
 from tests.support import ROOT, TINY, entries, run
-
-RELEASED = {
-    "dgprecompile": "BakeError BakeResult DeepGemmKernelType DgprecompileError InputError Launch LoadResult Plan "
-    "SetupError VerifyResult bake deep_gemm_execution_hook plan record update_deep_gemm_config verify warm_up",
-    "symm_guard": "CaptureError NodeJob PeerError SymmGuardError SymmetricPool is_first_rank_on_node run_once_per_node "
-    "suspend_pools",
-    "warmup": "MSet Shape memory_bytes",
-}
-
-
-def test_public_names_import_without_side_effects():
-    imports = "; ".join(f"from {package} import {', '.join(names.split())}" for package, names in RELEASED.items())
-    script = (
-        f"import os, sys; before = dict(os.environ); {imports}; print(os.environ == before, 'torch' in sys.modules)"
-    )
-    assert run(sys.executable, "-c", script).ok().out == "True False\n"
-    for package, names in RELEASED.items():
-        assert __import__(package).__all__ == names.split()
 
 
 def test_the_wheel_bakes_from_a_folder_with_a_warmup_py_of_its_own(tmp_path):

@@ -12,7 +12,7 @@ import pytest
 
 from dgprecompile.cache.store import Cache
 from scripts import stress_kills
-from tests.support import SMALL, TINY, entries, environment, run, snapshot
+from tests.support import SMALL, TINY, entries, environment, in_a_mount, run, snapshot
 
 
 def test_kills_leave_no_bad_entry_and_no_compiler(tmp_path):
@@ -50,15 +50,6 @@ def test_eight_bakes_at_once(locks, cache, tmp_path):
     assert {entry.name: (entry / "kernel.cubin").read_bytes() for entry in entries(cache)} == good
     [manifest], unusable = Cache(cache).manifests()
     assert (set(manifest.sources), unusable) == (set(good), {})
-
-
-def in_a_mount(folder, options, script):
-    """Runs a shell script with a small file system of its own at `folder`."""
-    folder.mkdir(exist_ok=True)
-    if not shutil.which("unshare") or run("unshare", "-rm", "mount", "-t", "tmpfs", "none", folder).status != 0:
-        pytest.skip("needs a mount namespace")
-    env = {"CACHE": folder, "PYTHON": sys.executable}
-    return run("unshare", "-rm", "sh", "-c", f'mount {options} "$CACHE" && {script}', env=env)
 
 
 BAKE = f'"$PYTHON" -m dgprecompile {" ".join(TINY)} --cache-dir "$CACHE"'
