@@ -6,7 +6,7 @@ Importing this package changes no environment variable, touches no GPU and does 
 import importlib
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.1.0"
+from dgprecompile.core import __version__ as __version__
 
 __all__ = [
     "BakeError",
@@ -30,27 +30,27 @@ __all__ = [
 
 # Each is imported at first use, which keeps the command line and the inert plugins quick to start.
 _HOMES = {
-    "baking": ("BakeResult", "bake"),
-    "errors": ("BakeError", "DgprecompileError", "InputError", "SetupError"),
+    "pipeline.baking": ("BakeResult", "bake"),
+    "core.errors": ("BakeError", "DgprecompileError", "InputError", "SetupError"),
     "launch.first_use": ("DeepGemmKernelType", "deep_gemm_execution_hook", "update_deep_gemm_config"),
     "launch.hook": ("Launch", "warm_up"),
     "launch.loader": ("LoadResult",),
-    "planning.plan": ("Plan",),
+    "core.plan": ("Plan",),
     "planning.planner": ("plan",),
-    "serving.recorder": ("record",),
-    "verifying": ("VerifyResult", "verify"),
+    "tracing.recorder": ("record",),
+    "pipeline.verifying": ("VerifyResult", "verify"),
 }
 
 if TYPE_CHECKING:
-    from dgprecompile.baking import BakeResult, bake
-    from dgprecompile.errors import BakeError, DgprecompileError, InputError, SetupError
+    from dgprecompile.core.errors import BakeError, DgprecompileError, InputError, SetupError
+    from dgprecompile.core.plan import Plan
     from dgprecompile.launch.first_use import DeepGemmKernelType, deep_gemm_execution_hook, update_deep_gemm_config
     from dgprecompile.launch.hook import Launch, warm_up
     from dgprecompile.launch.loader import LoadResult
-    from dgprecompile.planning.plan import Plan
+    from dgprecompile.pipeline.baking import BakeResult, bake
+    from dgprecompile.pipeline.verifying import VerifyResult, verify
     from dgprecompile.planning.planner import plan
-    from dgprecompile.serving.recorder import record
-    from dgprecompile.verifying import VerifyResult, verify
+    from dgprecompile.tracing.recorder import record
 else:
 
     def __getattr__(name: str) -> Any:

@@ -17,9 +17,10 @@ from typing import Any
 
 import click
 
-from dgprecompile import gpus
-from dgprecompile.environment.fingerprint import find_setup
-from dgprecompile.environment.library import torch_version
+from dgprecompile.core import gpus
+from dgprecompile.engines import find_stack
+from dgprecompile.host.gpu import present_gpu
+from dgprecompile.host.library import torch_version
 from scripts import workload
 from scripts.benchmark_steps import CORES, code_digest
 from scripts.measure import measure
@@ -73,7 +74,7 @@ class Bench:
 
 
 def _machine() -> dict[str, Any]:
-    gpu, setup = gpus.present(), find_setup("sglang", gpus.KNOWN["h200"])
+    gpu, stack = present_gpu(), find_stack("sglang", gpus.KNOWN["h200"])
     cpu = [
         line.partition(":")[2].strip()
         for line in Path("/proc/cpuinfo").read_text().splitlines()
@@ -84,8 +85,8 @@ def _machine() -> dict[str, Any]:
         "cpu": cpu[0] if cpu else os.uname().machine,
         "cores": CORES,
         "torch": torch_version(),
-        "deep_gemm": setup.library.version,
-        "nvcc": "{}.{}".format(*setup.toolchain.release),
+        "deep_gemm": stack.library.version,
+        "nvcc": "{}.{}".format(*stack.toolchain.release),
     }
 
 

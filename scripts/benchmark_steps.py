@@ -19,15 +19,16 @@ from pathlib import Path
 from typing import Any
 
 import dgprecompile
-from dgprecompile import elf
-from dgprecompile.build import ptx
-from dgprecompile.build.batch import batch_key, body_of
-from dgprecompile.build.builder import Builder
+from dgprecompile.compiler import ptx
+from dgprecompile.compiler.batch import batch_key, body_of
+from dgprecompile.compiler.builder import Builder
+from dgprecompile.core import elf
+from dgprecompile.core.fingerprint import digest
+from dgprecompile.core.kernels import Kernel
 from dgprecompile.discovery.driver import discover
-from dgprecompile.environment.fingerprint import digest, find_setup
-from dgprecompile.environment.toolchain import find_toolchain
-from dgprecompile.kernels import Kernel
-from dgprecompile.processes import Crew
+from dgprecompile.engines import find_stack
+from dgprecompile.host.processes import ChildProcesses
+from dgprecompile.host.toolchain import find_toolchain
 from scripts import workload
 
 CORES = len(os.sched_getaffinity(0))
@@ -61,8 +62,8 @@ def kernels(path: Path) -> dict[str, Any]:
     """Writes the list that the compile rows are handed for free."""
     plan = _plan()
     found: list[Kernel] = []
-    with Crew() as crew:
-        discover(crew, find_setup(plan.engine, plan.gpu), plan.requests, CORES, found.append)
+    with ChildProcesses() as children:
+        discover(children, find_stack(plan.engine, plan.gpu), plan.requests, CORES, found.append)
     path.write_bytes(pickle.dumps(found))
     return {"kernels": len(found)}
 
@@ -78,7 +79,10 @@ def stock_nvcc(path: Path) -> dict[str, Any]:
 
 def compile_step(path: Path) -> dict[str, Any]:
     cubins: list[bytes] = []
-    with Crew() as crew, Builder(crew, find_toolchain().nvcc, lambda _, cubin: cubins.append(cubin), CORES) as builder:
+    with (
+        ChildProcesses() as children,
+        Builder(children, find_toolchain().nvcc, lambda _, cubin: cubins.append(cubin), CORES) as builder,
+    ):
         for kernel in _kernels(path):
             builder.add(kernel)
     return {"kernels": len(cubins), "code": code_digest(cubins)}

@@ -21,5 +21,6 @@ environment sglang
 environment vllm
 "$bin/ruff" check .
 "$bin/ruff" format --check .
+"$bin/lint-imports" --no-cache --no-logo
 "$bin/mypy" --cache-dir "$ENVS/mypy-cache"
 exec "$bin/python" -m pytest "$@"

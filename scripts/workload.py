@@ -1,4 +1,4 @@
-"""The reference workload: DeepSeek-V3's products at tensor parallel 8, with 32 experts on a rank."""
+"""The reference workload: DeepSeek-V3's GEMMs at tensor parallel 8, with 32 experts on a rank."""
 
 SHAPES = (
     "normal:2112x7168",

@@ -1,7 +1,5 @@
 """`torchrun --nproc-per-node N -m symm_guard check`"""
 
-from __future__ import annotations
-
 import json
 import os
 import sys
@@ -28,10 +26,7 @@ def _fail(message: str, status: int) -> None:
 def check(as_json: bool, timeout: float) -> None:
     """Check that ranks can coordinate, and that the guard keeps symmetric pools in step."""
     if not {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys():
-        _fail(
-            "found no RANK and WORLD_SIZE. Start it with `torchrun --nproc-per-node N -m symm_guard check`.",
-            2,
-        )
+        _fail("found no RANK and WORLD_SIZE. Start it with `torchrun --nproc-per-node N -m symm_guard check`.", 2)
     try:
         import torch
         import torch.distributed as dist
@@ -43,10 +38,7 @@ def check(as_json: bool, timeout: float) -> None:
     if on_gpu:
         count = torch.cuda.device_count()
         if int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > count and "NCCL_HOSTID" not in os.environ:
-            _fail(
-                f"found {count} GPUs for {os.environ['LOCAL_WORLD_SIZE']} ranks. Lower --nproc-per-node.",
-                2,
-            )
+            _fail(f"found {count} GPUs for {os.environ['LOCAL_WORLD_SIZE']} ranks. Lower --nproc-per-node.", 2)
         device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % count)
         torch.cuda.set_device(device)
     dist.init_process_group("nccl" if on_gpu else "gloo", timeout=timedelta(seconds=timeout), device_id=device)

@@ -1,7 +1,5 @@
 """An operator's preflight. Each check runs on every rank, and every rank gets the same answer."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple

@@ -1,7 +1,5 @@
 """Keeps one rank's allocations out of whatever memory pool is active."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import SimpleNamespace

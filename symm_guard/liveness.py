@@ -1,7 +1,5 @@
 """Notices a rank's death. Each rank watches its two neighbours, so the cost does not grow with the job."""
 
-from __future__ import annotations
-
 import json
 import os
 import time

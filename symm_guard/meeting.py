@@ -3,8 +3,6 @@
 No collective is called. Even a gloo barrier allocates on the GPU, inside whatever pool is active.
 """
 
-from __future__ import annotations
-
 import os
 import re
 import tempfile

@@ -1,7 +1,5 @@
 """Finds NCCL's symbols at run time, and makes a torch allocator of them."""
 
-from __future__ import annotations
-
 import ctypes
 import os
 import re

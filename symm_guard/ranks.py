@@ -1,7 +1,5 @@
 """Which rank is the first on its node. It is never "the one on GPU 0": a node may not use that GPU."""
 
-from __future__ import annotations
-
 import os
 import socket
 import time

@@ -4,10 +4,10 @@ import shutil
 import pytest
 from hypothesis import settings
 
-from dgprecompile import gpus
-from dgprecompile.discovery.dry_device import dry_environment
-from dgprecompile.environment.fingerprint import find_setup
-from dgprecompile.processes import Crew
+from dgprecompile.core import gpus
+from dgprecompile.dry_device.library import dry_environment
+from dgprecompile.engines import find_stack
+from dgprecompile.host.processes import ChildProcesses
 from tests.support import SMALL, cli, has_hopper
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=100, database=None)
@@ -34,8 +34,8 @@ def own_home(tmp_path_factory):
 @pytest.fixture(scope="session")
 def dry():
     """`dry(gpu)` gives the variables that put a program on the dry device."""
-    with Crew() as crew:
-        yield lambda gpu="h200": dry_environment(crew, find_setup("sglang", gpus.parse(gpu)))
+    with ChildProcesses() as children:
+        yield lambda gpu="h200": dry_environment(children, find_stack("sglang", gpus.parse(gpu)))
 
 
 @pytest.fixture(params=["dry", pytest.param("real", marks=pytest.mark.gpu)])

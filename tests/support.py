@@ -10,9 +10,9 @@ from pathlib import Path
 
 import pytest
 
-from dgprecompile import gpus
-from dgprecompile.environment.library import find_library
-from dgprecompile.environment.toolchain import find_toolchain
+from dgprecompile.engines import find_library
+from dgprecompile.host.gpu import present_gpu
+from dgprecompile.host.toolchain import find_toolchain
 
 ROOT = Path(__file__).resolve().parent.parent
 NVCC = find_toolchain().nvcc
@@ -115,7 +115,7 @@ def python_for(engine):
 
 
 def jit():
-    return find_library("sglang").jit
+    return find_library("sglang").jit.name
 
 
 def fake_nvcc(folder, compile_with='exec "$real" "$@"', version='"$real" --version'):
@@ -149,5 +149,5 @@ def snapshot(folder):
 
 
 def has_hopper():
-    gpu = gpus.present()
+    gpu = present_gpu()
     return gpu is not None and gpu.spec == "sm90:132"

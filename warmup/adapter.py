@@ -1,7 +1,5 @@
 """Every difference between DeepGEMM's builds, as seen from Python."""
 
-from __future__ import annotations
-
 import importlib.util
 import inspect
 import os
@@ -14,10 +12,9 @@ from typing import Any, NamedTuple
 # Builds spell some functions differently; each has at least one of the spellings.
 _OTHER_SPELLINGS = {
     "m_grouped_fp8_gemm_nt_masked": "fp8_m_grouped_gemm_nt_masked",
-    "fp8_m_grouped_gemm_nt_masked": "m_grouped_fp8_gemm_nt_masked",
     "m_grouped_bf16_gemm_nt_masked": "bf16_m_grouped_gemm_nt_masked",
-    "bf16_m_grouped_gemm_nt_masked": "m_grouped_bf16_gemm_nt_masked",
 }
+_OTHER_SPELLINGS |= {other: usual for usual, other in _OTHER_SPELLINGS.items()}
 
 
 class Setting(NamedTuple):
@@ -39,14 +36,11 @@ SETTINGS = {
 
 def import_deep_gemm(name: str, folder: str) -> ModuleType:
     """Import the DeepGEMM in `folder` as `name`. vLLM's copy loads this way without the rest of vLLM."""
+    if name in sys.modules or name.partition(".")[0] in sys.modules:
+        return importlib.import_module(name)
+    name = "deep_gemm"  # a relative import would otherwise import the parent packages
     if name in sys.modules:
         return sys.modules[name]
-    if name.partition(".")[0] in sys.modules:
-        return importlib.import_module(name)
-    if "." in name:
-        name = "deep_gemm"  # a relative import would otherwise import the parent packages
-        if name in sys.modules:
-            return sys.modules[name]
     spec = importlib.util.spec_from_file_location(name, os.path.join(folder, "__init__.py"))
     assert spec is not None and spec.loader is not None
     module = sys.modules[name] = importlib.util.module_from_spec(spec)

@@ -34,6 +34,14 @@ class Target(NamedTuple):
     major: int
     num_sms: int
 
+    @property
+    def hopper(self) -> bool:
+        return self.major == 9
+
+    @property
+    def blackwell(self) -> bool:
+        return self.major == 10
+
 
 class Form(NamedTuple):
     """One of the ways in which a shape is called: a layout of the scales, and a row alignment."""

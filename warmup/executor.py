@@ -71,7 +71,7 @@ class Executor:
     def launcher(self, zeros: torch.Tensor) -> Callable[[int, Form], None]:
         """A function that makes the call for an M, with every operand a view of the bytes `zeros`.
 
-        Operands can overlap, since products of zeros leave zeros, and zero is a valid index and count.
+        Operands can overlap, since GEMMs of zeros leave zeros, and zero is a valid index and count.
         The exception is the indexer's schedule, which gets a token for each request.
         """
         import torch

@@ -1,7 +1,5 @@
 """What stays the same between the calls that one layer makes."""
 
-from __future__ import annotations
-
 import json
 from dataclasses import dataclass, fields
 from typing import Any

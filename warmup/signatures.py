@@ -1,7 +1,5 @@
 """DeepGEMM's kernel functions: where M is among the arguments of each, and how to change it."""
 
-from __future__ import annotations
-
 from typing import Any, NamedTuple
 
 from .calls import ITEM_BYTES, Call, Operand, align

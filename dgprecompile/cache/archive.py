@@ -1,7 +1,5 @@
 """A cache as one `.tar.gz`: an index, then the entries and manifests under their paths in the cache."""
 
-from __future__ import annotations
-
 import gzip
 import hashlib
 import io
@@ -18,8 +16,8 @@ from dgprecompile.cache import entries
 from dgprecompile.cache.files import explained, write_file
 from dgprecompile.cache.manifests import FILE_NAME, Manifest, sources_of
 from dgprecompile.cache.store import Cache
-from dgprecompile.errors import BakeError, InputError
-from dgprecompile.kernels import ENTRY_NAME
+from dgprecompile.core.errors import BakeError, InputError
+from dgprecompile.core.kernels import ENTRY_NAME
 
 FORMAT = 1
 MAX_BYTES = 2 << 30  # unpacked; some ten thousand kernels
@@ -81,10 +79,6 @@ def write(contents: Contents, file: Path) -> str:
     return hashlib.sha256(packed.getvalue()).hexdigest()
 
 
-class _RefusedError(Exception):
-    """With a phrase that says why."""
-
-
 def _unpack(file: Path, limit: int) -> dict[str, bytes]:
     # Reading all of the stream checks gzip's own checksum, and bounds tar's headers along with the files.
     plain = io.BytesIO()
@@ -92,15 +86,15 @@ def _unpack(file: Path, limit: int) -> dict[str, bytes]:
         while chunk := stream.read(1 << 20):
             plain.write(chunk)
             if plain.tell() > limit:
-                raise _RefusedError(f"unpacks to more than the limit of {limit:,} bytes")
+                raise InputError(f"unpacks to more than the limit of {limit:,} bytes")
     plain.seek(0)
     members: dict[str, bytes] = {}
     with tarfile.open(fileobj=plain, mode="r:") as tar:
         for member in tar:
             if member.type != tarfile.REGTYPE or member.issparse():
-                raise _RefusedError(f"holds {member.name!r}, a link or other special file; expected plain files")
+                raise InputError(f"holds {member.name!r}, a link or other special file; expected plain files")
             if (member.name != _INDEX and not _MEMBER.fullmatch(member.name)) or member.name in members:
-                raise _RefusedError(f"holds {member.name!r}; expected cache entries and manifests, each once")
+                raise InputError(f"holds {member.name!r}; expected cache entries and manifests, each once")
             stored = tar.extractfile(member)
             assert stored is not None
             members[member.name] = stored.read()
@@ -111,14 +105,14 @@ def _check(members: dict[str, bytes]) -> Contents:
     try:
         index = json.loads(members.pop(_INDEX))
         if index["format"] > FORMAT:
-            raise _RefusedError(f"has format {index['format']}, and this release reads {FORMAT}; upgrade dgprecompile")
+            raise InputError(f"has format {index['format']}, and this release reads {FORMAT}; upgrade dgprecompile")
         sums = dict(index["sha256"])
     except (KeyError, ValueError, TypeError, RecursionError):
-        raise _RefusedError(f"has no readable {_INDEX}") from None
+        raise InputError(f"has no readable {_INDEX}") from None
     contents = Contents()
     for name in sorted(sums.keys() | members.keys()):
         if name not in members or hashlib.sha256(members[name]).hexdigest() != sums.get(name):
-            raise _RefusedError(f"was altered: {name!r} does not match the index")
+            raise InputError(f"was altered: {name!r} does not match the index")
         parts = _MEMBER.fullmatch(name)
         assert parts is not None
         if parts["entry"]:
@@ -127,12 +121,12 @@ def _check(members: dict[str, bytes]) -> Contents:
         try:
             contents.manifests.append(Manifest.from_bytes(members[name]))
         except ValueError as problem:
-            raise _RefusedError(f"holds a manifest that {problem}") from None
+            raise InputError(f"holds a manifest that {problem}") from None
     sources = sources_of(contents.manifests)
     for entry, files in contents.entries.items():
         health = entries.judge(entry, files, sources.get(entry))
         if health.state != "sound":
-            raise _RefusedError(f"holds a damaged {entry}: {health.reason or 'it has no checksum'}")
+            raise InputError(f"holds a damaged {entry}: {health.reason or 'it has no checksum'}")
     return contents
 
 
@@ -140,7 +134,7 @@ def read(file: Path, limit: int = MAX_BYTES) -> Contents:
     """Check all of an archive. Nothing is written, and no name in it is ever used as a path unchecked."""
     try:
         return _check(_unpack(file, limit))
-    except _RefusedError as refusal:
+    except InputError as refusal:
         problem = str(refusal)
     except (gzip.BadGzipFile, EOFError, zlib.error, tarfile.TarError, ValueError) as error:
         problem = f"is cut off, or is not a .tar.gz ({error})"

@@ -1,7 +1,5 @@
 """One cache entry: the files that make it up, and whether they can be trusted."""
 
-from __future__ import annotations
-
 import hashlib
 import json
 import os
@@ -9,8 +7,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from dgprecompile import elf
-from dgprecompile.kernels import Kernel, is_old_layout
+from dgprecompile.core import elf
+from dgprecompile.core.jits import jit_of
+from dgprecompile.core.kernels import Kernel
 
 # It travels inside the entry, in the same rename, since racing writers may produce different bytes.
 CHECKSUM_FILE = "dgprecompile.json"
@@ -34,9 +33,7 @@ def files_of(kernel: Kernel, cubin: bytes) -> dict[str, bytes]:
     files = {"kernel.cu": kernel.source, "kernel.cubin": cubin}
     if kernel.meta is not None:
         files["meta.json"] = kernel.meta
-    if not is_old_layout(kernel.entry):
-        files[".committed"] = b""
-    return with_checksum(kernel.entry, files)
+    return with_checksum(kernel.entry, files | dict.fromkeys(jit_of(kernel.entry).markers, b""))
 
 
 def with_checksum(entry: str, files: Mapping[str, bytes]) -> dict[str, bytes]:
@@ -60,10 +57,10 @@ def inspect(folder: Path, source_digest: str | None = None) -> Health:
 
 
 def judge(entry: str, files: Mapping[str, bytes], source_digest: str | None = None) -> Health:
-    for name in ("kernel.cu", "kernel.cubin", *(() if is_old_layout(entry) else (".committed",))):
+    for name in ("kernel.cu", "kernel.cubin", *jit_of(entry).markers):
         if name not in files:
             return Health("corrupt", f"{name} is missing")
-        if not files[name] and name != ".committed":
+        if not files[name] and name not in jit_of(entry).markers:
             return Health("corrupt", f"{name} is empty")
     try:
         elf.machine_code(files["kernel.cubin"])

@@ -1,7 +1,5 @@
 """Writes files that last, and that every user can read whatever the umask."""
 
-from __future__ import annotations
-
 import errno
 import os
 import stat
@@ -9,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from dgprecompile.errors import SetupError
+from dgprecompile.core.errors import SetupError
 
 
 def make_folder(path: Path) -> Path:
@@ -39,6 +37,11 @@ def sync_folder(path: Path) -> None:
     with suppress(OSError):  # some network file systems cannot
         os.fsync(descriptor)
     os.close(descriptor)
+
+
+def size_of(path: Path) -> int:
+    files = [Path(folder, name) for folder, _, names in os.walk(path) for name in names]
+    return sum(file.lstat().st_size for file in files or [path] if os.path.lexists(file))
 
 
 def _allow(path: Path, mode: int) -> None:

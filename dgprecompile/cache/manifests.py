@@ -8,9 +8,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from dgprecompile._warmup import MSet, Shape
-from dgprecompile.environment.fingerprint import Fingerprint, digest
-from dgprecompile.kernels import Sweep
+from dgprecompile.core.fingerprint import Fingerprint, digest
+from dgprecompile.core.kernels import KernelMap
+from dgprecompile.core.warmup import MSet, Shape
 
 FORMAT = 1
 FILE_NAME = re.compile(r"[0-9a-f]{16}-[0-9a-f]{16}\.json")
@@ -30,15 +30,15 @@ def key_for(fingerprint: Fingerprint, requests: Mapping[Shape, MSet]) -> str:
 class Manifest:
     fingerprint: Fingerprint
     deployment: str  # for people: the engine, model and flags that first asked for it
-    sweeps: tuple[Sweep, ...]
+    maps: tuple[KernelMap, ...]
 
     @property
     def file_name(self) -> str:
-        return key_for(self.fingerprint, {sweep.shape: sweep.ms for sweep in self.sweeps}) + ".json"
+        return key_for(self.fingerprint, {each.shape: each.ms for each in self.maps}) + ".json"
 
     @property
     def sources(self) -> dict[str, str]:
-        return sources_of(self.sweeps)
+        return sources_of(self.maps)
 
     def to_bytes(self) -> bytes:
         """No time and no host, so that the same bake gives the same bytes."""
@@ -46,7 +46,7 @@ class Manifest:
             "format": FORMAT,
             "environment": asdict(self.fingerprint),
             "deployment": self.deployment,
-            "shapes": [sweep.to_json() for sweep in sorted(self.sweeps, key=lambda sweep: sweep.shape)],
+            "shapes": [each.to_json() for each in sorted(self.maps, key=lambda each: each.shape)],
         }
         return json.dumps({**body, "sha256": digest(body)}, sort_keys=True, indent=1).encode() + b"\n"
 
@@ -59,14 +59,14 @@ class Manifest:
                 raise NewerFormatError(f"has format {body['format']}, and this release reads {FORMAT}: upgrade")
             if body.pop("sha256") != digest(body):
                 raise ValueError
-            sweeps = tuple(Sweep.from_json(sweep) for sweep in body["shapes"])
-            return cls(Fingerprint(**body["environment"]), body["deployment"], sweeps)
+            maps = tuple(KernelMap.from_json(each) for each in body["shapes"])
+            return cls(Fingerprint(**body["environment"]), body["deployment"], maps)
         except NewerFormatError:
             raise
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
             raise ValueError("is damaged") from None
 
 
-def sources_of(finds: Iterable[Sweep | Manifest]) -> dict[str, str]:
+def sources_of(finds: Iterable[KernelMap | Manifest]) -> dict[str, str]:
     """Every entry that they name, with the digest of its source."""
     return {entry: source for find in finds for entry, source in find.sources.items()}

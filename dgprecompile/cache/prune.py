@@ -1,8 +1,5 @@
 """Removes what no server needs. It touches only cache entries and files of our own."""
 
-from __future__ import annotations
-
-import os
 import re
 import shutil
 import time
@@ -11,11 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from dgprecompile.cache import entries
-from dgprecompile.cache.files import explained
+from dgprecompile.cache.files import explained, size_of
 from dgprecompile.cache.manifests import NewerFormatError, sources_of
 from dgprecompile.cache.store import Cache, list_folder
 from dgprecompile.cache.writer import Writer, in_use
-from dgprecompile.errors import BakeError
+from dgprecompile.core.errors import BakeError
 
 _ABANDONED_SECONDS = 3600
 _DEEP_GEMM_FILES = {*entries.FILES, "kernel.ptx", "kernel.sass"}
@@ -27,11 +24,6 @@ class Leftover:
     path: Path
     reason: str
     size: int
-
-
-def _size(path: Path) -> int:
-    files = [Path(folder, name) for folder, _, names in os.walk(path) for name in names]
-    return sum(file.lstat().st_size for file in files or [path] if os.path.lexists(file))
 
 
 def _only_kernel_files(folder: Path) -> bool:
@@ -69,7 +61,7 @@ def find_leftovers(cache: Cache, unused: bool) -> list[Leftover]:
         needed = sources_of(manifests)
         spare = (cache.entries_folder / name for name in cache.entry_names() if name not in needed)
         found.update((path, "no manifest needs it") for path in spare if _only_kernel_files(path))
-    return [Leftover(path, reason, _size(path)) for path, reason in found.items()]
+    return [Leftover(path, reason, size_of(path)) for path, reason in found.items()]
 
 
 def remove(cache: Cache, leftovers: list[Leftover]) -> None:

@@ -13,13 +13,14 @@ import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from dgprecompile._warmup import MSet, Shape
 from dgprecompile.cache import entries
 from dgprecompile.cache.entries import Health
 from dgprecompile.cache.manifests import FILE_NAME, Manifest, key_for
-from dgprecompile.environment.fingerprint import Fingerprint
-from dgprecompile.errors import InputError, SetupError
-from dgprecompile.kernels import ENTRY_NAME, Sweep
+from dgprecompile.core.errors import InputError, SetupError
+from dgprecompile.core.fingerprint import Fingerprint
+from dgprecompile.core.jits import Jit
+from dgprecompile.core.kernels import ENTRY_NAME, KernelMap
+from dgprecompile.core.warmup import MSet, Shape
 
 
 def list_folder(folder: Path) -> list[str]:
@@ -44,9 +45,8 @@ class Cache:
         self.quarantine_folder = self.ours / "quarantine"
 
     @classmethod
-    def open(cls, setting: str | Path, jit: str) -> Cache:
-        """The new JIT reads `A:B` as two roots, and writes to the first."""
-        roots = str(setting).split(":") if jit == "new" else [str(setting)]
+    def open(cls, setting: str | Path, jit: Jit) -> Cache:
+        roots = str(setting).split(":") if jit.several_roots else [str(setting)]
         if not all(roots):
             raise InputError(
                 f"the cache folder is {str(setting)!r}; expected a path, or paths joined by single colons."
@@ -89,12 +89,12 @@ class Cache:
                         unusable[folder / name] = problem
         return found, unusable
 
-    def known(self, fingerprint: Fingerprint, requests: Mapping[Shape, MSet]) -> dict[Shape, Sweep]:
+    def known(self, fingerprint: Fingerprint, requests: Mapping[Shape, MSet]) -> dict[Shape, KernelMap]:
         """As much of each request as bakes under the same fingerprint have already discovered."""
         exact = self.manifests(key_for(fingerprint, requests))[0]
-        sweeps = {shape: Sweep(shape) for shape in requests}
+        maps = {shape: KernelMap(shape) for shape in requests}
         for manifest in exact[:1] or self.manifests(fingerprint.key)[0]:
-            for sweep in manifest.sweeps if manifest.fingerprint == fingerprint else ():
-                if sweep.shape in sweeps and requests[sweep.shape] - sweeps[sweep.shape].ms:
-                    sweeps[sweep.shape].add(sweep.within(requests[sweep.shape]))
-        return sweeps
+            for found in manifest.maps if manifest.fingerprint == fingerprint else ():
+                if found.shape in maps and requests[found.shape] - maps[found.shape].ms:
+                    maps[found.shape] |= found.within(requests[found.shape])
+        return maps

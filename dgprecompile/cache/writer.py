@@ -19,7 +19,7 @@ from dgprecompile.cache import entries
 from dgprecompile.cache.files import explained, make_folder, sync_folder, write_file
 from dgprecompile.cache.manifests import Manifest
 from dgprecompile.cache.store import Cache
-from dgprecompile.errors import BakeError
+from dgprecompile.core.errors import BakeError
 
 log = logging.getLogger(__name__)
 

@@ -1,7 +1,5 @@
 """The command line. Only this package prints and exits."""
 
-from __future__ import annotations
-
 import os
 import signal
 import sys
@@ -11,9 +9,9 @@ from typing import NoReturn
 
 import click
 
-from dgprecompile import __version__
 from dgprecompile.cli import cache_commands, output, plan_commands, run_command
-from dgprecompile.errors import DgprecompileError, InputError, SetupError
+from dgprecompile.core import __version__
+from dgprecompile.core.errors import DgprecompileError, InputError, SetupError
 
 
 @click.group(

@@ -1,7 +1,5 @@
 """status, doctor, prune, export and import."""
 
-from __future__ import annotations
-
 import shutil
 from dataclasses import asdict
 from pathlib import Path
@@ -9,19 +7,19 @@ from typing import Any
 
 import click
 
+from dgprecompile.cache.holdings import Holdings, holdings
 from dgprecompile.cache.manifests import Manifest
-from dgprecompile.cache.survey import Holdings, caches_elsewhere, holdings
 from dgprecompile.cli import options, output, picture
-from dgprecompile.engines.folders import choose_engine
-from dgprecompile.environment.fingerprint import find_setup
-from dgprecompile.errors import SetupError
-from dgprecompile.gpus import KNOWN
+from dgprecompile.core.errors import SetupError
+from dgprecompile.core.gpus import KNOWN
+from dgprecompile.engines import choose_engine, find_stack
+from dgprecompile.pipeline.folders import caches_elsewhere, open_cache
 from dgprecompile.planning.planner import choose_gpu
 
 
 def _describe(manifest: Manifest, held: Holdings, engine: str) -> dict[str, Any]:
     try:
-        differences = find_setup(engine, KNOWN["h200"]).fingerprint.differences(manifest.fingerprint, gpu=False)
+        differences = find_stack(engine, KNOWN["h200"]).fingerprint.differences(manifest.fingerprint, gpu=False)
     except SetupError:
         differences = []
     states = [held.health[entry].state for entry in manifest.sources]
@@ -32,7 +30,7 @@ def _describe(manifest: Manifest, held: Holdings, engine: str) -> dict[str, Any]
         "kernels": len(states),
         "missing": states.count("missing"),
         "corrupt": states.count("corrupt"),
-        "shapes": [sweep.to_json() for sweep in manifest.sweeps],
+        "shapes": [each.to_json() for each in manifest.maps],
     }
 
 
@@ -45,12 +43,12 @@ def _draw(manifest: Manifest, described: dict[str, Any], held: Holdings) -> None
     )
     for difference in described["differences"]:
         output.say(f"  will not be hit here: {difference}")
-    names = max((len(str(sweep.shape)) for sweep in manifest.sweeps), default=0)
+    names = max((len(str(each.shape)) for each in manifest.maps), default=0)
     width = min(96, max(24, shutil.get_terminal_size().columns - names - 16))
-    top = max((sweep.ms.last for sweep in manifest.sweeps), default=1)
+    top = max((each.ms.last for each in manifest.maps), default=1)
     rows = [
-        [f"  {sweep.shape}", str(len(sweep.sources)), picture.strip(sweep, held.health, top, width)]
-        for sweep in manifest.sweeps
+        [f"  {each.shape}", str(len(each.sources)), picture.strip(each, held.health, top, width)]
+        for each in manifest.maps
     ]
     output.table([["  M", "kernels", picture.axis(top, width)], *rows], right=[1])
 
@@ -59,9 +57,9 @@ def _draw(manifest: Manifest, described: dict[str, Any], held: Holdings) -> None
 @options.cache
 def status(cache_dir: str | None, engine: str | None, as_json: bool) -> int:
     """Show what a cache holds, for whom, and what is missing."""
-    cache = options.open_cache(cache_dir, engine)
+    cache = open_cache(cache_dir, engine)
     held = holdings(cache)
-    bakes = [_describe(manifest, held, choose_engine(engine)) for manifest in held.manifests]
+    bakes = [_describe(manifest, held, choose_engine(engine).name) for manifest in held.manifests]
     problems = [f"{entry}: {health.reason or 'missing'}" for entry, health in held.health.items() if not health.usable]
     problems += [f"{path} {problem}" for path, problem in held.unusable_manifests.items()]
     kernels, missing, corrupt = held.count("sound", "native"), held.count("missing"), held.count("corrupt")
@@ -89,10 +87,10 @@ def status(cache_dir: str | None, engine: str | None, as_json: bool) -> int:
 @options.cache
 def doctor(gpu: str | None, cache_dir: str | None, engine: str | None, as_json: bool) -> int:
     """Check torch, DeepGEMM, nvcc, the GPU and the cache folder, with a real compile."""
-    from dgprecompile.doctor import diagnose
+    from dgprecompile.pipeline.doctor import diagnose
 
     checks = []
-    for check in diagnose(choose_engine(engine), choose_gpu(gpu), options.open_cache(cache_dir, engine)):
+    for check in diagnose(choose_engine(engine).name, choose_gpu(gpu), open_cache(cache_dir, engine)):
         checks.append(check)
         if not as_json:
             output.say(f"{check.status:<8} {check.name:<14} {check.detail}")
@@ -110,7 +108,7 @@ def prune(unused: bool, dry_run: bool, cache_dir: str | None, engine: str | None
     """Remove what stopped bakes and repairs left behind."""
     from dgprecompile.cache.prune import find_leftovers, remove
 
-    cache = options.open_cache(cache_dir, engine)
+    cache = open_cache(cache_dir, engine)
     leftovers = find_leftovers(cache, unused)
     if not dry_run:
         remove(cache, leftovers)
@@ -132,7 +130,7 @@ def export(file: Path, cache_dir: str | None, engine: str | None, as_json: bool)
     """Write the cache to one .tar.gz."""
     from dgprecompile.cache import archive
 
-    cache = options.open_cache(cache_dir, engine)
+    cache = open_cache(cache_dir, engine)
     contents = archive.collect(cache)
     checksum, kernels = archive.write(contents, file), len(contents.entries)
     if as_json:
@@ -150,9 +148,10 @@ def import_archives(
     files: tuple[Path, ...], force: bool, cache_dir: str | None, engine: str | None, as_json: bool
 ) -> None:
     """Check archives from `export`, and add their kernels to the cache."""
-    from dgprecompile.cache import archive, importing
+    from dgprecompile.cache import archive
+    from dgprecompile.pipeline import importing
 
-    cache = options.open_cache(cache_dir, engine)
+    cache = open_cache(cache_dir, engine)
     archives = [archive.read(file) for file in files]
     for file, contents in zip(files, archives, strict=True) if not force else ():
         importing.check_compatible(contents, str(file))

@@ -1,7 +1,5 @@
 """The options that several commands share."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -9,14 +7,12 @@ from typing import Any, TypeVar
 
 import click
 
-from dgprecompile.cache.store import Cache
-from dgprecompile.engines.folders import ENGINES, cache_folder, choose_engine
-from dgprecompile.environment.library import find_library
-from dgprecompile.errors import InputError, SetupError
+from dgprecompile.core.errors import InputError
+from dgprecompile.core.plan import Plan
+from dgprecompile.core.sizes import parse_size
+from dgprecompile.engines import ENGINES
 from dgprecompile.planning.mlists import MODES
-from dgprecompile.planning.plan import Plan
 from dgprecompile.planning.planner import plan
-from dgprecompile.sizes import parse_size
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
@@ -39,7 +35,7 @@ def combine(*decorators: Callable[[Any], Any]) -> Callable[[Command], Command]:
 
 as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object on stdout.")
 engine = click.option(
-    "--engine", type=click.Choice(ENGINES, case_sensitive=False), help="Default: the one installed, else sglang."
+    "--engine", type=click.Choice(list(ENGINES), case_sensitive=False), help="Default: the one installed, else sglang."
 )
 gpu = click.option(
     "--gpu", metavar="NAME", help="h100, h200, h20, b200, sm90:114, ... Default: the GPU present, else H100/H200."
@@ -80,6 +76,11 @@ deployment = combine(
 )
 
 
+def take_work(given: dict[str, Any]) -> dict[str, Any]:
+    """Removes the options in `work`, and returns them as `bake` takes them."""
+    return {"jobs": given.pop("jobs"), "batch": not given.pop("no_batch"), "memory_budget": given.pop("memory_budget")}
+
+
 def make_plans(deployments: str | None, **options: Any) -> list[Plan]:
     if deployments is None:
         return [plan(**options)]
@@ -89,13 +90,3 @@ def make_plans(deployments: str | None, **options: Any) -> list[Plan]:
     if any(own):
         raise InputError("--deployments names its own models, flags and shapes. Move the others into that file.")
     return read_fleet(Path(deployments), options)
-
-
-def open_cache(folder: str | None, engine_name: str | None) -> Cache:
-    """For commands that work without DeepGEMM too."""
-    chosen = choose_engine(engine_name)
-    try:
-        jit = find_library(chosen).jit
-    except SetupError:
-        jit = "old"
-    return Cache.open(cache_folder(chosen) if folder is None else folder, jit)

@@ -1,7 +1,5 @@
 """Everything that reaches the terminal: results on stdout; progress, logs and errors on stderr."""
 
-from __future__ import annotations
-
 import json
 import logging
 import os
@@ -15,8 +13,8 @@ from typing import Any, NoReturn
 
 import click
 
-from dgprecompile.errors import DgprecompileError
-from dgprecompile.progress import Progress
+from dgprecompile.core.errors import DgprecompileError
+from dgprecompile.core.progress import Progress
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 _UNITS = {"discover": "Ms", "compile": "kernels"}
@@ -73,8 +71,7 @@ def bullets(title: str, lines: Sequence[str], most: int = 20) -> None:
 
 class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        label = "warning: " if record.levelno >= logging.WARNING else ""
-        say(f"dgprecompile: {label}{record.getMessage()}", err=True)
+        say(f"dgprecompile: {'warning: ' * (record.levelno >= logging.WARNING)}{record.getMessage()}", err=True)
 
 
 def start_logging() -> None:

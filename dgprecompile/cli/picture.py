@@ -1,14 +1,12 @@
 """Draws which kernel serves which Ms, on a logarithmic axis."""
 
-from __future__ import annotations
-
 import string
 from collections.abc import Mapping
 from itertools import pairwise
 
-from dgprecompile._warmup import MSet
 from dgprecompile.cache.entries import Health
-from dgprecompile.kernels import Sweep
+from dgprecompile.core.kernels import KernelMap
+from dgprecompile.core.warmup import MSet
 
 LEGEND = (
     "A letter is a kernel of that shape; ! marks Ms that need a missing or corrupt one; . marks Ms that are not baked."
@@ -33,15 +31,15 @@ def axis(top: int, width: int) -> str:
     return line.rstrip()
 
 
-def strip(sweep: Sweep, health: Mapping[str, Health], top: int, width: int) -> str:
+def strip(kernels: KernelMap, health: Mapping[str, Health], top: int, width: int) -> str:
     """Where several kernels share a column, the one with most of its Ms is shown; a missing one always is."""
     served: dict[str, MSet] = {}
-    for entries in sweep.forms.values():
+    for entries in kernels.forms.values():
         for entry, ms in entries.items():
             served[entry] = served.get(entry, MSet()) | ms
-    # A layout kernel runs beside the product at every M, and would hide it.
-    products = [entry for entry in served if not any(word in entry for word in ("transpose", "pack", "arange"))]
-    shown = sorted(products or served, key=lambda entry: (served[entry].first, entry))
+    # A layout kernel runs beside the GEMM at every M, and would hide it.
+    gemms = [entry for entry in served if not any(word in entry for word in ("transpose", "pack", "arange"))]
+    shown = sorted(gemms or served, key=lambda entry: (served[entry].first, entry))
     letters = {entry: string.ascii_letters[index % 52] for index, entry in enumerate(shown)}
     cells = []
     for start, stop in pairwise(_edges(top, width)):
@@ -52,5 +50,5 @@ def strip(sweep: Sweep, health: Mapping[str, Health], top: int, width: int) -> s
         elif visible := [entry for entry in shown if entry in counts]:
             cells.append(letters[max(visible, key=counts.__getitem__)])
         else:
-            cells.append(" " if sweep.ms & column else ".")
+            cells.append(" " if kernels.ms & column else ".")
     return "".join(cells)

@@ -1,21 +1,19 @@
 """bake, plan and verify."""
 
-from __future__ import annotations
-
 import logging
 from dataclasses import asdict
 from typing import Any
 
 import click
 
-from dgprecompile import baking
 from dgprecompile.cache.manifests import key_for
 from dgprecompile.cli import options, output
-from dgprecompile.environment.fingerprint import digest
-from dgprecompile.errors import SetupError
-from dgprecompile.planning.plan import Plan
-from dgprecompile.processes import shell_safe
-from dgprecompile.workload import group
+from dgprecompile.core.errors import SetupError
+from dgprecompile.core.fingerprint import digest
+from dgprecompile.core.plan import Plan
+from dgprecompile.host.processes import shell_safe
+from dgprecompile.pipeline import baking
+from dgprecompile.pipeline.targets import group
 
 log = logging.getLogger(__name__)
 
@@ -51,18 +49,11 @@ def summary(result: baking.BakeResult) -> str:
 @click.command(context_settings=_SERVER_FLAGS)
 @options.deployment
 @options.shard
-def bake(
-    cache_dir: str | None,
-    jobs: int | None,
-    no_batch: bool,
-    memory_budget: int | None,
-    shard: tuple[int, int],
-    as_json: bool,
-    **deployment: Any,
-) -> None:
+def bake(cache_dir: str | None, as_json: bool, shard: tuple[int, int], **deployment: Any) -> None:
     """Compile every kernel that the cache lacks, and repair damaged ones."""
-    plans = options.make_plans(**deployment)
-    result = run_bake(plans, cache_dir, jobs=jobs, batch=not no_batch, memory_budget=memory_budget, shard=shard)
+    work = options.take_work(deployment)
+    plans, memory_budget = options.make_plans(**deployment), work["memory_budget"]
+    result = run_bake(plans, cache_dir, shard=shard, **work)
     if not shell_safe(result.cache_dir):
         log.warning(
             "hits work in this folder, but on a miss DeepGEMM hands its path to a shell unquoted; prefer a plain one"
@@ -80,7 +71,7 @@ def bake(
 def _cache_key(plans: list[Plan]) -> str | None:
     """None where DeepGEMM or nvcc is missing, since the kernels depend on both."""
     try:
-        keys = sorted(key_for(workload.setup.fingerprint, workload.requests) for workload in group(plans))
+        keys = sorted(key_for(target.stack.fingerprint, target.requests) for target in group(plans))
     except SetupError:
         return None
     return f"dgprecompile-{digest(keys)[:32]}"
@@ -123,10 +114,9 @@ def _show(described: dict[str, Any], plan: Plan, budget: int | None) -> None:
 @click.command("plan", context_settings=_SERVER_FLAGS)
 @options.deployment
 @options.shard
-def show_plan(memory_budget: int | None, as_json: bool, **deployment: Any) -> None:
+def show_plan(cache_dir: str | None, as_json: bool, **deployment: Any) -> None:
     """Show the shapes and Ms that the server will call, and a key for CI caches."""
-    for unused in ("cache_dir", "jobs", "no_batch"):
-        del deployment[unused]
+    memory_budget = options.take_work(deployment)["memory_budget"]
     index, shards = deployment.pop("shard")
     plans = options.make_plans(**deployment)
     described, key = [plan.to_json(memory_budget) for plan in plans], _cache_key(plans)
@@ -149,11 +139,11 @@ def show_plan(memory_budget: int | None, as_json: bool, **deployment: Any) -> No
 @click.command(context_settings=_SERVER_FLAGS)
 @options.deployment
 @click.option("--on-gpu", is_flag=True, help="Also run each kernel on the GPU, against a torch reference.")
-def verify(cache_dir: str | None, jobs: int | None, on_gpu: bool, as_json: bool, **deployment: Any) -> int:
+def verify(cache_dir: str | None, on_gpu: bool, as_json: bool, **deployment: Any) -> int:
     """Make every call with the compiler forbidden, and check each cubin."""
-    from dgprecompile import verifying
+    from dgprecompile.pipeline import verifying
 
-    del deployment["no_batch"], deployment["memory_budget"]
+    jobs = options.take_work(deployment)["jobs"]
     plans = options.make_plans(**deployment)
     with output.progress() as progress:
         result = verifying.verify(plans, cache_dir, jobs=jobs, on_gpu=on_gpu, progress=progress)

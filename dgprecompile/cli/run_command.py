@@ -1,7 +1,5 @@
 """run: bake for a server's command, then become that server."""
 
-from __future__ import annotations
-
 import logging
 import os
 import shutil
@@ -15,11 +13,14 @@ import click
 
 from dgprecompile.cli import options, output
 from dgprecompile.cli.plan_commands import run_bake, summary
-from dgprecompile.engines.folders import choose_engine
-from dgprecompile.errors import InputError
+from dgprecompile.core.errors import InputError
+from dgprecompile.engines import choose_engine
+from dgprecompile.engines.command import read_command
 from dgprecompile.models.families import UnknownArchitectureError
+from dgprecompile.pipeline.folders import open_cache
+from dgprecompile.pipeline.serving import check_cache_path, server_environment
 from dgprecompile.planning.planner import plan
-from dgprecompile.serving.command import read_command
+from dgprecompile.tracing.recording import prepare
 
 log = logging.getLogger(__name__)
 
@@ -32,32 +33,18 @@ log = logging.getLogger(__name__)
 @options.work
 @options.cache
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED, metavar="-- SERVER COMMAND")
-def run(
-    command: tuple[str, ...],
-    on_miss: str | None,
-    record: str | None,
-    model: str | None,
-    engine: str | None,
-    cache_dir: str | None,
-    jobs: int | None,
-    no_batch: bool,
-    memory_budget: int | None,
-    as_json: bool,
-    **coverage: Any,
-) -> None:
+def run(command: tuple[str, ...], model: str | None, engine: str | None, as_json: bool, **coverage: Any) -> None:
     """Bake what a server's command needs, point the engine at the cache, and become the server."""
-    from dgprecompile.serving.environment import check_cache_path, server_environment
-
+    on_miss, record, cache_dir = (coverage.pop(name) for name in ("on_miss", "record", "cache_dir"))
+    work = options.take_work(coverage)
     program = shutil.which(command[0])
     if program is None:
         raise InputError(f"found no program {command[0]!r}; expected the server's command after `--`. Check PATH.")
     server = read_command(command, engine)
-    engine = choose_engine(engine or server.engine)
-    cache = options.open_cache(cache_dir, engine)
+    engine = choose_engine(engine or server.engine).name
+    cache = open_cache(cache_dir, engine)
     check_cache_path(cache)
     if record is not None:
-        from dgprecompile.recording import prepare
-
         prepare(Path(record))
 
     def make_plans(with_model: bool) -> list[Any]:
@@ -74,7 +61,7 @@ def run(
         plans = make_plans(with_model=False)
     report: dict[str, Any] = {"kernels": 0, "compiled": 0, "cached": 0, "seconds": 0.0, "cache_dir": cache.root}
     if plans:
-        result = run_bake(plans, cache.setting, jobs=jobs, batch=not no_batch, memory_budget=memory_budget)
+        result = run_bake(plans, cache.setting, **work)
         log.info("%s", summary(result))
         report = asdict(result)
     else:

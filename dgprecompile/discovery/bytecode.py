@@ -4,8 +4,6 @@ Images made with uv, or without pip's bytecode, have none, and then over half of
 compiler. Nothing else can start until it ends. The installation itself is not written to.
 """
 
-from __future__ import annotations
-
 import hashlib
 import importlib.util
 import marshal

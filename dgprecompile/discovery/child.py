@@ -4,19 +4,17 @@ Run by `driver` as `python -m dgprecompile.discovery.child JOB_FILE`. It reports
 JSON line at a time, so that the workers' lines never mix.
 """
 
-from __future__ import annotations
-
 import gc
 import json
 import os
 import sys
 import traceback
 from collections.abc import Iterator
-from itertools import count
+from itertools import count, takewhile
 from pathlib import Path
 from typing import Any, NoReturn
 
-from dgprecompile._warmup import DeepGemm, Executor, MSet, Shape, Target, import_deep_gemm
+from dgprecompile.core.warmup import DeepGemm, Executor, MSet, Shape, Target, import_deep_gemm
 from dgprecompile.discovery.bytecode import compiled_ahead
 from dgprecompile.discovery.sweeper import DryTracer, FolderTracer, RejectedError, Tracer, sweep
 
@@ -82,11 +80,11 @@ class Worker:
         self.fail("shape", error, shape=shape, m=error.m if isinstance(error, RejectedError) else None)
 
 
-def _fork(worker: Worker, tasks: Iterator[int], library: DeepGemm | None = None) -> None:
+def _fork(worker: Worker, tasks: Iterator[int]) -> None:
     if os.fork() != 0:
         return
     try:
-        worker.run(library or worker.load(), tasks)
+        worker.run(worker.load(), tasks)
     except BaseException:
         traceback.print_exc()
         os._exit(1)
@@ -124,16 +122,9 @@ def main() -> None:
     else:
         # Forked processes share a file's offset, which makes it an atomic counter.
         counter = os.open(worker.folder / "counter", os.O_CREAT | os.O_RDWR)
-
-        def claim() -> Iterator[int]:
-            for _ in count():
-                index = os.lseek(counter, 1, os.SEEK_CUR) - 1
-                if index >= total:
-                    return
-                yield index
-
+        claims = takewhile(lambda index: index < total, (os.lseek(counter, 1, os.SEEK_CUR) - 1 for _ in count()))
         for _ in range(workers):
-            _fork(worker, claim())
+            _fork(worker, claims)
     for _ in range(workers):
         _wait(worker)
     os._exit(0)

@@ -1,6 +1,4 @@
-"""Runs the discovery process, and turns its reports into kernels and sweeps."""
-
-from __future__ import annotations
+"""Runs the discovery process, and turns its reports into kernels and their Ms."""
 
 import json
 import logging
@@ -11,15 +9,17 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from dgprecompile import gpus, stand_ins
-from dgprecompile._warmup import KINDS, MSet, Shape
-from dgprecompile.discovery.dry_device import dry_environment
+from dgprecompile.core.errors import DgprecompileError, InputError, SetupError
+from dgprecompile.core.fingerprint import HARMLESS_VARIABLE
+from dgprecompile.core.kernels import Kernel, KernelMap
+from dgprecompile.core.progress import Progress
+from dgprecompile.core.warmup import KINDS, MSet, Shape
 from dgprecompile.discovery.recorded_entry import read_kernel
-from dgprecompile.environment.fingerprint import HARMLESS_VARIABLE, Setup
-from dgprecompile.errors import DgprecompileError, InputError, SetupError
-from dgprecompile.kernels import Kernel, Sweep
-from dgprecompile.processes import Crew, python_path, shell_safe
-from dgprecompile.progress import Progress
+from dgprecompile.dry_device.library import dry_environment
+from dgprecompile.host import stand_ins
+from dgprecompile.host.gpu import present_gpu
+from dgprecompile.host.processes import ChildProcesses, python_path, shell_safe
+from dgprecompile.host.stack import Stack
 
 log = logging.getLogger(__name__)
 
@@ -32,33 +32,33 @@ class DryDeviceError(SetupError):
 
 
 def discover(
-    crew: Crew,
-    setup: Setup,
+    children: ChildProcesses,
+    stack: Stack,
     requests: Mapping[Shape, MSet],
     jobs: int,
     on_kernel: Callable[[Kernel], None] = lambda kernel: None,
     progress: Progress | None = None,
     present: Mapping[str, Path] | None = None,
-) -> dict[Shape, Sweep]:
+) -> dict[Shape, KernelMap]:
     """Call every M of every shape. `on_kernel` hears of each kernel while the search goes on.
 
     DeepGEMM finds the entries in `present` in its cache; `on_kernel` hears only of the others.
     """
-    if problem := setup.library.torch_problem():
+    if problem := stack.library.torch_problem():
         raise SetupError(problem)
-    if setup.library.jit == "old" and not shell_safe(setup.library.folder):
+    if stack.library.jit.path_in_key and not shell_safe(stack.library.folder):
         raise SetupError(
-            f"DeepGEMM is installed in {setup.library.folder}, and hands that path to a shell unquoted. "
+            f"DeepGEMM is installed in {stack.library.folder}, and hands that path to a shell unquoted. "
             "Install it in a folder with no spaces, quotes or $ in its path."
         )
     try:
-        return _Run(crew, setup, requests, on_kernel, present or {}, real_gpu=False).finish(jobs, progress)
+        return _Run(children, stack, requests, on_kernel, present or {}, real_gpu=False).finish(jobs, progress)
     except DryDeviceError as error:
-        gpu = gpus.present()
-        if gpu is None or gpu.spec != setup.gpu.spec:
-            raise SetupError(f"{error} Bake on a machine with the GPU ({setup.gpu.spec}) instead.") from None
+        gpu = present_gpu()
+        if gpu is None or gpu.spec != stack.gpu.spec:
+            raise SetupError(f"{error} Bake on a machine with the GPU ({stack.gpu.spec}) instead.") from None
         log.warning("%s Discovering on the real %s instead, which is slower.", error, gpu.name)
-    run = _Run(crew, setup, requests, on_kernel, {}, real_gpu=True)
+    run = _Run(children, stack, requests, on_kernel, {}, real_gpu=True)
     return run.finish(min(jobs, _WORKERS_ON_A_GPU), progress)
 
 
@@ -81,46 +81,48 @@ class _Run:
 
     def __init__(
         self,
-        crew: Crew,
-        setup: Setup,
+        children: ChildProcesses,
+        stack: Stack,
         requests: Mapping[Shape, MSet],
         on_kernel: Callable[[Kernel], None],
         present: Mapping[str, Path],
         real_gpu: bool,
     ) -> None:
-        self.crew, self.setup, self.on_kernel, self.real_gpu = crew, setup, on_kernel, real_gpu
-        self.folder = Path(tempfile.mkdtemp(prefix="discovery-", dir=crew.folder))
+        self.children, self.stack, self.on_kernel, self.real_gpu = children, stack, on_kernel, real_gpu
+        self.folder = Path(tempfile.mkdtemp(prefix="discovery-", dir=children.folder))
         self.shapes = list(requests)
         self.tasks = list(enumerate(requests.values())) if real_gpu else _tasks(requests)
-        self.sweeps = {shape: Sweep(shape, exact=not real_gpu) for shape in requests}
+        self.maps = {shape: KernelMap(shape, exact=not real_gpu) for shape in requests}
         self.sources: dict[str, str] = {}
         entries = self.folder / "jit" / "cache"
         entries.mkdir(parents=True)
         for entry, path in present.items():
             (entries / entry).symlink_to(path)
         placeholder = self._empty_kernel() if real_gpu else None
-        self.recorder = stand_ins.recorder(self.folder, setup.toolchain.nvcc, placeholder)
+        self.recorder = stand_ins.recorder(self.folder, stack.toolchain.nvcc, placeholder)
 
     def _empty_kernel(self) -> Path:
         """A real GPU loads the placeholder and launches it, so there it is a kernel that does nothing."""
         (self.folder / "empty.cu").write_text("__global__ void empty() {}\n")
-        architecture = f"-arch=sm_{self.setup.gpu.major}{self.setup.gpu.minor}"
-        status, said = self.crew.run([self.setup.toolchain.nvcc, "-cubin", architecture, "empty.cu"], cwd=self.folder)
+        architecture = f"-arch=sm_{self.stack.gpu.major}{self.stack.gpu.minor}"
+        status, said = self.children.run(
+            [self.stack.toolchain.nvcc, "-cubin", architecture, "empty.cu"], cwd=self.folder
+        )
         if status != 0:
             raise SetupError(f"nvcc cannot compile an empty kernel; run `dgprecompile doctor`. It said:\n{said}")
         return self.folder / "empty.cubin"
 
     def _environment(self) -> dict[str, str]:
         try:
-            device = {} if self.real_gpu else dry_environment(self.crew, self.setup)
+            device = {} if self.real_gpu else dry_environment(self.children, self.stack)
         except SetupError as error:
-            if gpus.present() is None:
+            if present_gpu() is None:
                 raise
             raise DryDeviceError(f"The dry device could not be built: {error}") from None
         return {
-            **{name: "0" for name in self.crew.environment if HARMLESS_VARIABLE.fullmatch(name)},
+            **{name: "0" for name in self.children.environment if HARMLESS_VARIABLE.fullmatch(name)},
             **device,
-            "CUDA_HOME": self.setup.toolchain.home,
+            "CUDA_HOME": self.stack.toolchain.home,
             "DG_JIT_CACHE_DIR": str(self.folder / "jit"),
             "DG_JIT_NVCC_COMPILER": str(self.recorder),
             "DGPRECOMPILE_RECORD": "",
@@ -129,13 +131,13 @@ class _Run:
             "PYTHONPATH": python_path(),
         }
 
-    def finish(self, jobs: int, progress: Progress | None) -> dict[Shape, Sweep]:
+    def finish(self, jobs: int, progress: Progress | None) -> dict[Shape, KernelMap]:
         environment = self._environment()
         reading, writing = os.pipe()
         job = {
             "folder": str(self.folder),
-            "library": [self.setup.library.module, self.setup.library.folder],
-            "target": self.setup.gpu.target,
+            "library": [self.stack.library.module, self.stack.library.folder],
+            "target": self.stack.gpu.target,
             "real_gpu": self.real_gpu,
             "workers": jobs,
             "pipe": writing,
@@ -147,7 +149,7 @@ class _Run:
             try:
                 (self.folder / "job.json").write_text(json.dumps(job))
                 command = [sys.executable, "-m", "dgprecompile.discovery.child", str(self.folder / "job.json")]
-                child = self.crew.start(command, environment, stdout=output, stderr=output, pass_fds=[writing])
+                child = self.children.start(command, environment, stdout=output, stderr=output, pass_fds=[writing])
             finally:
                 os.close(writing)
             for event in map(json.loads, events):
@@ -162,30 +164,30 @@ class _Run:
         status = child.wait()
         if status != 0 or done != total:
             raise self._error({"failed": "crash", "message": f"status {status}"})
-        return self.sweeps
+        return self.maps
 
     def _found(self, folder: Path) -> None:
         if folder.name not in self.sources:
-            kernel = read_kernel(folder, str(self.recorder), self.setup.toolchain.nvcc)
+            kernel = read_kernel(folder, str(self.recorder), self.stack.toolchain.nvcc)
             self.sources[kernel.entry] = kernel.source_digest
             if not folder.is_symlink():
                 self.on_kernel(kernel)
 
     def _merge(self, task: int) -> int:
         index, ms = self.tasks[task]
-        part = Sweep(self.shapes[index], ms)
+        part = KernelMap(self.shapes[index], ms)
         for form, entries in json.loads((self.folder / f"task-{task}.json").read_text()).items():
             part.forms[form] = {entry: MSet.parse(served) for entry, served in entries.items()}
             part.sources.update((entry, self.sources[entry]) for entry in entries)
-        self.sweeps[part.shape].add(part)
+        self.maps[part.shape] |= part
         return len(ms)
 
     def _error(self, event: dict[str, Any]) -> DgprecompileError:
-        library, message = f"DeepGEMM {self.setup.library.version}", event["message"]
+        library, message = f"DeepGEMM {self.stack.library.version}", event["message"]
         if event["failed"] == "shape":
             where = f" at M = {event['m']}" if event["m"] else ""
             return InputError(
-                f"{library} rejects {self.shapes[event['shape']]}{where} on {self.setup.gpu.name}. Check the shape, "
+                f"{library} rejects {self.shapes[event['shape']]}{where} on {self.stack.gpu.name}. Check the shape, "
                 f"and that this DeepGEMM has that kind of kernel for that GPU. It said: {message}"
             )
         if event["failed"] == "import":

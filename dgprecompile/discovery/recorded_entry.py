@@ -1,14 +1,12 @@
 """Reads a kernel out of the entry that DeepGEMM and the recorder left in the private cache."""
 
-from __future__ import annotations
-
 import json
 import os
 from pathlib import Path
 
-from dgprecompile.errors import SetupError
-from dgprecompile.kernels import ENTRY_NAME, Kernel
-from dgprecompile.stand_ins import ARGUMENTS_FILE
+from dgprecompile.core.errors import SetupError
+from dgprecompile.core.kernels import ENTRY_NAME, Kernel
+from dgprecompile.host.stand_ins import ARGUMENTS_FILE
 
 
 def read_kernel(folder: Path, recorder: str, nvcc: str) -> Kernel:

@@ -1,14 +1,12 @@
 """Inside a discovery worker: makes the calls, and sees which cache entries they reach."""
 
-from __future__ import annotations
-
 import ctypes
 import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Protocol
 
-from dgprecompile._warmup import Executor, Form, MSet, zeros
+from dgprecompile.core.warmup import Executor, Form, MSet, zeros
 
 
 class Tracer(Protocol):
@@ -70,7 +68,7 @@ def sweep(
             if not wanted:
                 continue
             span = max(executor.span(m, form) for m in (wanted.first, wanted.last) for form in (first, *others))
-            # The pre-norm product's buffers do not grow steadily with M.
+            # The pre-norm GEMM's buffers do not grow steadily with M.
             with zeros(2 * span + (64 << 20), mirrored=real_gpu) as buffer:
                 launch = executor.launcher(buffer)
                 traces = _trace(launch, wanted, first, tracer, found)

@@ -1,1 +1,47 @@
-"""How SGLang and vLLM shard a model, call DeepGEMM, and place its cache."""
+"""All that is known of each server: its flags, how it shards a model, and where it keeps its cache."""
+
+import os
+from typing import Any
+
+from dgprecompile.core.errors import InputError, SetupError
+from dgprecompile.core.gpus import Gpu
+from dgprecompile.engines.engine import Engine
+from dgprecompile.engines.sglang import Sglang
+from dgprecompile.engines.vllm import Vllm
+from dgprecompile.host.library import INSTALL_ADVICE, Library, library_named, package_folder
+from dgprecompile.host.stack import Stack, stack_with
+
+# The first is the default where none is installed.
+ENGINES: dict[str, Engine[Any]] = {engine.name: engine for engine in (Sglang(), Vllm())}
+
+DEEP_GEMM_MODULES = ("deep_gemm", *(engine.own_deep_gemm for engine in ENGINES.values() if engine.own_deep_gemm))
+
+
+def choose_engine(name: str | None) -> Engine[Any]:
+    name = next(filter(package_folder, ENGINES), next(iter(ENGINES))) if name is None else name
+    if name.lower() not in ENGINES:
+        raise InputError(f"the engine is {name!r}; expected {' or '.join(ENGINES)}.")
+    return ENGINES[name.lower()]
+
+
+def find_library(engine: str | None) -> Library:
+    """A top-level `deep_gemm` wins over an engine's own copy. With no `engine`, any one's copy will do."""
+    if library := library_named("deep_gemm"):
+        return library
+    for name, owner in ENGINES.items():
+        if owner.own_deep_gemm and (library := library_named(owner.own_deep_gemm)):
+            if engine in (name, None):
+                return library
+            raise SetupError(
+                f"found only {owner.title}'s DeepGEMM; {engine} needs sgl-deep-gemm. "
+                f"Pass --engine {name} for {owner.title}."
+            )
+    raise SetupError(f"DeepGEMM is not installed; expected sgl-deep-gemm, or an engine's own copy. {INSTALL_ADVICE}")
+
+
+def find_stack(engine: str | None, gpu: Gpu) -> Stack:
+    stack = stack_with(find_library(engine), gpu)
+    for name in ENGINES[engine].nvrtc_switches if engine and stack.library.jit.has_nvrtc else ():
+        if os.environ.get(name, "0").lower() not in ("", "0", "false", "no", "n"):
+            raise SetupError(f"{name} is set, and NVRTC's kernels have other keys than nvcc's. Unset it.")
+    return stack

@@ -1,203 +1,69 @@
-"""Reads a server's command line: the flags that change DeepGEMM's calls, and the names of the rest."""
+"""The flags that change DeepGEMM's calls, as typed fields. Each engine adds its own."""
 
 from __future__ import annotations
 
-import difflib
 import json
-import logging
-import re
 import shlex
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from functools import lru_cache
+import sys
+from dataclasses import dataclass, field, fields
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from dgprecompile.errors import InputError
-from dgprecompile.text_files import parse_json_or_file, read_text
-
-log = logging.getLogger(__name__)
-
-# dgprecompile's own options, which arrive here when they are misspelt.
-OWN_OPTIONS = (
-    *("--allow-empty", "--cache-dir", "--deployments", "--engine", "--gpu", "--jobs", "--json", "--max-m"),
-    *("--memory-budget", "--mode", "--no-batch", "--num-sms", "--on-gpu", "--replay", "--shape", "--shard"),
-)
-_UNITS = {"": 1, "k": 10**3, "K": 1 << 10, "m": 10**6, "M": 1 << 20}
+from dgprecompile.core.errors import InputError
 
 
 class Flag(NamedTuple):
-    """`kind` is int, str, bool, or dict for JSON. The first spelling is the one that messages use."""
+    spellings: list[str]  # the first is the one that messages use
+    least: int
+    choices: list[str]
+    kind: str  # int, str, bool, or dict for JSON
 
-    spellings: str
-    kind: type = int
-    least: int = 1
-    choices: str = ""
+
+def flag(spellings: str, default: Any = None, least: int = 1, choices: str = "") -> Any:
+    return field(default=default, metadata={"flag": (spellings.split(), least, choices.split())})
+
+
+@dataclass(frozen=True)
+class Flags:
+    model: str | None = flag("--model --model-path")
+    revision: str | None = flag("--revision")
+    config: str | None = flag("--config")
+    tp: int = flag("--tp --tp-size --tensor-parallel-size -tp", 1)
+    dp: int = flag("--dp --dp-size --data-parallel-size -dp", 1)
+    pp: int = flag("--pp --pp-size --pipeline-parallel-size -pp", 1)
+    dtype: str = flag("--dtype", "auto")
+    overrides: dict[str, Any] | None = None  # of the model's config
+    typed: tuple[str, ...] = field(default=(), compare=False)  # the fields that a command line gave, in its order
+    ignored: tuple[str, ...] = field(default=(), compare=False)  # names alone: a value may be a key or a password
+
+    @classmethod
+    @cache
+    def table(cls) -> dict[str, Flag]:
+        known = (each for each in fields(cls) if each.metadata)
+        return {f.name: Flag._make((*f.metadata["flag"], str(f.type).split()[0].partition("[")[0])) for f in known}
+
+    @classmethod
+    @cache
+    def real(cls) -> frozenset[str]:
+        """Every flag that the engine has, from the flags.txt beside its class."""
+        lines = Path(str(sys.modules[cls.__module__].__file__)).with_suffix(".txt").read_text().splitlines()
+        return frozenset(word for line in lines if not line.startswith("#") for word in line.split())
 
     @property
-    def spelling(self) -> str:
-        return self.spellings.split()[0]
+    def summary(self) -> str:
+        """For people."""
+        words, usual = [], type(self)()
+        for name in self.typed or [name for name in self.table() if getattr(self, name) != getattr(usual, name)]:
+            if name not in ("model", "config") and (value := getattr(self, name)) is not False:
+                shown = [] if value is True else [json.dumps(value) if isinstance(value, dict) else str(value)]
+                words += [self.table()[name].spellings[0], *shown]
+        return shlex.join(words)
 
 
-@dataclass
-class Flags:
-    values: dict[str, Any] = field(default_factory=dict)
-    ignored: list[str] = field(default_factory=list)  # names alone: a value may be a key or a password
-    summary: str = ""  # the flags that matter, for people
-
-    def get(self, name: str, default: Any = None) -> Any:
-        return self.values.get(name, default)
-
-
-@lru_cache
-def real_flags(engine: str) -> frozenset[str]:
-    lines = Path(__file__).with_name(f"{engine}_flags.txt").read_text().splitlines()
-    return frozenset(word for line in lines if not line.startswith("#") for word in line.split())
-
-
-def _is_flag(token: str) -> bool:
-    return re.match(r"--?[A-Za-z][\w.+-]*(=|$)", token) is not None
-
-
-def _grouped(tokens: Sequence[str]) -> Iterator[tuple[str, list[str]]]:
-    """Each flag with the values that follow it. What comes before any flag has the name ''."""
-    name = ""
-    values: list[str] = []
-    # Flags pasted from a web page may be joined by no-break spaces, at which no shell splits.
-    for token in (part for word in tokens for part in (word.split("\xa0") if word.startswith("-") else [word])):
-        if token.startswith(("\u2013", "\u2014", "\u2212")):
-            raise InputError(f"{token!r} starts with a typographic dash; expected two hyphens. Type the flag again.")
-        if _is_flag(token):
-            yield name, values
-            name, equals, value = token.partition("=")
-            values = [value] if equals else []
-        elif token.strip() not in ("--", "\\", "") or (token == "" and name and not values):
-            values.append(token)
-    yield name, values
-
-
-class _Reader:
-    def __init__(self, engine: str, table: dict[str, Flag], foreign: dict[str, Flag]) -> None:
-        self.engine, self.table = engine, table
-        self.names = {spelling: name for name, flag in table.items() for spelling in flag.spellings.split()}
-        self.foreign = {spelling for flag in foreign.values() for spelling in flag.spellings.split()}
-        self.flags = Flags()
-
-    def resolve(self, spelling: str) -> str | None:
-        """The name of the flag if it matters, None if it does not."""
-        if spelling in self.names:
-            return self.names[spelling]
-        real = real_flags(self.engine)
-        if spelling in real or spelling.replace("--no-", "--", 1) in real:
-            return None
-        if spelling in self.foreign:
-            log.warning("%s is not a flag of %s, and is ignored. Is --engine right?", spelling, self.engine)
-            return None
-        # Both engines take any prefix of a flag that only one flag has.
-        longer = {self.names.get(other) for other in real if other.startswith(spelling)}
-        if len(longer) == 1:
-            return longer.pop()
-        everything = real_flags("sglang") | real_flags("vllm")
-        if spelling in everything:
-            return None
-        candidates = {other.lstrip("-"): other for other in (*sorted(everything), *OWN_OPTIONS, *reversed(self.names))}
-        typed = spelling.lstrip("-").lower()
-        close = difflib.get_close_matches(typed, candidates, 1, 0.78)
-        close = close or [other for other in candidates if sorted(other) == sorted(typed)]
-        meant = candidates[close[0]] if close else None
-        if meant in self.names or (meant in OWN_OPTIONS and meant != spelling):
-            raise InputError(f"{spelling} is not a flag of {self.engine} or of dgprecompile. Did you mean {meant}?")
-        if meant == spelling:
-            raise InputError(f"{spelling} is an option of dgprecompile that does not apply here. Leave it out.")
-        return None
-
-    def read(self, tokens: Sequence[str]) -> None:
-        for typed, values in _grouped(tokens):
-            if not typed:
-                self.positional(values)
-                continue
-            spelling, _, key = typed.partition(".")
-            spelling = spelling.replace("_", "-")
-            negated = spelling.startswith("--no-") and spelling.replace("--no-", "--", 1) in self.names
-            name = self.resolve(spelling.replace("--no-", "--", 1) if negated else spelling)
-            if name is None:
-                self.flags.ignored += [] if spelling in self.flags.ignored else [spelling]
-            elif self.table[name].kind is bool:
-                said = values.pop(0).lower() if values and values[0].lower() in ("true", "false") else "true"
-                self.flags.values[name] = (said == "true") != negated
-                self.positional(values)
-            elif not values:
-                raise InputError(f"{typed} has no value; expected one after it.")
-            else:
-                self.store(name, spelling, key, values[0])
-                self.positional(values[1:])
-
-    def positional(self, values: list[str]) -> None:
-        """`vllm serve` takes the model without a flag."""
-        for value in values:
-            if self.flags.values.setdefault("model", value) != value:
-                raise InputError(f"found {value!r} where a flag was expected. Check the flag before it, or its quotes.")
-
-    def store(self, name: str, spelling: str, key: str, text: str) -> None:
-        flag, values = self.table[name], self.flags.values
-        if flag.kind is dict:
-            given = {key.replace("-", "_"): _json_or_text(text)} if key else parse_json_or_file(text, spelling)
-            values[name] = {**values.get(name, {}), **given}
-        elif flag.kind is int:
-            number = re.fullmatch(r"([-+]?[0-9_]{1,12}(?:\.[0-9]{1,3}(?=[km]))?)([kKmM]?)", text.strip())
-            value = round(float(number[1].replace("_", "") or 0) * _UNITS[number[2]]) if number else None
-            if value is None or not flag.least <= value <= 1 << 31:
-                raise InputError(f"{spelling} is {text!r}; expected a whole number of at least {flag.least}.")
-            values[name] = value
-        else:
-            # Later releases add choices, so only a near miss is refused.
-            choices = flag.choices.split()
-            close = difflib.get_close_matches(text.lower(), choices, 1, 0.8)
-            if close and text not in choices:
-                raise InputError(f"{spelling} is {text!r}, which {self.engine} does not know. Did you mean {close[0]}?")
-            if choices and text not in choices:
-                log.warning("%s %s is unknown here, and is taken not to use DeepGEMM", spelling, text)
-            values[name] = text
-
-
-def _json_or_text(text: str) -> Any:
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError):
-        return text
-
-
-def _config_tokens(path: str) -> list[str]:
-    """Both engines take flags from a YAML file too."""
-    import yaml
-
-    try:
-        data = yaml.safe_load(read_text(Path(path), "the server's YAML config"))
-        if not isinstance(data, dict):
-            raise yaml.YAMLError("it is not a mapping")
-        pairs = ((name, value) for name, value in data.items() if value is not None)
-        return [
-            f"--{name}={value if isinstance(value, str) else json.dumps(value, default=str)}" for name, value in pairs
-        ]
-    except (yaml.YAMLError, RecursionError, ValueError, TypeError) as error:
-        reason = " ".join(str(error).split())[:200]
-        raise InputError(f"{path} cannot be read as flags and their values in YAML: {reason}. Correct it.") from None
-
-
-def parse(engine: str, table: dict[str, Flag], foreign: dict[str, Flag], tokens: Sequence[str]) -> Flags:
-    """`foreign` holds the other engine's flags that matter."""
-    reader = _Reader(engine, table, foreign)
-    reader.read(tokens)
-    flags = reader.flags
-    if "config" in flags.values:
-        from_file = _Reader(engine, table, foreign)
-        from_file.read(_config_tokens(flags.values["config"]))
-        flags.values = {**from_file.flags.values, **flags.values}
-        flags.ignored = list(dict.fromkeys(from_file.flags.ignored + flags.ignored))
-    words = []
-    for name, value in flags.values.items():
-        if name not in ("model", "config") and value is not False:
-            shown = [] if value is True else [json.dumps(value) if isinstance(value, dict) else str(value)]
-            words += [table[name].spelling, *shown]
-    flags.summary = shlex.join(words)
-    return flags
+def count_in(values: object, name: str, default: int, spelling: str) -> int:
+    """A count within a flag's JSON value."""
+    value = values.get(name) if isinstance(values, dict) else None
+    if value is not None and (type(value) is not int or not 0 <= value <= 1 << 20):
+        raise InputError(f"{name} in {spelling} is {value!r}; expected a whole number.")
+    return default if value is None else value

@@ -1,11 +1,10 @@
 """Divides layers between ranks, and refuses the splits that the engines refuse."""
 
-from __future__ import annotations
-
-from dgprecompile._warmup import Shape
-from dgprecompile.engines.needs import Model, Need, Needs
-from dgprecompile.errors import InputError
+from dgprecompile.core.calls import CallSet
+from dgprecompile.core.errors import InputError
+from dgprecompile.core.warmup import Shape
 from dgprecompile.models.layers import Experts, Linear, Part
+from dgprecompile.models.model import Model
 
 
 def divide(total: int, ranks: int, what: str, remedy: str) -> int:
@@ -33,8 +32,8 @@ def _rows(linear: Linear, part: Part, ranks: int) -> int:
     return divide(part.rows, ranks, f"the rows of {linear.path}", remedy)
 
 
-def add_linear(needs: Needs, model: Model, linear: Linear, ranks: int, reach: int, swept: bool) -> None:
-    """Add the product that one rank runs, if it is one for DeepGEMM."""
+def add_linear(found: CallSet, model: Model, linear: Linear, ranks: int, max_m: int, swept: bool) -> None:
+    """Add the GEMM that one rank runs, if it is one for DeepGEMM."""
     remedy = "Choose a smaller tensor-parallel size."
     rows = [_rows(linear, part, ranks) if linear.split == "n" else part.rows for part in linear.parts]
     k = divide(linear.k, ranks, f"the inputs of {linear.path}", remedy) if linear.split == "k" else linear.k
@@ -50,14 +49,14 @@ def add_linear(needs: Needs, model: Model, linear: Linear, ranks: int, reach: in
         _whole_blocks(size, block, linear.path, ranks, remedy)
     n_multiple = 64 if block == 128 else 8
     if n % n_multiple or k % block:
-        needs.elsewhere.append(f"{linear.path} ({n}x{k}): DeepGEMM needs N in {n_multiple}s and K in {block}s")
+        found.elsewhere.append(f"{linear.path} ({n}x{k}): DeepGEMM needs N in {n_multiple}s and K in {block}s")
     else:
         shape = Shape("normal" if block == 128 else "block32", n, k)
-        needs.calls.append(Need(linear.path, shape, reach, swept, linear.role))
+        found.add(linear.path, shape, max_m, swept, linear.role)
 
 
 def expert_weights(model: Model, experts: Experts, ranks: int, remedy: str) -> dict[str, tuple[int, int]]:
-    """The two products of an expert whose width is split over `ranks`."""
+    """The two GEMMs of an expert whose width is split over `ranks`."""
     width = divide(experts.width, ranks, "the experts' width", remedy)
     if "fp8" in model.quantization.expert_precisions(experts):
         _whole_blocks(width, model.quantization.block, "an expert", ranks, remedy)
@@ -69,21 +68,19 @@ def grouped_kind(precision: str, layout: str) -> str:
     return layout if precision == "fp8" else f"{precision}_{layout}"
 
 
-def contiguous_reach(tokens: int, top_k: int, groups: int) -> int:
+def contiguous_max_m(tokens: int, top_k: int, groups: int) -> int:
     """Every token picks as many of this rank's experts as it can, and each expert is padded to 128 rows."""
     return (tokens * min(top_k, groups) + 127 * groups + 127) // 128 * 128
 
 
-def add_v4_products(
-    needs: Needs, model: Model, ranks: int, reach: int, einsum: bool, prenorm: bool, style: str
-) -> None:
+def add_v4_gemms(found: CallSet, model: Model, ranks: int, max_m: int, einsum: bool, prenorm: bool, style: str) -> None:
     if output := model.layers.grouped_output:
         groups = divide(output.groups, ranks, "the output groups", "Choose a smaller attention-parallel size.")
         if einsum and model.quantization.block == 128:
-            needs.calls.append(Need("self_attn.wo_a", Shape("einsum", output.n, output.k, groups), reach))
+            found.add("self_attn.wo_a", Shape("einsum", output.n, output.k, groups), max_m)
     if (streams := model.layers.hyper_streams) and prenorm:
         shape = Shape("prenorm", streams * (streams + 2), streams * model.layers.hidden, style=style)
-        needs.calls.append(Need("hyper_connection", shape, reach))
+        found.add("hyper_connection", shape, max_m)
 
 
 def check_pipeline(model: Model, stages: int) -> None:

@@ -4,26 +4,28 @@ Ranks get here at different times, and some never, so nothing here waits for ano
 arrive on a node bakes, under the cache's lock.
 """
 
-from __future__ import annotations
-
+import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from enum import IntEnum, auto
 from typing import Any
 
-from dgprecompile import gpus
-from dgprecompile._warmup import DeepGemm, Shape, import_deep_gemm
-from dgprecompile.engines.folders import choose_engine
-from dgprecompile.engines.needs import switch
-from dgprecompile.environment.library import find_library
-from dgprecompile.errors import InputError
+from dgprecompile.core.errors import InputError
+from dgprecompile.core.plan import Plan
+from dgprecompile.core.variables import Variables
+from dgprecompile.core.warmup import DeepGemm, Shape, import_deep_gemm
+from dgprecompile.engines import ENGINES, choose_engine, find_library
+from dgprecompile.engines.engine import Engine
+from dgprecompile.engines.flags import Flags
+from dgprecompile.engines.sglang.flags import SglangFlags
+from dgprecompile.engines.sglang.plugin import KIND_OF
+from dgprecompile.host.gpu import current_gpu
 from dgprecompile.launch import loader
 from dgprecompile.launch.hook import warm_up
-from dgprecompile.planning.plan import Plan
+from dgprecompile.pipeline.folders import CacheDir
 from dgprecompile.planning.planner import plan
-from dgprecompile.workload import CacheDir
 
 
 class DeepGemmKernelType(IntEnum):
@@ -36,30 +38,20 @@ class DeepGemmKernelType(IntEnum):
     GEMM_NT_BF16BF16F32 = auto()
 
 
-# By name, since SGLang's own enumeration is numbered differently from release to release.
-KIND_OF = {
-    "GROUPED_GEMM_NT_F8F8BF16_MASKED": "masked",
-    "GROUPED_GEMM_NT_F8F8BF16_CONTIG": "contiguous",
-    "GROUPED_GEMM_NT_BF16_MASKED": "bf16_masked",
-    "GROUPED_GEMM_NT_BF16_CONTIG": "bf16_contiguous",
-    "GEMM_NT_F8F8BF16": "normal",
-    "GEMM_NT_F8F8BF16_BLOCK32": "block32",
-    "GEMM_NT_BF16BF16F32": "bf16_normal",
-}
-
-
 @dataclass(frozen=True)
 class Settings:
-    chunk: int | None = None
+    engine: Engine[Any]  # whose Ms are covered
+    flags: Flags
     mode: str = "full"
     max_m: int | None = None
     cache_dir: CacheDir = None
     memory_budget: int | None = None
 
-    def plan_for(self, shapes: list[Shape]) -> Plan:
-        flags = [] if self.chunk is None else [f"--chunked-prefill-size={self.chunk if self.chunk > 0 else -1}"]
-        made = plan(None, flags, shapes=shapes, engine="sglang", gpu=gpus.current(), mode=self.mode, max_m=self.max_m)
-        return replace(made, engine=choose_engine(None))
+    def plan_for(self, shapes: Sequence[Shape] = ()) -> Plan:
+        """For these shapes alone, or else for the flags' model."""
+        flags = replace(self.flags, model=None) if shapes else self.flags
+        options: dict[str, Any] = {"engine": self.engine.name, "mode": self.mode, "max_m": self.max_m}
+        return plan(None, flags, shapes=shapes, gpu=current_gpu(), allow_empty=True, **options)
 
 
 def _find_num_sms() -> int:
@@ -69,14 +61,14 @@ def _find_num_sms() -> int:
 
     if torch.cuda.is_current_stream_capturing():  # the new JIT's first call of any kind would spoil the capture
         return 0
-    engine = choose_engine(None)
+    engine = choose_engine(None).name
     loader.point_at(settings.cache_dir, engine)
     library = find_library(engine)
     _num_sms = DeepGemm(import_deep_gemm(library.module, library.folder)).quick_getter("num_sms")
     return int(_num_sms())
 
 
-settings = Settings()
+settings = Settings(ENGINES["sglang"], SglangFlags())
 _num_sms: Callable[[], int] = _find_num_sms
 _done: set[tuple[int, int, int, int, int]] = set()
 _lock = threading.Lock()
@@ -95,10 +87,14 @@ def update_deep_gemm_config(
 
     `gpu_id` is not used: no rank is special, and kernels load on the device that is current at the time.
     """
+    flags = SglangFlags(chunk=getattr(server_args, "chunked_prefill_size", None))
+    configure(ENGINES["sglang"], flags, max_m, cache_dir, memory_budget)
+    loader.point_at(cache_dir, choose_engine(None).name)
+
+
+def configure(engine: Engine[Any], flags: Flags, max_m: int | None, cache_dir: CacheDir, budget: int | None) -> None:
     global settings
-    mode = "fast" if switch("SGLANG_JIT_DEEPGEMM_FAST_WARMUP", False) else "full"
-    settings = Settings(getattr(server_args, "chunked_prefill_size", None), mode, max_m, cache_dir, memory_budget)
-    loader.point_at(cache_dir, choose_engine(None))
+    settings = Settings(engine, flags, engine.sweep_mode(Variables(os.environ)), max_m, cache_dir, budget)
 
 
 def deep_gemm_execution_hook(
@@ -122,8 +118,9 @@ def _first_use(key: tuple[IntEnum, int, int, int, int]) -> None:
         raise InputError(f"found the kernel type {kernel_type!r}; expected a member of DeepGemmKernelType.")
     if torch.cuda.is_current_stream_capturing():
         return
-    shape = Shape(kind, n, k, groups, num_sms=0 if num_sms == gpus.current().num_sms else num_sms)
+    shape = Shape(kind, n, k, groups, num_sms=0 if num_sms == current_gpu().num_sms else num_sms)
     with _lock:
         if not loader.is_covered(shape):
-            warm_up(settings.plan_for([shape]), settings.cache_dir, memory_budget=settings.memory_budget, meet=False)
+            made = replace(settings.plan_for([shape]), engine=choose_engine(None).name)
+            warm_up(made, settings.cache_dir, memory_budget=settings.memory_budget, meet=False)
         _done.add(key)

@@ -1,7 +1,5 @@
 """The call that a server makes at launch."""
 
-from __future__ import annotations
-
 import logging
 import time
 from collections.abc import Iterator
@@ -10,14 +8,14 @@ from contextlib import contextmanager
 from threading import Thread
 
 import symm_guard
-from dgprecompile import gpus
-from dgprecompile.baking import Options, complete
-from dgprecompile.cache.store import Cache
-from dgprecompile.errors import BakeError, InputError
+from dgprecompile.core.errors import BakeError, InputError
+from dgprecompile.core.plan import Plan
+from dgprecompile.host.gpu import current_gpu
 from dgprecompile.launch import loader
 from dgprecompile.launch.loader import LoadResult
-from dgprecompile.planning.plan import Plan
-from dgprecompile.workload import CacheDir, Workload, group, open_cache
+from dgprecompile.pipeline.baking import Options, complete
+from dgprecompile.pipeline.folders import CacheDir
+from dgprecompile.pipeline.targets import Inspection, group
 
 log = logging.getLogger(__name__)
 
@@ -55,9 +53,9 @@ class Launch:
         import torch.distributed as dist
 
         self._plan, self._budget, self._options = plan, memory_budget, Options(jobs)
-        self._cache_dir = loader.point_at(cache_dir, plan.engine)
-        self._gpu = gpus.current()
-        self._baked: tuple[Cache, list[Workload]] | None = None
+        self._cache = loader.point_at(cache_dir, plan.engine)
+        self._gpu = current_gpu()
+        self._baked: list[Inspection] | None = None
         self._compiled = 0
         self._result: LoadResult | None = None
         self._job: symm_guard.NodeJob | None = None
@@ -87,17 +85,16 @@ class Launch:
                     self._result = self._job.wait(lambda: self._load(more, started))
         return self._result
 
-    def _bake(self, plans: list[Plan]) -> tuple[Cache, list[Workload]]:
+    def _bake(self, plans: list[Plan]) -> list[Inspection]:
         for plan in plans:
             if plan.gpu.spec != self._gpu.spec:
                 raise InputError(
                     f"the plan is for {plan.gpu.spec}, but this rank runs on {self._gpu.name} ({self._gpu.spec}). "
                     f"Plan with gpu={self._gpu.spec!r}."
                 )
-        workloads = group(plans)
-        cache = open_cache(self._cache_dir, plans, workloads)
-        self._compiled += len(complete(cache, workloads, self._options))
-        return cache, workloads
+        baked = complete(self._cache, group(plans), self._options)
+        self._compiled += len(baked.compiled)
+        return baked.inspections
 
     def _bake_plan(self) -> None:
         self._baked = self._bake([self._plan])
@@ -112,13 +109,12 @@ class Launch:
     def _load(self, more: Plan | None, started: float) -> LoadResult:
         # A rank that did not bake checks for itself: it may have other shapes, or another folder.
         extra = [more] if more and more.shapes else []
-        cache, workloads = self._baked if self._baked and not extra else self._bake([self._plan, *extra])
-        if not workloads:
+        cache, baked = self._cache, self._baked if self._baked and not extra else self._bake([self._plan, *extra])
+        if not baked:
             return LoadResult(cache_dir=cache.root)
-        kernels, not_loaded, missed = 0, [], []
-        for workload in workloads:
-            over_budget, compiled = loader.load(workload, cache, self._budget)
-            kernels += len(workload.sources)
+        kernels, not_loaded, missed = sum(len(inspection.sources) for inspection in baked), [], []
+        for inspection in baked:
+            over_budget, compiled = loader.load(inspection, cache, self._budget)
             not_loaded += over_budget
             missed += compiled
         if not_loaded:

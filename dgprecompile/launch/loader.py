@@ -1,6 +1,4 @@
-"""Loads a workload's kernels into this process, with one launch each."""
-
-from __future__ import annotations
+"""Loads a bake's kernels into this process, with one launch each."""
 
 import logging
 import os
@@ -12,13 +10,13 @@ from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple
 
-from dgprecompile._warmup import DeepGemm, Executor, Form, MirrorUnavailableError, Shape, import_deep_gemm, zeros
 from dgprecompile.cache.entries import CHECKSUM_FILE
 from dgprecompile.cache.store import Cache
-from dgprecompile.engines.folders import cache_folder
-from dgprecompile.errors import InputError
-from dgprecompile.processes import shell_safe
-from dgprecompile.workload import CacheDir, Workload
+from dgprecompile.core.errors import InputError
+from dgprecompile.core.warmup import DeepGemm, Executor, Form, MirrorUnavailableError, Shape, import_deep_gemm, zeros
+from dgprecompile.host.processes import shell_safe
+from dgprecompile.pipeline.folders import CacheDir, open_cache
+from dgprecompile.pipeline.targets import Inspection
 from symm_guard import suspend_pools
 
 log = logging.getLogger(__name__)
@@ -54,7 +52,7 @@ class _Call(NamedTuple):
 
 
 def _identity(shape: Shape) -> tuple[str, int, int, int, int]:
-    # The engines' hooks know MLA's batched product as a masked one.
+    # The engines' hooks know MLA's batched GEMM as a masked one.
     return "masked" if shape.kind == "mla_bmm" else shape.kind, shape.n, shape.k, shape.groups, shape.num_sms
 
 
@@ -63,29 +61,29 @@ def is_covered(shape: Shape) -> bool:
     return _identity(shape) in _covered
 
 
-def load(workload: Workload, cache: Cache, memory_budget: int | None) -> tuple[list[str], list[str]]:
+def load(baked: Inspection, cache: Cache, memory_budget: int | None) -> tuple[list[str], list[str]]:
     """Returns the entries that did not fit the budget, and what DeepGEMM compiled meanwhile."""
     import torch
 
-    setup = workload.setup
+    stack = baked.target.stack
     with _loading, suspend_pools():
         # While a pool is active the allocator cannot fall back on its cache, so only the driver's figure counts.
         free = torch.cuda.mem_get_info()[0] - HEADROOM
         budget = free if memory_budget is None else min(free, memory_budget)
-        library = DeepGemm(import_deep_gemm(setup.library.module, setup.library.folder))
+        library = DeepGemm(import_deep_gemm(stack.library.module, stack.library.folder))
         before, cpu_before = set(cache.entry_names()), _children_cpu()
         try:
-            _launch(_choose(workload, library, budget, mirrored=True), mirrored=True)
+            _launch(_choose(baked, library, budget, mirrored=True), mirrored=True)
         except MirrorUnavailableError as error:
             log.debug("loading with plain buffers: %s", error)
-            _launch(_choose(workload, library, budget, mirrored=False), mirrored=False)
-        _covered.update(map(_identity, workload.sweeps))
+            _launch(_choose(baked, library, budget, mirrored=False), mirrored=False)
+        _covered.update(map(_identity, baked.maps))
 
     # Another rank's bake may be adding entries too; those have our checksum.
     compiled = [e for e in cache.entry_names() if e not in before and not (cache.locate(e) / CHECKSUM_FILE).exists()]
     if not compiled and _children_cpu() - cpu_before > _COMPILER_CPU_SECONDS:
         compiled = [f"kernels outside {cache.root} (set DG_JIT_CACHE_DIR before DeepGEMM's first call)"]
-    return [entry for entry in workload.sources if entry not in _loaded], compiled
+    return [entry for entry in baked.sources if entry not in _loaded], compiled
 
 
 def _children_cpu() -> float:
@@ -93,20 +91,20 @@ def _children_cpu() -> float:
     return usage.ru_utime + usage.ru_stime
 
 
-def _choose(workload: Workload, library: DeepGemm, budget: int, mirrored: bool) -> list[_Call]:
+def _choose(baked: Inspection, library: DeepGemm, budget: int, mirrored: bool) -> list[_Call]:
     """The smallest M of each kernel, in the first shape where that fits. The calls share one buffer."""
     calls, reached = [], set(_loaded)
     buffer = workspace = 0
-    for shape, sweep in workload.sweeps.items():
-        executor = Executor(library, shape, workload.setup.gpu.target)
-        for entry, (m, name) in sorted(sweep.first_calls().items(), key=lambda item: item[1]):
+    for shape, kernels in baked.maps.items():
+        executor = Executor(library, shape, baked.target.stack.gpu.target)
+        for entry, (m, name) in sorted(kernels.first_calls().items(), key=lambda item: item[1]):
             if entry in reached:
                 continue
             form = Form.parse(name)
             own_buffer, own_workspace = executor.needs(m, form, mirrored)
             if max(buffer, own_buffer) + max(workspace, own_workspace) <= budget:
                 buffer, workspace = max(buffer, own_buffer), max(workspace, own_workspace)
-                calls.append(_Call(executor, m, form, sweep.reached_by(m, name)))
+                calls.append(_Call(executor, m, form, kernels.reached_by(m, name)))
                 reached.update(calls[-1].entries)
     return calls
 
@@ -123,16 +121,17 @@ def _launch(calls: Sequence[_Call], mirrored: bool) -> None:
                     _loaded.update(call.entries)
 
 
-def point_at(cache_dir: CacheDir, engine: str) -> str:
-    """Make DeepGEMM read this folder, else the one it was given, else the engine's. Returns the setting.
+def point_at(cache_dir: CacheDir, engine: str) -> Cache:
+    """Make DeepGEMM read this folder, else the one it was given, else the engine's.
 
     It reads the variable once: the old JIT at its first kernel, the new at its first call of any kind.
     """
     given = os.environ.get("DG_JIT_CACHE_DIR")
-    if given and not cache_dir:
-        return given
-    setting = Cache.open(os.fspath(cache_dir or cache_folder(engine)), "new").setting
-    if not shell_safe(setting):
-        raise InputError(f"on a miss DeepGEMM would hand {setting!r} to a shell unquoted. Choose a plain path.")
-    os.environ["DG_JIT_CACHE_DIR"] = setting
-    return setting
+    cache = open_cache(cache_dir or given or None, engine)
+    if cache_dir or not given:
+        if not shell_safe(cache.setting):
+            raise InputError(
+                f"on a miss DeepGEMM would hand {cache.setting!r} to a shell unquoted. Choose a plain path."
+            )
+        os.environ["DG_JIT_CACHE_DIR"] = cache.setting
+    return cache

@@ -1,7 +1,5 @@
 """The pieces that families are made of."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from dgprecompile.models.config import Config

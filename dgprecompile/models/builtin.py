@@ -1,7 +1,5 @@
 """The dimensions of well-known block-FP8 models, so that naming one needs no network."""
 
-from __future__ import annotations
-
 from typing import Any
 
 

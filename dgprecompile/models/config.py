@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from typing import Any
 
-from dgprecompile.errors import InputError
+from dgprecompile.core.errors import InputError
 
 _MAX_DIMENSION = 1 << 20
 

@@ -1,26 +1,18 @@
 """The model families. Adding one takes a short function and a line in the table at the end."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
-from dgprecompile.errors import InputError
+from dgprecompile.core.errors import InputError
 from dgprecompile.models import blocks
 from dgprecompile.models.config import Config
-from dgprecompile.models.layers import GroupedOutput, Layers, Linear, Part
+from dgprecompile.models.layers import Experts, GroupedOutput, Layers, Linear, Part
 
 
-def _dense(family: str, config: Config) -> Layers:
-    linears = blocks.attention(config, blocks.all_layers(config)) + blocks.mlp(config)
-    return Layers(family, config.size("hidden_size"), linears)
-
-
-def _qwen3_moe(config: Config) -> Layers:
-    experts = blocks.qwen_experts(config)
-    linears = blocks.attention(config, blocks.all_layers(config)) + blocks.mlp(config, experts, "mlp.shared_expert")
-    return Layers("qwen3_moe", config.size("hidden_size"), linears, experts)
+def _plain(family: str, config: Config, experts: Experts | None = None, shared: str = "mlp.shared_experts") -> Layers:
+    linears = blocks.attention(config, blocks.all_layers(config)) + blocks.mlp(config, experts, shared)
+    return Layers(family, config.size("hidden_size"), linears, experts)
 
 
 def _qwen_hybrid(family: str, sparse: bool, config: Config) -> Layers:
@@ -38,12 +30,6 @@ def _qwen_hybrid(family: str, sparse: bool, config: Config) -> Layers:
     ]
     draft = [blocks.single("mtp.fc", hidden, 2 * hidden, None, ())] if family == "qwen3_5" else []
     return Layers(family, hidden, linears, experts, draft_linears=draft)
-
-
-def _glm4_moe(config: Config) -> Layers:
-    experts = blocks.deepseek_experts(config)
-    linears = blocks.attention(config, blocks.all_layers(config)) + blocks.mlp(config, experts)
-    return Layers("glm4_moe", config.size("hidden_size"), linears, experts)
 
 
 def _minimax_m2(config: Config) -> Layers:
@@ -96,14 +82,14 @@ FAMILIES: dict[str, Callable[[Config], Layers]] = {
     "DeepseekV3ForCausalLM": _deepseek_v3,  # also R1, V3.1 and Kimi-K2
     "DeepseekV32ForCausalLM": partial(_with_indexer, "deepseek_v32"),
     "DeepseekV4ForCausalLM": _deepseek_v4,
-    "Glm4MoeForCausalLM": _glm4_moe,
+    "Glm4MoeForCausalLM": lambda config: _plain("glm4_moe", config, blocks.deepseek_experts(config)),
     "GlmMoeDsaForCausalLM": partial(_with_indexer, "glm_moe_dsa"),
-    "LlamaForCausalLM": partial(_dense, "llama"),
+    "LlamaForCausalLM": partial(_plain, "llama"),
     "MiniMaxM2ForCausalLM": _minimax_m2,
-    "MistralForCausalLM": partial(_dense, "llama"),
-    "Qwen2ForCausalLM": partial(_dense, "llama"),
-    "Qwen3ForCausalLM": partial(_dense, "qwen3"),
-    "Qwen3MoeForCausalLM": _qwen3_moe,
+    "MistralForCausalLM": partial(_plain, "llama"),
+    "Qwen2ForCausalLM": partial(_plain, "llama"),
+    "Qwen3ForCausalLM": partial(_plain, "qwen3"),
+    "Qwen3MoeForCausalLM": lambda config: _plain("qwen3_moe", config, blocks.qwen_experts(config), "mlp.shared_expert"),
     "Qwen3NextForCausalLM": partial(_qwen_hybrid, "qwen3_next", True),
     "Qwen3_5ForCausalLM": partial(_qwen_hybrid, "qwen3_5", False),
     "Qwen3_5ForConditionalGeneration": partial(_qwen_hybrid, "qwen3_5", False),

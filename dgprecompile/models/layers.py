@@ -1,7 +1,5 @@
 """A model's layers before any engine has sharded them."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
@@ -11,7 +9,7 @@ Role = Literal["attention", "mlp", "shared"]
 
 
 class Part(NamedTuple):
-    """A weight of the checkpoint. Engines fuse those that share an input into one product."""
+    """A weight of the checkpoint. Engines fuse those that share an input into one GEMM."""
 
     name: str
     rows: int

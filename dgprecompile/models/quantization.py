@@ -1,13 +1,11 @@
 """Which of a model's weights are block FP8."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from dgprecompile.errors import InputError
+from dgprecompile.core.errors import InputError
 from dgprecompile.models.config import Config
 from dgprecompile.models.layers import Experts, Linear
 
@@ -60,7 +58,7 @@ class Quantization:
         return self.targets.match(path) and not self.ignored.match(path, through)
 
     def covers(self, linear: Linear) -> bool:
-        """Whether any decoder layer has this product in block FP8."""
+        """Whether any decoder layer has this GEMM in block FP8."""
         if not self.block:
             return False
         folder, found = linear.path.rpartition(".")[0], False
@@ -72,7 +70,7 @@ class Quantization:
                 plain = ", ".join(name for name, quantized in parts.items() if not quantized)
                 raise InputError(
                     f"the quantization config leaves out {plain} but not the rest of {prefix}{linear.path}, which "
-                    "engines run as one product. Leave out all of its parts, or none."
+                    "engines run as one GEMM. Leave out all of its parts, or none."
                 )
             found |= any(parts.values())
         return found

@@ -1,15 +1,13 @@
 """Finds the config that `--model` names. Only `config.json` is ever fetched, and no model code is run."""
 
-from __future__ import annotations
-
 import os
 import re
 from pathlib import Path
 
-from dgprecompile.errors import InputError, SetupError
+from dgprecompile.core.errors import InputError, SetupError
+from dgprecompile.core.text_files import parse_json, read_text
 from dgprecompile.models.builtin import BUILT_IN
 from dgprecompile.models.config import Config
-from dgprecompile.text_files import parse_json, read_text
 
 _HUB_ID = re.compile(r"\w[\w.-]{0,95}(/\w[\w.-]{0,95})?", re.ASCII)
 _INSTEAD = "or give --model a folder or a copy of its config.json"

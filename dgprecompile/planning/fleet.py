@@ -1,17 +1,15 @@
 """Reads a TOML file of deployments."""
 
-from __future__ import annotations
-
 import difflib
 import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from dgprecompile.errors import InputError
-from dgprecompile.planning.plan import Plan
+from dgprecompile.core.errors import InputError
+from dgprecompile.core.plan import Plan
+from dgprecompile.core.text_files import read_text
 from dgprecompile.planning.planner import plan
-from dgprecompile.text_files import read_text
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -20,21 +18,9 @@ else:
 
 FORMAT = 1
 
-# For each key: the type of a value, and whether a list of them may be given.
-_KEYS = {
-    "name": (str, False),
-    "model": (str, False),
-    "revision": (str, False),
-    "flags": (str, True),
-    "shapes": (str, True),
-    "replay": (str, True),
-    "engine": (str, False),
-    "gpu": (str, True),
-    "mode": (str, False),
-    "max_m": (int, False),
-    "num_sms": (int, True),
-    "allow_empty": (bool, False),
-}
+_TEXT_KEYS = ("name", "model", "revision", "flags", "shapes", "replay", "engine", "gpu", "mode")
+_KEYS = {**dict.fromkeys(_TEXT_KEYS, str), "max_m": int, "num_sms": int, "allow_empty": bool}
+_LISTS = ("flags", "shapes", "replay", "gpu", "num_sms")
 _PLURALS = {"gpus": "gpu", "shape": "shapes"}
 
 
@@ -46,7 +32,7 @@ def _checked(table: Mapping[str, Any]) -> dict[str, Any]:
             close = difflib.get_close_matches(key, [*_KEYS, "deployment"], 1)
             hint = f"Did you mean {close[0]}?" if close else "The server's own flags go in `flags`."
             raise InputError(f"found the key {typed!r}; expected one of {', '.join(_KEYS)}. {hint}")
-        kind, many = _KEYS[key]
+        kind, many = _KEYS[key], key in _LISTS
         values = value if many and isinstance(value, list) else [value]
         if key == "flags":
             values = [str(item) if type(item) is int else item for item in values]

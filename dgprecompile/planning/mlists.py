@@ -1,8 +1,6 @@
 """Which Ms are covered. `full` is every one; `fast` thins them out above 1024, as SGLang's fast warm-up does."""
 
-from __future__ import annotations
-
-from dgprecompile._warmup import MAX_M, MSet
+from dgprecompile.core.warmup import MAX_M, MSet
 
 MODES = ("full", "fast")
 

@@ -1,30 +1,31 @@
 """Puts a plan together from a model, a server's flags, extra shapes and recordings."""
 
-from __future__ import annotations
-
 import logging
 import os
 import re
-import shlex
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from dgprecompile import gpus
-from dgprecompile._warmup import KINDS, MAX_M, MSet, Shape, shape_problem
-from dgprecompile.engines import flags as server_flags
-from dgprecompile.engines import sglang, vllm
-from dgprecompile.engines.flag_tables import SGLANG, VLLM
-from dgprecompile.engines.folders import choose_engine
-from dgprecompile.engines.needs import Model, Need, Needs
-from dgprecompile.errors import InputError
-from dgprecompile.gpus import Gpu
+from dgprecompile.core import gpus
+from dgprecompile.core.calls import CallSet, GemmCall
+from dgprecompile.core.errors import InputError
+from dgprecompile.core.gpus import Gpu
+from dgprecompile.core.plan import Plan, PlannedShape
+from dgprecompile.core.variables import Variables
+from dgprecompile.core.warmup import KINDS, MAX_M, MSet, Shape, shape_problem
+from dgprecompile.engines import choose_engine
+from dgprecompile.engines.engine import Deployment
+from dgprecompile.engines.flag_reader import parse_flags
+from dgprecompile.engines.flags import Flags
+from dgprecompile.host.gpu import present_gpu
+from dgprecompile.host.library import engine_version
 from dgprecompile.models.families import describe
+from dgprecompile.models.model import Model
 from dgprecompile.models.quantization import read_quantization
 from dgprecompile.models.source import load_config
 from dgprecompile.planning import mlists
-from dgprecompile.planning.plan import Plan, PlannedShape
-from dgprecompile.recording import read_recording
+from dgprecompile.tracing.recording import read_recording
 
 log = logging.getLogger(__name__)
 
@@ -48,19 +49,10 @@ def parse_shape(text: str) -> Shape:
     return Shape(kind, int(found[2]), int(found[3]), int(found[4] or 1))
 
 
-def parse_flags(engine: str, flags: str | Sequence[str]) -> server_flags.Flags:
-    try:
-        tokens = shlex.split(flags) if isinstance(flags, str) else [str(flag) for flag in flags]
-    except ValueError as error:
-        raise InputError(f"cannot split the flags {flags!r}: {error}. Check their quotes.") from None
-    own, foreign = (SGLANG, VLLM) if engine == "sglang" else (VLLM, SGLANG)
-    return server_flags.parse(engine, own, foreign, tokens)
-
-
 def choose_gpu(gpu: str | Gpu | None, fallback: str | None = None) -> Gpu:
     if gpu is not None:
         return gpus.parse(gpu) if isinstance(gpu, str) else gpu
-    found = gpus.present()
+    found = present_gpu()
     if found is not None and found.supported:
         return found
     seen = f"DeepGEMM does not run on the {found.name}" if found else "found no GPU"
@@ -72,26 +64,22 @@ def _by_request(shape: Shape) -> bool:
     return shape.kind in KINDS and KINDS[shape.kind].counts_requests(shape)
 
 
-def _any_m(layer: str, shape: Shape, seen: int = 1) -> Need:
+def _unbounded(call: GemmCall) -> GemmCall:
     """With no model to say how far serving reaches, it is taken to reach as far as the engine's sweep."""
-    return Need(layer, shape, max(seen, _REQUESTS)) if _by_request(shape) else Need(layer, shape, seen, swept=True)
+    if not call.max_m:
+        return call
+    return call._replace(max_m=max(call.max_m, _REQUESTS)) if _by_request(call.shape) else call._replace(swept=True)
 
 
-def _given_shape(shape: Shape, engine: str, gpu: Gpu) -> list[Need]:
-    """A shape with no model behind it is covered in each way that the engine may call it."""
-    variants, by_request = [shape], _by_request(shape)
+def _with_defaults(shape: Shape, gpu: Gpu) -> Shape:
     if shape.kind.endswith("contiguous"):
-        fitted = replace(shape, fitted=shape.fitted or gpu.major == 10)
-        variants = [fitted, replace(fitted, psum=True)] if engine == "vllm" else [fitted]
-    elif shape.kind in ("logits", "prenorm") or by_request:
-        page = shape.page or (64 if by_request else 0)
-        variants = [replace(shape, page=page, style=shape.style or ("vllm" if engine == "vllm" else ""))]
-    return [_any_m("--shape", variant) for variant in variants]
+        return replace(shape, fitted=shape.fitted or gpu.blackwell)
+    return replace(shape, page=shape.page or 64) if _by_request(shape) else shape
 
 
 def plan(
     model: str | os.PathLike[str] | None = None,
-    flags: str | Sequence[str] = (),
+    flags: str | Sequence[str] | Flags = (),
     *,
     shapes: Iterable[str | Shape] = (),
     replay: Iterable[str | os.PathLike[str]] = (),
@@ -111,12 +99,11 @@ def plan(
         raise InputError(f"the mode is {mode!r}; expected full or fast.")
     if max_m is not None and not 1 <= max_m <= MAX_M:
         raise InputError(f"--max-m is {max_m}; expected a whole number within 1..{MAX_M}.")
-    engine = choose_engine(engine)
-    rules = sglang if engine == "sglang" else vllm
-    parsed = parse_flags(engine, flags)
-    name = parsed.get("model") if model is None else os.fspath(model)
-    if parsed.get("model") not in (None, name) and not parsed.get("config"):
-        raise InputError(f"found {parsed.get('model')!r} besides the model {name!r}; expected a flag, and one model.")
+    server, variables = choose_engine(engine), Variables(os.environ)
+    parsed = flags if isinstance(flags, Flags) else parse_flags(server, flags)
+    name = parsed.model if model is None else os.fspath(model)
+    if parsed.model not in (None, name) and not parsed.config:
+        raise InputError(f"found {parsed.model!r} besides the model {name!r}; expected a flag, and one model.")
     given = [parse_shape(shape) if isinstance(shape, str) else shape for shape in shapes]
     recordings = [read_recording(Path(path)) for path in replay]
     if name is None and not given and not recordings:
@@ -126,55 +113,51 @@ def plan(
 
     loaded = None
     if name is not None:
-        config = load_config(name, revision or parsed.get("revision")).overridden(parsed.get("overrides", {}))
+        config = load_config(name, revision or parsed.revision).overridden(parsed.overrides or {})
         loaded = Model(config, describe(config), read_quantization(config))
     device = choose_gpu(gpu, next((recording.gpu for recording in recordings), None))
-    needs = rules.needs(loaded, parsed, device) if loaded else Needs(device)
-    needs.calls += [need for shape in given for need in _given_shape(shape, engine, device)]
+    version = engine_version(server.name)
+    found = server.rules(Deployment(version, loaded, parsed, variables, device)) if loaded else CallSet(device)
+    variants = [variant for shape in given for variant in server.variants(_with_defaults(shape, device))]
+    found.calls += [_unbounded(GemmCall("--shape", variant, 1)) for variant in variants]
     for count in num_sms:
-        needs.again_with_sms(count, "--num-sms", lambda need: True)
+        found.again_with_sms(count, "--num-sms", lambda call: True)
+    found.calls += [_unbounded(call) for recording in recordings for call in recording.calls]
 
-    swept = mlists.sweep(mode, rules.chunk_size(parsed, device), overshoot=engine == "sglang")
+    swept = mlists.sweep(mode, server.chunk_size(parsed, variables, device), server.sweep_overshoots)
     planned: dict[Shape, PlannedShape] = {}
-
-    def add(shape: Shape, ms: MSet, layer: str) -> None:
+    for call in found.calls:
+        shape = call.shape
         if problem := shape_problem(shape, device.target):
-            raise InputError(f"DeepGEMM cannot run {shape} ({layer}) on {device.name}: {problem}.")
+            raise InputError(f"DeepGEMM cannot run {shape} ({call.layer}) on {device.name}: {problem}.")
+        if max_m is None or not call.max_m:
+            ms = mlists.up_to(mode, max(1, call.max_m)) | (swept if call.swept else MSet())
+        else:
+            ms = mlists.up_to(mode, min(max_m, call.max_m) if _by_request(shape) else max_m)
         before = planned.get(shape, PlannedShape(shape, MSet()))
-        planned[shape] = PlannedShape(shape, before.ms | ms, tuple(dict.fromkeys((*before.layers, layer))))
-
-    def ms_of(need: Need) -> MSet:
-        if max_m is None:
-            return mlists.up_to(mode, need.reach) | (swept if need.swept else MSet())
-        return mlists.up_to(mode, min(max_m, need.reach) if _by_request(need.shape) else max_m)
-
-    for need in needs.calls:
-        add(need.shape, ms_of(need), need.layer)
-    for recording in recordings:
-        for shape, (function, seen) in recording.calls.items():
-            need = _any_m(function, shape, seen.last)
-            add(shape, ms_of(need) | seen if seen else MSet.of([1]), function)
+        layers = tuple(dict.fromkeys((*before.layers, call.layer)))
+        planned[shape] = PlannedShape(shape, before.ms | ms | call.seen, layers)
 
     if not planned and not allow_empty:
-        raise InputError(_why_empty(name, loaded, needs))
+        raise InputError(_why_empty(name, loaded, found))
     listed = map(str, given) if len(given) <= 3 else [f"{len(given)} given shapes"]
     sources = [name, parsed.summary, *listed, *(recording.path.name for recording in recordings)]
     return Plan(
-        engine,
+        server.name,
         device,
         tuple(planned.values()),
-        deployment=f"{engine}: " + " ".join(source for source in sources if source),
-        not_covered=tuple(dict.fromkeys(needs.not_covered)),
-        not_deep_gemm=tuple(dict.fromkeys(needs.elsewhere)),
-        ignored_flags=tuple(parsed.ignored),
+        deployment=f"{server.name}: " + " ".join(source for source in sources if source),
+        not_covered=tuple(dict.fromkeys(found.not_covered)),
+        not_deep_gemm=tuple(dict.fromkeys(found.elsewhere)),
+        ignored_flags=parsed.ignored,
     )
 
 
-def _why_empty(name: str | None, model: Model | None, needs: Needs) -> str:
+def _why_empty(name: str | None, model: Model | None, found: CallSet) -> str:
     if model is None:
         reason = "the recording holds no calls"
     elif not model.quantization.block:
         reason = f"it is {model.quantization.description}, and DeepGEMM runs FP8 in blocks of 128 x 128"
     else:
-        reason = "; ".join(dict.fromkeys(needs.elsewhere)) or "its ignore list leaves out every product"
+        reason = "; ".join(dict.fromkeys(found.elsewhere)) or "its ignore list leaves out every GEMM"
     return f"{name or 'this'} makes no DeepGEMM calls: {reason}. There is nothing to bake; --allow-empty accepts that."

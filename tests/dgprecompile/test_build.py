@@ -4,29 +4,33 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dgprecompile import BakeError, elf, gpus, plan
-from dgprecompile.build import ptx, units
-from dgprecompile.build.batch import batch_key, merged_template
-from dgprecompile.build.builder import Builder
-from dgprecompile.build.head_start import likely_batch
+from dgprecompile import BakeError, plan
+from dgprecompile.compiler import ptx, units
+from dgprecompile.compiler.batch import batch_key, merged_template
+from dgprecompile.compiler.builder import Builder
+from dgprecompile.compiler.head_start import likely_batch
+from dgprecompile.core import elf, gpus
+from dgprecompile.core.kernels import Kernel
 from dgprecompile.discovery.driver import discover
-from dgprecompile.environment.fingerprint import find_setup
-from dgprecompile.environment.resources import default_jobs
-from dgprecompile.kernels import Kernel
-from dgprecompile.processes import Crew
+from dgprecompile.engines import find_stack
+from dgprecompile.host.processes import ChildProcesses
+from dgprecompile.host.resources import default_jobs
 from tests.support import NVCC, fake_nvcc, jit
 
 
 def kernels_of(gpu, shapes, max_m):
     made, kernels = plan(shapes=shapes, gpu=gpu, max_m=max_m), []
-    with Crew() as crew:
-        discover(crew, find_setup("sglang", made.gpu), made.requests, 1, kernels.append)
+    with ChildProcesses() as children:
+        discover(children, find_stack("sglang", made.gpu), made.requests, 1, kernels.append)
     return sorted(kernels, key=lambda kernel: kernel.source)
 
 
 def build(kernels, nvcc=NVCC, jobs=2, batch=True):
     cubins = {}
-    with Crew() as crew, Builder(crew, nvcc, lambda k, cubin: cubins.update({k.entry: cubin}), jobs, batch) as builder:
+    with (
+        ChildProcesses() as children,
+        Builder(children, nvcc, lambda k, cubin: cubins.update({k.entry: cubin}), jobs, batch) as builder,
+    ):
         for kernel in kernels:
             builder.add(kernel)
     return cubins, builder
@@ -58,7 +62,7 @@ def test_batched_machine_code_is_nvccs_own(gpu):
         if batch_key(kernel) and len(family) < (2 if merged_template(kernel) else 1):
             family.append(kernel)
     kernels = [kernel for family in families.values() for kernel in family]
-    assert likely_batch(find_setup("sglang", gpus.parse(gpu))) in map(batch_key, kernels), "the head start is wasted"
+    assert likely_batch(find_stack("sglang", gpus.parse(gpu))) in map(batch_key, kernels), "the head start is wasted"
     (batched, builder), (own, _) = build(kernels), build(kernels, batch=False)
     assert len(builder.batched) == len(kernels) >= 7
     assert bool(builder.merged) == (gpu == "h200" or jit() == "new")

@@ -50,7 +50,7 @@ def test_verify_names_what_differs(options, env, phrases, baked, tmp_path):
 
 def test_another_deep_gemm_is_named_and_its_manifest_is_not_trusted(baked):
     [manifest], _ = Cache(baked).manifests()
-    made, requests = manifest.fingerprint, {sweep.shape: sweep.ms for sweep in manifest.sweeps}
+    made, requests = manifest.fingerprint, {sweep.shape: sweep.ms for sweep in manifest.maps}
     upgraded = replace(made, deep_gemm="9.9", deep_gemm_digest="0" * 64)
     rebuilt = replace(made, deep_gemm_digest="0" * 64)
     assert upgraded.differences(made) == [f"DeepGEMM version: 9.9 here, {made.deep_gemm} in the bake"]
@@ -84,7 +84,7 @@ def test_status_draws_what_is_missing(cache):
     whole = dense_row(cli("status", "--cache-dir", cache).ok())
     assert whole.startswith("aaaa") and "b" in whole and "!" not in whole
     [manifest], _ = Cache(cache).manifests()
-    sweep = next(sweep for sweep in manifest.sweeps if sweep.shape.kind == "normal")
+    sweep = next(sweep for sweep in manifest.maps if sweep.shape.kind == "normal")
     shutil.rmtree(cache / "cache" / next(entry for entry, ms in sweep.forms["rows"].items() if ms.last == 16))
     assert dense_row(cli("status", "--cache-dir", cache).failed(1, "1 missing", "sm90:132")) == whole.replace("a", "!")
     assert cli("status", "--cache-dir", cache, "--json").json["bakes"][0]["missing"] == 1

@@ -2,7 +2,7 @@ import sys
 
 import pytest
 
-from dgprecompile.sizes import parse_size
+from dgprecompile.core.sizes import parse_size
 from tests.dgprecompile.configs import TOY, write
 from tests.support import TINY, cli, fake_nvcc, run
 

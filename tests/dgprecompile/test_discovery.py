@@ -6,11 +6,11 @@ from pathlib import Path
 
 import pytest
 
-from dgprecompile import gpus, plan
+from dgprecompile import plan
+from dgprecompile.core import gpus
 from dgprecompile.discovery.driver import discover
-from dgprecompile.environment.fingerprint import find_setup
-from dgprecompile.environment.library import find_library
-from dgprecompile.processes import Crew
+from dgprecompile.engines import find_library, find_stack
+from dgprecompile.host.processes import ChildProcesses
 from scripts import workload
 from tests.support import SHARED, TINY, cli, entries, jit, program, run, stock_sweep
 
@@ -28,8 +28,8 @@ def test_the_reference_workload_has_the_kernels_that_a_real_h200_compiled():
     if find_library("sglang").version != "0.1.4.post1":
         pytest.skip("the reference was taken on the older stack")
     made, kernels = plan(shapes=workload.SHAPES, gpu="h200"), []
-    with Crew() as crew:
-        sweeps = discover(crew, find_setup("sglang", made.gpu), made.requests, 2, kernels.append)
+    with ChildProcesses() as children:
+        sweeps = discover(children, find_stack("sglang", made.gpu), made.requests, 2, kernels.append)
     assert (len(kernels), digest_of(kernel.source_digest for kernel in kernels)) == (72, H200_SOURCES)
     if SHARED.is_dir():
         real = json.loads((SHARED / "reference" / "h200-workload.json").read_text())
@@ -44,13 +44,13 @@ def test_the_reference_workload_has_the_kernels_that_a_real_h200_compiled():
 
 @pytest.mark.parametrize("gpu", ["h20", "b200"])
 def test_discovery_finds_every_key_of_a_plain_sweep(gpu, dry, tmp_path):
-    from dgprecompile import stand_ins
+    from dgprecompile.host import stand_ins
 
     shapes = ["normal:2112x7168", "contiguous:4096x7168x32", "masked:7168x2048x32"]
-    setup, made = find_setup("sglang", gpus.parse(gpu)), plan(shapes=shapes, gpu=gpu, max_m=5000)
-    with Crew() as crew:
-        sweeps = discover(crew, setup, made.requests, 2)
-    recorder = stand_ins.recorder(tmp_path, setup.toolchain.nvcc)
+    stack, made = find_stack("sglang", gpus.parse(gpu)), plan(shapes=shapes, gpu=gpu, max_m=5000)
+    with ChildProcesses() as children:
+        sweeps = discover(children, stack, made.requests, 2)
+    recorder = stand_ins.recorder(tmp_path, stack.toolchain.nvcc)
     stock_sweep(tmp_path, shapes, 5000, {**dry(gpu), "DG_JIT_NVCC_COMPILER": recorder}).ok()
     usual = {entry for sweep in sweeps.values() for entry in sweep.forms["rows"]}
     assert usual == {entry.name for entry in entries(tmp_path)}

@@ -2,10 +2,12 @@
 
 import pytest
 
-from dgprecompile import gpus, plan, stand_ins
+from dgprecompile import plan
+from dgprecompile.core import gpus
 from dgprecompile.discovery.driver import discover
-from dgprecompile.environment.fingerprint import find_setup
-from dgprecompile.processes import Crew
+from dgprecompile.engines import find_stack
+from dgprecompile.host import stand_ins
+from dgprecompile.host.processes import ChildProcesses
 from tests.dgprecompile.configs import DEEPEP, TOY, V3, write
 from tests.support import NVCC, cli, engine_python, entries, forbidden_nvcc, on, run
 
@@ -42,8 +44,10 @@ def test_sglangs_own_sweep_over_a_baked_cache_compiles_nothing(in_sglang, deepse
 def test_every_key_of_sglangs_whole_sweep_is_planned(in_sglang, deepseek, tmp_path):
     done = in_sglang("own_sweep", 0, deepseek, DG_JIT_NVCC_COMPILER=stand_ins.recorder(tmp_path, NVCC))
     assert done.last_json == {"top": 16384}
-    with Crew() as crew:
-        sweeps = discover(crew, find_setup("sglang", gpus.parse("h200")), plan(None, deepseek, gpu="h200").requests, 2)
+    with ChildProcesses() as children:
+        sweeps = discover(
+            children, find_stack("sglang", gpus.parse("h200")), plan(None, deepseek, gpu="h200").requests, 2
+        )
     theirs = {entry.name for entry in entries(tmp_path / "jit")}
     assert len(theirs) > 60 and theirs <= {entry for sweep in sweeps.values() for entry in sweep.sources}
 

@@ -29,6 +29,21 @@ def test_any_encoding_gives_the_same_plan(encoding, tmp_path):
 
 
 @pytest.mark.parametrize(
+    "data",
+    [
+        TEXT.replace("qwen3", "mod\xe8le").encode("latin-1"),
+        TEXT.replace("\n", "\r").encode(),
+        ("\ufeff" + TEXT).encode("utf-8-sig"),
+        TEXT.encode("utf-16") + b"\n",
+    ],
+    ids=["latin-1", "bare CR", "two marks", "a byte appended to UTF-16"],
+)
+def test_untidy_files_give_the_same_plan(data, tmp_path):
+    (tmp_path / "config.json").write_bytes(data)
+    assert found(plan(tmp_path)) == {QKV, OUT, UP, DOWN}
+
+
+@pytest.mark.parametrize(
     ("data", "phrase"),
     [
         (b"", "is empty"),
@@ -37,7 +52,7 @@ def test_any_encoding_gives_the_same_plan(encoding, tmp_path):
         (b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n", "git lfs pull"),
         (b"<html>", "not valid JSON"),
         (b"[1]", "expected an object"),
-        (b"\x89PNG\r\n\x00\xff", "not text"),
+        (b"\x89PNG\r\n\x00\xff", "not valid JSON"),
         (b'{"a":' * 100 + b"1" + b"}" * 100, "limit of 64 levels"),
         (b"[" * 100000, "limit of 64 levels"),
         (b" " * (17 << 20), "limit of 16 MiB"),

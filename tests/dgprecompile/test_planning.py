@@ -3,13 +3,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dgprecompile import InputError, plan
-from dgprecompile.engines.flag_tables import SGLANG, VLLM
-from dgprecompile.engines.flags import real_flags
-from dgprecompile.engines.folders import cache_folder
+from dgprecompile.engines import ENGINES
+from dgprecompile.engines.flag_reader import parse_flags
 from dgprecompile.models.builtin import BUILT_IN
+from dgprecompile.pipeline.folders import open_cache
 from dgprecompile.planning import mlists
 from dgprecompile.planning.fleet import read_fleet
-from dgprecompile.planning.planner import parse_flags
 from tests.dgprecompile.configs import BLOCK_FP8, DEEPEP, TOY, V3, found, write
 from tests.support import ROOT, jit
 from warmup import Shape
@@ -121,11 +120,11 @@ def test_flags_that_do_not_matter_are_listed_without_their_values():
 
 @pytest.mark.parametrize("engine", ["sglang", "vllm"])
 def test_no_real_flag_is_taken_for_a_misspelling(engine):
-    table = {"sglang": SGLANG, "vllm": VLLM}[engine]
-    matter = {spelling for flag in table.values() for spelling in flag.spellings.split()}
-    others = sorted(real_flags(engine) - matter)
+    table = ENGINES[engine].flags.table()
+    matter = {spelling for flag in table.values() for spelling in flag.spellings}
+    others = sorted(ENGINES[engine].flags.real() - matter)
     assert len(others) > 300
-    assert parse_flags(engine, [word for flag in others for word in (flag, "1")]).ignored == others
+    assert parse_flags(ENGINES[engine], [word for flag in others for word in (flag, "1")]).ignored == tuple(others)
 
 
 @pytest.mark.parametrize(
@@ -296,6 +295,9 @@ def test_a_budget_marks_but_never_shrinks():
 
 @pytest.mark.stack
 def test_the_cache_folder_is_the_one_that_the_engine_reads(monkeypatch):
+    def cache_folder(engine):
+        return str(open_cache(None, engine).root)
+
     monkeypatch.setenv("HOME", "/h")
     assert cache_folder("sglang") == ("/h/.cache/deep_gemm" if jit() == "old" else "/h/.cache/sglang/deep_gemm")
     assert cache_folder("vllm") == "/h/.cache/vllm/deep_gemm"

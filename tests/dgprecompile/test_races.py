@@ -75,10 +75,12 @@ def test_another_user_reads_a_cache_that_root_baked(cache):
     # The interpreter may be in root's home, so it finds DeepGEMM first, and then sees nothing but the cache.
     script = """
 import os, sys, dgprecompile
-from dgprecompile import baking, workload
-[wanted] = workload.group([dgprecompile.plan(shapes=["normal:256x512"], max_m=16, gpu="h200")])
+from dgprecompile.pipeline import baking
+from dgprecompile.pipeline import targets
+[wanted] = targets.group([dgprecompile.plan(shapes=["normal:256x512"], max_m=16, gpu="h200")])
 os.chroot(sys.argv[1]); os.chdir("/"); os.setgid(65534); os.setuid(65534)
-print(baking.complete(baking.Cache("/"), [wanted], baking.Options()), [h.state for h in wanted.health.values()])
+[found], compiled, _ = baking.complete(baking.Cache("/"), [wanted], baking.Options())
+print(set(compiled), [health.state for health in found.health.values()])
 """
     cache.chmod(0o755)
     before = snapshot(cache)

@@ -3,11 +3,12 @@ import sys
 
 import pytest
 
-from dgprecompile import InputError, plan, stand_ins
+from dgprecompile import InputError, plan
 from dgprecompile.discovery.driver import discover
-from dgprecompile.environment.fingerprint import find_setup
-from dgprecompile.processes import Crew
-from dgprecompile.recording import prepare, read_recording
+from dgprecompile.engines import find_stack
+from dgprecompile.host import stand_ins
+from dgprecompile.host.processes import ChildProcesses
+from dgprecompile.tracing.recording import prepare, read_recording
 from tests.support import NVCC, ROOT, cli, entries, forbidden_nvcc, on, program
 
 OWN_CALLS = [sys.executable, "-m", "tests.programs.own_calls"]
@@ -53,8 +54,8 @@ def test_a_replay_of_every_family_has_the_kernels_of_other_ms(gpu, dry, tmp_path
     calls = tmp_path / "calls"
     seen = every_call(dry, gpu, tmp_path / "seen", 200, record=["--record", calls])
     made = plan(replay=[calls], max_m=1100)
-    with Crew() as crew:
-        sweeps = discover(crew, find_setup("sglang", made.gpu), made.requests, 2)
+    with ChildProcesses() as children:
+        sweeps = discover(children, find_stack("sglang", made.gpu), made.requests, 2)
     others = every_call(dry, gpu, tmp_path / "others", 1, 2, 17, 33, 128, 129, 700, 1020)
     assert others - seen
     assert others | seen <= {entry for sweep in sweeps.values() for entry in sweep.sources}
@@ -83,13 +84,13 @@ def recording(dry, tmp_path_factory):
 
 
 def ms_seen(path):
-    return sorted((function, list(ms)) for function, ms in read_recording(path).calls.values())
+    return sorted((call.layer, list(call.seen)) for call in read_recording(path).calls)
 
 
 def test_a_recording_of_format_1_still_replays():
     made = plan(replay=[ROOT / "tests" / "data" / "recording-1.jsonl"], max_m=256)
-    with Crew() as crew:
-        sweeps = discover(crew, find_setup("sglang", made.gpu), made.requests, 2)
+    with ChildProcesses() as children:
+        sweeps = discover(children, find_stack("sglang", made.gpu), made.requests, 2)
     assert (made.gpu.spec, len(sweeps)) == ("sm90:132", 17)
     assert sum(len(sweep.ms) == 256 for sweep in sweeps.values()) == 12
 

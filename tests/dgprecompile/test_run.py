@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from dgprecompile.serving.command import read_command
+from dgprecompile.engines.command import read_command
 from tests.dgprecompile.configs import TOY, write
 from tests.support import cli, entries, run
 

@@ -8,9 +8,10 @@ from pathlib import Path
 import torch
 
 import dgprecompile
-from dgprecompile import gpus, stand_ins
+from dgprecompile.core import gpus
 from dgprecompile.discovery.sweeper import DryTracer
-from dgprecompile.environment.fingerprint import find_setup
+from dgprecompile.engines import find_stack
+from dgprecompile.host import stand_ins
 from warmup import DeepGemm, Executor, Form, Operand, Shape, import_deep_gemm, memory_bytes, zeros
 from warmup.executor import bind
 from warmup.kinds import gemm
@@ -41,10 +42,10 @@ def peak_of(executor, m, form):
 
 def main():
     engine, gpu, folder = sys.argv[1], gpus.parse(sys.argv[2]), Path(sys.argv[3])
-    setup = find_setup(engine, gpu)
-    recorder = stand_ins.recorder(folder, setup.toolchain.nvcc)
+    stack = find_stack(engine, gpu)
+    recorder = stand_ins.recorder(folder, stack.toolchain.nvcc)
     os.environ.update(DG_JIT_CACHE_DIR=str(folder / "jit"), DG_JIT_NVCC_COMPILER=str(recorder))
-    library, tracer = DeepGemm(import_deep_gemm(setup.library.module, setup.library.folder)), DryTracer()
+    library, tracer = DeepGemm(import_deep_gemm(stack.library.module, stack.library.folder)), DryTracer()
     seen = {"rejected": [], "kernels": {}, "only_served": [], "memory": {}, "buffer_matters": []}
 
     with zeros(64 << 30, mirrored=False) as buffer:

@@ -72,7 +72,7 @@ def plugin(max_m, flags):
     """SGLang loads the plugin by its entry point. Only the reading of weights is left out."""
     from sglang.srt.plugins import load_plugins
 
-    from dgprecompile.serving.imports import AfterImport
+    from dgprecompile.core.imports import AfterImport
 
     layer = torch.nn.Module()
 
@@ -100,7 +100,7 @@ def plugin(max_m, flags):
 def hook_point_gone(max_m, flags):
     from sglang.srt.plugins import load_plugins
 
-    from dgprecompile.serving.imports import AfterImport
+    from dgprecompile.core.imports import AfterImport
 
     AfterImport([SWEEPS], lambda module: delattr(module, "_maybe_compile_deep_gemm_one_type_all"))
     load_plugins()

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import torch
 
-from dgprecompile.serving.imports import AfterImport
+from dgprecompile.core.imports import AfterImport
 from tests.programs.in_sglang import launches
 
 

@@ -61,12 +61,12 @@ def test_entry_points(group, target):
 
 
 def test_the_plugins_variables(monkeypatch):
-    from dgprecompile.launch import plugins
+    from dgprecompile.launch import launcher
 
-    assert (plugins.max_m(), plugins.launch_options()) == (None, {"memory_budget": None, "timeout": 1800})
+    assert (launcher.max_m(), launcher.launch_options()) == (None, {"memory_budget": None, "timeout": 1800})
     for name, value in {"MAX_M": "16", "MEMORY_BUDGET": "1GiB", "TIMEOUT": "5"}.items():
         monkeypatch.setenv(f"DGPRECOMPILE_{name}", value)
-    assert (plugins.max_m(), plugins.launch_options()) == (16, {"memory_budget": 1 << 30, "timeout": 5})
+    assert (launcher.max_m(), launcher.launch_options()) == (16, {"memory_budget": 1 << 30, "timeout": 5})
 
 
 def test_the_debug_variable(tmp_path):

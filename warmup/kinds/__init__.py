@@ -1,37 +1,20 @@
-"""The kinds of kernel, by name. A new kind is one class and one line here."""
+"""The kinds of kernel, by name. A new kind is one file here, with a `KINDS` of its own."""
 
-from __future__ import annotations
+import importlib
+import pkgutil
+from contextlib import suppress
+from dataclasses import replace
 
 from ..calls import Call, Target
 from ..memory import backing_bytes
 from ..shapes import Shape
 from .base import Kind
-from .deepseek_v4 import Einsum, Prenorm
-from .gemm import Contiguous, Dense, Masked
-from .indexer import Logits, PagedLogits, PagedMetadata
-from .recorded import Recorded
 
 # Manifests are trusted only under the same revision. Raise it when a kind's calls change.
 REVISION = 1
 
-KINDS: dict[str, Kind] = {
-    "normal": Dense("fp8_gemm_nt"),
-    "contiguous": Contiguous("m_grouped_fp8_gemm_nt_contiguous"),
-    "masked": Masked("m_grouped_fp8_gemm_nt_masked"),
-    "block32": Dense("fp8_gemm_nt", "block32"),
-    "bf16_normal": Dense("bf16_gemm_nt", "bf16"),
-    "bf16_contiguous": Contiguous("m_grouped_bf16_gemm_nt_contiguous", "bf16"),
-    "bf16_masked": Masked("m_grouped_bf16_gemm_nt_masked", "bf16"),
-    "fp4_contiguous": Contiguous("m_grouped_fp8_fp4_gemm_nt_contiguous", "fp4"),
-    "fp4_masked": Masked("m_grouped_fp8_fp4_gemm_nt_masked", "fp4"),
-    "mla_bmm": Masked("m_grouped_fp8_gemm_nt_masked"),
-    "einsum": Einsum(),
-    "prenorm": Prenorm(),
-    "logits": Logits(),
-    "paged_logits": PagedLogits(),
-    "paged_metadata": PagedMetadata(),
-    "recorded": Recorded(),
-}
+_MODULES = [importlib.import_module(f".{found.name}", __name__) for found in pkgutil.iter_modules(__path__)]
+KINDS: dict[str, Kind] = {kind.name: kind for module in _MODULES for kind in getattr(module, "KINDS", ())}
 
 _MAX_DIMENSION = 1 << 20
 _MAX_GROUPS = 1 << 13
@@ -52,6 +35,17 @@ def shape_problem(shape: Shape, target: Target) -> str | None:
     if type(shape.num_sms) is not int or not 0 <= shape.num_sms <= target.num_sms:
         return f"the SM count must be within 1..{target.num_sms}"
     return kind.problem(shape, target)
+
+
+def under_its_kind(shape: Shape, target: Target) -> Shape:
+    """The first kind's name for the shape's call, so that a recorded call compares with a planned one."""
+    call, settings = KINDS[shape.kind].call(shape, 128, "served", target), KINDS[shape.kind].settings(shape)
+    for kind in KINDS.values():
+        with suppress(IndexError, ValueError):  # a recording may hold any arguments
+            if found := kind.shape_of(call):
+                fitted = shape.fitted or (kind.aligned(found) and "alignment" in settings)
+                return replace(found, num_sms=shape.num_sms, fitted=fitted)
+    return shape
 
 
 def _largest_call(shape: Shape, m: int, major: int, num_sms: int) -> Call:

@@ -1,17 +1,20 @@
-"""The two products that only DeepSeek-V4 has."""
+"""The two GEMMs that only DeepSeek-V4 has."""
 
-from __future__ import annotations
+from math import nan
+from typing import Any
 
+from ..adapter import DeepGemm
 from ..calls import FP8, Call, Operand, Target, ceil_div, row_major
 from ..shapes import Shape
-from .base import Kind
+from ..signatures import tensor_of
+from .base import Kind, Results, Run, plain
 from .scales import LAYOUTS, Blocks, scales
 
 
 class Einsum(Kind):
     """The grouped output projection: every token meets each of the `groups` weights."""
 
-    grouped = True
+    name, grouped = "einsum", True
 
     def layouts(self, shape: Shape) -> tuple[str, ...]:
         return LAYOUTS
@@ -29,9 +32,26 @@ class Einsum(Kind):
         )
         return Call("fp8_einsum", args, {"recipe": (1, 1 if b_scales.dtype == "int32" else 128, 128)}, workspace)
 
+    def shape_of(self, call: Call) -> Shape | None:
+        if (call.function, call.args[:1]) != ("fp8_einsum", ("bhr,hdr->bhd",)):
+            return None
+        groups, n, k = tensor_of(call.args[2]).shape
+        return Shape(self.name, n, k, groups)
+
+    def check(self, library: DeepGemm, shape: Shape, args: tuple[Any, ...], run: Run) -> Results:
+        import torch
+
+        _, a, b, out = args
+        out.fill_(nan)
+        run()
+        parts = [plain(a, (slice(None), group)) @ plain(b, group).T for group in range(shape.groups)]
+        return out, torch.stack(parts, dim=1)
+
 
 class Prenorm(Kind):
-    """The hyper-connection product. The server splits K to fill the GPU, and each split is a kernel."""
+    """The hyper-connection GEMM. The server splits K to fill the GPU, and each split is a kernel."""
+
+    name = "prenorm"
 
     def layouts(self, shape: Shape) -> tuple[str, ...]:
         return ("served", "bucketed") if shape.style else ("served",)
@@ -48,3 +68,23 @@ class Prenorm(Kind):
             splits,
         )
         return Call("tf32_hc_prenorm_gemm", args, {})
+
+    def shape_of(self, call: Call) -> Shape | None:
+        if call.function != "tf32_hc_prenorm_gemm":
+            return None
+        n, k = tensor_of(call.args[1]).shape
+        return Shape(self.name, n, k)
+
+    def check(self, library: DeepGemm, shape: Shape, args: tuple[Any, ...], run: Run) -> Results:
+        import torch
+
+        a, b, out, squares, _ = args
+        out.fill_(nan)
+        squares.fill_(nan)
+        run()
+        dense, k = a.float(), a.shape[1]
+        got = torch.cat([out.sum(0), squares.sum(0)[:, None] / k**0.5], dim=1)
+        return got, torch.cat([dense @ b.T, dense.square().sum(1, keepdim=True) / k**0.5], dim=1)
+
+
+KINDS = (Einsum(), Prenorm())

@@ -1,16 +1,19 @@
-"""Dense, contiguous-grouped and masked-grouped products.
+"""Dense, contiguous-grouped and masked-grouped GEMMs.
 
 None of these calls names `compiled_dims`: servers leave it out, and its default, which differs between
 DeepGEMM builds, is part of the kernel.
 """
 
-from __future__ import annotations
-
+import re
+from dataclasses import replace
+from math import nan
 from typing import Any
 
+from ..adapter import DeepGemm
 from ..calls import FP8, Call, Target, row_major
 from ..shapes import Shape
-from .base import Kind
+from ..signatures import tensor_of
+from .base import Kind, Results, Run, plain
 from .scales import LAYOUTS, Blocks, scales
 
 # A masked kernel is chosen by `expected_m`, not by its buffers, so these hold just one tile of rows.
@@ -19,24 +22,37 @@ MASKED_ROWS = 128
 _BLOCKS = {"fp8": Blocks(), "block32": Blocks(32, 32, 32), "fp4": Blocks(128, 1, 32)}
 
 
-class Product(Kind):
+class Gemm(Kind):
     """`precision` is fp8, block32 (FP8 in 32-wide blocks), fp4 (FP8 by FP4 weights) or bf16."""
 
-    def __init__(self, function: str, precision: str = "fp8") -> None:
-        self.function = function
-        self.precision = precision
+    def __init__(self, name: str, function: str, precision: str = "fp8") -> None:
+        self.name, self.function, self.precision = name, function, precision
+
+    def has_reference(self, shape: Shape, target: Target) -> bool:
+        return self.precision != "fp4"
+
+    def shape_of(self, call: Call) -> Shape | None:
+        # Builds put the precision in different places of a function's name, and some leave it to the operands.
+        if re.sub("(fp8|fp4|bf16)_", "", call.function) != re.sub("(fp8|fp4|bf16)_", "", self.function):
+            return None
+        weight = tensor_of(call.args[1])
+        narrow = tuple(call.kwargs.get("recipe") or ())[-1:] == (32,)
+        precision = {"bfloat16": "bf16", FP8: "block32" if narrow else "fp8"}.get(weight.dtype, "fp4")
+        *groups, n, _ = weight.shape
+        shape = Shape(self.name, n, tensor_of(call.args[0]).shape[-1], groups[0] if groups else 1)
+        return replace(shape, psum=bool(call.kwargs.get("use_psum_layout"))) if precision == self.precision else None
 
     def layouts(self, shape: Shape) -> tuple[str, ...]:
         return ("served",) if self.precision == "bf16" else LAYOUTS
 
     def problem(self, shape: Shape, target: Target) -> str | None:
-        if self.precision == "fp4" and target.major == 9:
+        if self.precision == "fp4" and target.hopper:
             return "FP4 weights need a Blackwell GPU"
         if shape.n % 8 or shape.k % (8 if self.precision == "bf16" else 16):
             return "DeepGEMM reads and writes rows of whole 16-byte units: N must be a multiple of 8, and K of 16"
         return None
 
-    def product(self, shape: Shape, rows: tuple[int, ...], layout: str, target: Target, *rest: Any) -> Call:
+    def gemm(self, shape: Shape, rows: tuple[int, ...], layout: str, target: Target, *rest: Any) -> Call:
         """The call whose activations have the shape `rows` x K; `rest` follows the output."""
         n, k = shape.n, shape.k
         weight = (shape.groups, n) if self.grouped else (n,)
@@ -57,12 +73,18 @@ class Product(Kind):
         return Call(self.function, (*pairs, row_major("bfloat16", *rows, n), *rest), options, workspace)
 
 
-class Dense(Product):
+class Dense(Gemm):
     def call(self, shape: Shape, m: int, layout: str, target: Target) -> Call:
-        return self.product(shape, (m,), layout, target)
+        return self.gemm(shape, (m,), layout, target)
+
+    def check(self, library: DeepGemm, shape: Shape, args: tuple[Any, ...], run: Run) -> Results:
+        a, b, out = args
+        out.fill_(nan)
+        run()
+        return out, plain(a) @ plain(b).T
 
 
-class Contiguous(Product):
+class Contiguous(Gemm):
     """The experts' rows follow each other, each expert padded to the row alignment."""
 
     grouped = True
@@ -71,14 +93,56 @@ class Contiguous(Product):
         return True
 
     def call(self, shape: Shape, m: int, layout: str, target: Target) -> Call:
-        return self.product(shape, (m,), layout, target, row_major("int32", shape.groups if shape.psum else m))
+        return self.gemm(shape, (m,), layout, target, row_major("int32", shape.groups if shape.psum else m))
+
+    def check(self, library: DeepGemm, shape: Shape, args: tuple[Any, ...], run: Run) -> Results:
+        import torch
+
+        a, b, out, layout = args
+        groups, step = shape.groups, library.alignment()
+        ends = [len(out) // step * (group + 1) // groups * step for group in range(groups)]
+        rows = [slice(start, end) for start, end in zip([0, *ends], ends, strict=False)]
+        for group, part in enumerate(rows):
+            if shape.psum:
+                layout[group] = part.stop
+            else:
+                layout[part] = group
+        out.fill_(nan)
+        run()
+        dense = plain(a)
+        return out, torch.cat([dense[part] @ plain(b, g).T for g, part in enumerate(rows) if part.stop > part.start])
 
 
-class Masked(Product):
+class Masked(Gemm):
     """Every expert has a buffer of its own, and a count of the rows in use. M is `expected_m`."""
 
     grouped = True
 
     def call(self, shape: Shape, m: int, layout: str, target: Target) -> Call:
         counts = row_major("int32", shape.groups)
-        return self.product(shape, (shape.groups, MASKED_ROWS), layout, target, counts, m)
+        return self.gemm(shape, (shape.groups, MASKED_ROWS), layout, target, counts, m)
+
+    def check(self, library: DeepGemm, shape: Shape, args: tuple[Any, ...], run: Run) -> Results:
+        import torch
+
+        a, b, out, counts, _ = args
+        used = [1 + (MASKED_ROWS - 1 + 37 * group) % MASKED_ROWS for group in range(len(counts))]
+        counts.copy_(torch.tensor(used))
+        out.fill_(nan)
+        run()
+        got = torch.cat([out[group, :rows] for group, rows in enumerate(used)])
+        return got, torch.cat([plain(a, group)[:rows] @ plain(b, group).T for group, rows in enumerate(used)])
+
+
+KINDS = (
+    Dense("normal", "fp8_gemm_nt"),
+    Contiguous("contiguous", "m_grouped_fp8_gemm_nt_contiguous"),
+    Masked("masked", "m_grouped_fp8_gemm_nt_masked"),
+    Dense("block32", "fp8_gemm_nt", "block32"),
+    Dense("bf16_normal", "bf16_gemm_nt", "bf16"),
+    Contiguous("bf16_contiguous", "m_grouped_bf16_gemm_nt_contiguous", "bf16"),
+    Masked("bf16_masked", "m_grouped_bf16_gemm_nt_masked", "bf16"),
+    Contiguous("fp4_contiguous", "m_grouped_fp8_fp4_gemm_nt_contiguous", "fp4"),
+    Masked("fp4_masked", "m_grouped_fp8_fp4_gemm_nt_masked", "fp4"),
+    Masked("mla_bmm", "m_grouped_fp8_gemm_nt_masked"),
+)

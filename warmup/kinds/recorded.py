@@ -1,7 +1,5 @@
 """Calls that were seen in a running program, and are made again for other Ms."""
 
-from __future__ import annotations
-
 import json
 from functools import lru_cache
 from typing import Any
@@ -99,7 +97,7 @@ def function_of(shape: Shape) -> str:
 
 
 class Recorded(Kind):
-    grouped = True
+    name, grouped = "recorded", True
 
     def counts_requests(self, shape: Shape) -> bool:
         return bool(shape.template) and FUNCTIONS[function_of(shape)] is SCHEDULE
@@ -116,3 +114,6 @@ class Recorded(Kind):
 
     def problem(self, shape: Shape, target: Target) -> str | None:
         return None if shape.template else "recorded calls come from --replay"
+
+
+KINDS = (Recorded(),)

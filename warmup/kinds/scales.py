@@ -1,10 +1,8 @@
-"""The scales of a quantised product, in the two layouts that servers use.
+"""The scales of a quantised GEMM, in the two layouts that servers use.
 
 `rows` is row-major fp32, as the engines' start-up sweeps and some serving paths pass them: DeepGEMM
-first runs a layout kernel. `served` is the layout that the product itself reads.
+first runs a layout kernel. `served` is the layout that the GEMM itself reads.
 """
-
-from __future__ import annotations
 
 from math import prod
 from typing import NamedTuple
@@ -32,7 +30,7 @@ def scales(
     a_columns, b_columns = ceil_div(k, blocks.a_k), ceil_div(k, blocks.b_k)
     a = row_major("float32", *a_rows, a_columns)
     b = row_major("float32", *b_rows[:-1], ceil_div(b_rows[-1], blocks.b_n), b_columns)
-    if target.major == 9:
+    if target.hopper:
         transposed = column_major("float32", *a.shape)
         return (a, b, transposed.nbytes) if layout == "rows" else (transposed, b, 0)
 

@@ -1,0 +1,22 @@
+"""Environment variables, checked as they are read."""
+
+from dgprecompile.core.errors import InputError
+
+
+class Variables(dict[str, str]):
+    def switch(self, name: str, default: bool) -> bool:
+        value = self.get(name, "").strip().lower()
+        if value not in ("", "1", "true", "yes", "y", "0", "false", "no", "n"):
+            raise InputError(f"{name} is {self[name]!r}; expected 1 or 0.")
+        return value in ("1", "true", "yes", "y") if value else default
+
+    def number(self, name: str, default: int) -> int:
+        value = self.get(name, "").strip() or str(default)
+        if not (value.isascii() and value.isdigit() and len(value) < 10):
+            raise InputError(f"{name} is {value!r}; expected a whole number.")
+        return int(value)
+
+    def choice(self, name: str, default: str, *others: str) -> str:
+        if (value := self.get(name, "").lower() or default) not in (default, *others):
+            raise InputError(f"{name} is {value!r}; expected {default}, {' or '.join(others)}.")
+        return value

@@ -1,0 +1,219 @@
+/* A GPU that runs nothing. Preloaded as libcuda.so.1, it lets the real torch and DeepGEMM make their
+ * calls on a machine without a driver, and notes which cubin each launch would have run.
+ *
+ * Only public functions of the CUDA runtime, the driver and cuBLASLt are replaced. Those whose
+ * arguments do not matter are declared without any, which every C calling convention allows. */
+#define _GNU_SOURCE
+#include <dlfcn.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include <driver_types.h>
+
+#define SUCCEED(name) int name(void) { return 0; }
+#define ANSWER(name, type, value) int name(type *out) { *out = (type)(value); return 0; }
+#define SOME_HANDLE 0x1000
+
+static char launches[1 << 16], unknown_call[128];
+static size_t launches_length;
+
+/* ---- What discovery asks ---- */
+
+/* The cubins launched since the last time, one path a line. */
+const char *dry_take_launches(void) {
+    launches[launches_length] = 0;
+    launches_length = 0;
+    return launches;
+}
+
+const char *dry_unknown_call(void) { return unknown_call; }
+
+/* Every other CUDA function that torch or DeepGEMM refers to ends here. */
+int dry_refuse(const char *name) {
+    snprintf(unknown_call, sizeof unknown_call, "%s", name);
+    return cudaErrorNotSupported;
+}
+
+/* ---- The device ---- */
+
+static long setting(const char *name) {
+    const char *value = getenv(name);
+    return value ? atol(value) : 0;
+}
+
+static size_t total_memory(void) { return (size_t)setting("DGPRECOMPILE_DRY_GIB") << 30; }
+
+int cudaGetDeviceProperties(struct cudaDeviceProp *out, int device) {
+    *out = (struct cudaDeviceProp){
+        .name = "dry device",
+        .major = setting("DGPRECOMPILE_DRY_MAJOR"),
+        .minor = setting("DGPRECOMPILE_DRY_MINOR"),
+        .multiProcessorCount = setting("DGPRECOMPILE_DRY_SMS"),
+        .totalGlobalMem = total_memory(),
+        .l2CacheSize = setting("DGPRECOMPILE_DRY_L2_MIB") << 20,
+        .sharedMemPerBlock = 48 << 10,
+        .sharedMemPerBlockOptin = 227 << 10,
+        .sharedMemPerMultiprocessor = 228 << 10,
+        .regsPerBlock = 1 << 16,
+        .regsPerMultiprocessor = 1 << 16,
+        .warpSize = 32,
+        .maxThreadsPerBlock = 1024,
+        .maxThreadsPerMultiProcessor = 2048,
+        .maxBlocksPerMultiProcessor = 32,
+        .maxThreadsDim = {1024, 1024, 64},
+        .maxGridSize = {INT32_MAX, 65535, 65535},
+        .unifiedAddressing = 1,
+    };
+    return 0;
+}
+
+int cudaGetDeviceProperties_v2(struct cudaDeviceProp *out, int device) { return cudaGetDeviceProperties(out, device); }
+
+ANSWER(cudaGetDevice, int, 0)
+ANSWER(cudaGetDeviceCount, int, 1)
+ANSWER(cudaDriverGetVersion, int, 13990)
+SUCCEED(cudaSetDevice) SUCCEED(cudaDeviceSynchronize)
+
+int cuDevicePrimaryCtxGetState(int device, unsigned *flags, int *active) {
+    *flags = 0;
+    *active = 1;
+    return 0;
+}
+
+int cudaGetDriverEntryPointByVersion(const char *name, void **function, unsigned version,
+                                     unsigned long long flags, int *status) {
+    Dl_info self;
+    dladdr(dry_refuse, &self);
+    *function = dlsym(dlopen(self.dli_fname, RTLD_LAZY | RTLD_NOLOAD), name);
+    if (status) *status = *function ? 0 : 1;
+    return 0;
+}
+
+int cudaGetDriverEntryPoint(const char *name, void **function, unsigned long long flags, int *status) {
+    return cudaGetDriverEntryPointByVersion(name, function, 0, flags, status);
+}
+
+/* ---- Errors ---- */
+
+SUCCEED(cudaGetLastError) SUCCEED(cudaPeekAtLastError)
+
+const char *cudaGetErrorString(int error) {
+    static char text[192];
+    if (error == cudaErrorInvalidValue) return "a GPU needs addresses and strides in multiples of 16 bytes";
+    snprintf(text, sizeof text, "the dry device has no %s", unknown_call);
+    return text;
+}
+
+const char *cudaGetErrorName(int error) {
+    return error == cudaErrorInvalidValue ? "cudaErrorInvalidValue" : "cudaErrorNotSupported";
+}
+
+int cuGetErrorString(int error, const char **out) { *out = cudaGetErrorString(error); return 0; }
+int cuGetErrorName(int error, const char **out) { *out = cudaGetErrorName(error); return 0; }
+
+/* ---- Memory: addresses with nothing behind them, far from any that the host uses ---- */
+
+int cudaMalloc(void **out, size_t size) {
+    static uintptr_t next = (uintptr_t)1 << 56;
+    const uintptr_t page = 2 << 20;
+    *out = (void *)__atomic_fetch_add(&next, (size + page - 1) / page * page, __ATOMIC_RELAXED);
+    return 0;
+}
+
+int cudaMemGetInfo(size_t *free_bytes, size_t *total_bytes) {
+    *free_bytes = *total_bytes = total_memory();
+    return 0;
+}
+
+int cudaPointerGetAttributes(struct cudaPointerAttributes *out, const void *pointer) {
+    int on_device = (uintptr_t)pointer >> 56 != 0;
+    out->type = on_device ? cudaMemoryTypeDevice : cudaMemoryTypeUnregistered;
+    out->device = 0;
+    out->devicePointer = on_device ? (void *)pointer : NULL;
+    out->hostPointer = NULL;
+    return 0;
+}
+
+/* SGLang's own kernels cannot be imported without this one. */
+int cuPointerGetAttribute(void) { return dry_refuse("cuPointerGetAttribute"); }
+
+int cudaMemcpy(void *to, const void *from, size_t size, int direction) {
+    if (direction == cudaMemcpyDeviceToHost) memset(to, 0, size);
+    return 0;
+}
+
+int cudaMemcpyAsync(void *to, const void *from, size_t size, int kind) { return cudaMemcpy(to, from, size, kind); }
+int cudaHostAlloc(void **out, size_t size) { return posix_memalign(out, 4096, size) ? cudaErrorMemoryAllocation : 0; }
+int cudaFreeHost(void *pointer) { free(pointer); return 0; }
+
+SUCCEED(cudaFree) SUCCEED(cudaMemset) SUCCEED(cudaMemsetAsync) SUCCEED(cudaMemset2DAsync)
+
+/* ---- Streams and events ---- */
+
+int cudaStreamIsCapturing(void *stream, int *status) { *status = 0; return 0; }
+int cudaStreamGetCaptureInfo(void *stream, int *status) { *status = 0; return 0; }
+int cudaStreamGetCaptureInfo_v2(void *stream, int *status) { *status = 0; return 0; }
+int cudaDeviceGetStreamPriorityRange(int *least, int *greatest) { *least = 0; *greatest = -5; return 0; }
+
+ANSWER(cudaStreamCreateWithPriority, void *, SOME_HANDLE)
+ANSWER(cudaEventCreateWithFlags, void *, SOME_HANDLE)
+SUCCEED(cudaStreamSynchronize) SUCCEED(cudaStreamWaitEvent) SUCCEED(cudaEventRecord) SUCCEED(cudaEventRecordWithFlags)
+SUCCEED(cudaEventQuery) SUCCEED(cudaEventSynchronize) SUCCEED(cudaEventDestroy)
+SUCCEED(cudaThreadExchangeStreamCaptureMode)
+
+/* ---- torch's own kernels: never registered, never run ---- */
+
+void **__cudaRegisterFatBinary(void) { static void *handle; return &handle; }
+
+SUCCEED(__cudaRegisterFatBinaryEnd) SUCCEED(__cudaUnregisterFatBinary) SUCCEED(__cudaRegisterFunction)
+SUCCEED(__cudaRegisterVar) SUCCEED(__cudaPushCallConfiguration) SUCCEED(__cudaPopCallConfiguration)
+SUCCEED(__cudaGetKernel) SUCCEED(__cudaLaunchKernel) SUCCEED(cudaLaunchKernel) SUCCEED(cudaLaunchKernelExC)
+SUCCEED(cudaFuncSetAttribute)
+
+/* ---- DeepGEMM's kernels: the handle of each is its cubin's path ---- */
+
+int cuLibraryLoadFromFile(char **library, const char *path) { *library = strdup(path); return 0; }
+int cuLibraryEnumerateKernels(char **kernels, unsigned count, char *library) { *kernels = library; return 0; }
+int cuKernelGetFunction(char **function, char *kernel) { *function = kernel; return 0; }
+
+int cuLaunchKernelEx(const void *config, const char *path) {
+    size_t length = strlen(path);
+    if (launches_length + length + 2 > sizeof launches) launches_length = 0; /* nobody is reading */
+    memcpy(launches + launches_length, path, length);
+    launches_length += length;
+    launches[launches_length++] = '\n';
+    return 0;
+}
+
+ANSWER(cuLibraryGetKernelCount, unsigned, 1)
+SUCCEED(cuLibraryUnload) SUCCEED(cuFuncSetAttribute)
+
+/* DeepGEMM leaves this check to the driver, and a call that passed here would fail at launch. */
+int cuTensorMapEncodeTiled(void *map, int type, uint32_t rank, void *address, const uint64_t *sizes,
+                           const uint64_t *strides) {
+    uint64_t offsets = (uintptr_t)address;
+    for (uint32_t axis = 1; axis < rank; axis++) offsets |= strides[axis - 1];
+    return offsets % 16 ? cudaErrorInvalidValue : 0;
+}
+
+/* ---- cuBLASLt, to which DeepGEMM hands some BF16 GEMMs; they need no kernel of ours ---- */
+
+ANSWER(cublasLtCreate, void *, SOME_HANDLE)
+ANSWER(cublasLtMatmulDescCreate, void *, SOME_HANDLE)
+ANSWER(cublasLtMatmulPreferenceCreate, void *, SOME_HANDLE)
+ANSWER(cublasLtMatrixLayoutCreate, void *, SOME_HANDLE)
+SUCCEED(cublasLtDestroy) SUCCEED(cublasLtMatmul) SUCCEED(cublasLtMatmulDescDestroy)
+SUCCEED(cublasLtMatmulDescSetAttribute) SUCCEED(cublasLtMatmulPreferenceDestroy)
+SUCCEED(cublasLtMatmulPreferenceSetAttribute) SUCCEED(cublasLtMatrixLayoutDestroy)
+SUCCEED(cublasLtMatrixLayoutSetAttribute)
+
+int cublasLtMatmulAlgoGetHeuristic(void *handle, void *product, void *a, void *b, void *c, void *d,
+                                   void *preference, int wanted, void *results, int *found) {
+    *found = 1;
+    return 0;
+}
+
+/* DeepGEMM syncs every placeholder to disk, and none is worth keeping. */
+SUCCEED(fsync)

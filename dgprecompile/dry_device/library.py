@@ -1,0 +1,68 @@
+"""Builds the dry device, and gives the environment that puts a child process on it."""
+
+import mmap
+import re
+from contextlib import suppress
+from pathlib import Path
+
+from dgprecompile.core import elf
+from dgprecompile.host.library import package_folder
+from dgprecompile.host.native import build_library
+from dgprecompile.host.processes import ChildProcesses
+from dgprecompile.host.stack import Stack
+
+_SOURCE = Path(__file__).with_name("dry_device.c")
+_CUDA_FUNCTION = re.compile(rb"(?<=\0)(?:cuda|cu|cublasLt)[A-Z][A-Za-z0-9]{2,}(?:_v\d)?(?=\0)")
+
+
+def dry_environment(children: ChildProcesses, stack: Stack) -> dict[str, str]:
+    """Variables for a child process alone: the library must never reach a server, nor nvcc."""
+    library = children.folder / "dry" / "libcuda.so.1"
+    if not library.exists():
+        refusals = children.folder / "refusals.c"
+        refusals.write_text(_refusals(stack))
+        headers = [f"-I{folder}" for folder in (*_runtime_headers(), stack.toolchain.headers())]
+        build_library(children, library, [_SOURCE, refusals], [*headers, "-w", "-Wl,-soname,libcuda.so.1", "-ldl"])
+    gpu = stack.gpu
+    return {
+        "LD_PRELOAD": str(library),
+        "CUDA_VISIBLE_DEVICES": "0",
+        "PYTORCH_NVML_BASED_CUDA_CHECK": "0",
+        # Other allocators need a real driver.
+        "PYTORCH_ALLOC_CONF": "",
+        "PYTORCH_CUDA_ALLOC_CONF": "",
+        "DGPRECOMPILE_DRY_MAJOR": str(gpu.major),
+        "DGPRECOMPILE_DRY_MINOR": str(gpu.minor),
+        "DGPRECOMPILE_DRY_SMS": str(gpu.num_sms),
+        "DGPRECOMPILE_DRY_GIB": str(gpu.memory_gib),
+        "DGPRECOMPILE_DRY_L2_MIB": str(gpu.architecture.l2_mib),
+    }
+
+
+def _runtime_headers() -> list[Path]:
+    """cudaDeviceProp differs between CUDA's major versions, and torch's need not be nvcc's."""
+    torch = package_folder("torch")
+    if torch is None:
+        return []
+    major = re.search(r"^cuda\b.*['\"](\d+)\.", (torch / "version.py").read_text(), re.MULTILINE)
+    name = "cuda_runtime" if major is None or int(major[1]) < 13 else f"cu{major[1]}"
+    return [torch.parent / "nvidia" / name / "include"]
+
+
+def _refusals(stack: Stack) -> str:
+    """A function that fails by name for each one that we do not replace, so that none can crash."""
+    torch = package_folder("torch")
+    names: set[bytes] = set()
+    for file in Path(stack.library.folder).glob("*.so"):  # it looks up the driver's functions by name
+        names.update(_CUDA_FUNCTION.findall(file.read_bytes()))
+    for name in ("libc10_cuda.so", "libtorch_cuda.so") if torch else ():
+        assert torch is not None
+        with (
+            suppress(OSError, KeyError, ValueError),
+            (torch / "lib" / name).open("rb") as stream,
+            mmap.mmap(stream.fileno(), 0, prot=mmap.PROT_READ) as data,
+        ):
+            names.update(_CUDA_FUNCTION.findall(data[elf.sections(data)[".dynstr"]]))
+    missing = sorted({name.decode() for name in names} - set(re.findall(r"\w+", _SOURCE.read_text())))
+    bodies = (f'int {name}(void) {{ return dry_refuse("{name}"); }}\n' for name in missing)
+    return "int dry_refuse(const char *);\n" + "".join(bodies)

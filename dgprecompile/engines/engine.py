@@ -1,0 +1,80 @@
+"""What an engine provides, and what it is given."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Any, Generic, Protocol, TypeVar
+
+from dgprecompile.core.calls import CallSet
+from dgprecompile.core.gpus import Gpu
+from dgprecompile.core.variables import Variables
+from dgprecompile.core.warmup import Shape
+from dgprecompile.engines.flags import Flags
+from dgprecompile.models.model import Model
+
+F = TypeVar("F", bound=Flags)
+
+
+@dataclass(frozen=True)
+class Deployment(Generic[F]):
+    """All that an engine's rules may go by."""
+
+    version: str | None  # of the installed engine
+    model: Model
+    flags: F
+    variables: Variables
+    gpu: Gpu
+
+
+@dataclass(frozen=True)
+class Patch:
+    """A change to a module of the engine, made as it is imported, if it still has all of `needs`."""
+
+    module: str
+    needs: tuple[str, ...]
+    apply: Callable[[Any], None]
+
+
+class Launcher(Protocol):
+    """What an engine's plugin calls, in each rank of a server."""
+
+    def configure(self, flags: Flags) -> None:
+        """Take the server's flags, as the engine has resolved them."""
+
+    def start(self, meet: bool) -> None:
+        """Plan, and bake in the background."""
+
+    def finish(self, shapes: Iterable[Shape]) -> None:
+        """Load the plan's kernels, and those of any other weights that the loaded model has."""
+
+    def first_use(self, kernel_type: IntEnum, n: int, k: int, groups: int) -> None:
+        """Bake and load a shape that turns up while serving."""
+
+
+class Engine(Protocol[F]):
+    name: str  # of its package too
+    title: str
+    flags: type[F]
+    rules: Callable[[Deployment[F]], CallSet]
+    plugin: Callable[[Launcher], list[Patch]]  # the changes that put a launcher in place of its own warm-up
+    cache_variable: str
+    nvrtc_switches: tuple[str, ...] = ("DG_JIT_USE_NVRTC",)
+    own_deep_gemm: str | None = None  # the module of its own copy
+    model_flag: str | None = None  # a spelling that gives away a user's own launcher for it
+    sweep_overshoots: bool = False
+
+    def cache_folder(self, variables: Variables) -> str:
+        """The one that the installed release will read."""
+
+    def usual_folders(self, variables: Variables) -> Mapping[str, str]:
+        """The default folder of each release, with who reads it."""
+
+    def chunk_size(self, flags: F, variables: Variables, gpu: Gpu) -> int:
+        """The tokens of one step, which its start-up sweep goes by."""
+
+    def sweep_mode(self, variables: Variables) -> str:
+        return "full"
+
+    def variants(self, shape: Shape) -> list[Shape]:
+        """Each way in which it may call a shape that has no model behind it."""
+        return [shape]

@@ -1,0 +1,63 @@
+"""SGLang 0.5.x and 1.0."""
+
+import logging
+import os
+import re
+from contextlib import suppress
+
+from dgprecompile.core.errors import SetupError
+from dgprecompile.core.gpus import Gpu
+from dgprecompile.core.variables import Variables
+from dgprecompile.engines.engine import Engine
+from dgprecompile.engines.sglang.flags import SglangFlags
+from dgprecompile.engines.sglang.plugin import patches
+from dgprecompile.engines.sglang.rules import calls_of, chunk_size
+from dgprecompile.host.library import engine_version, library_named, package_folder
+
+log = logging.getLogger(__name__)
+
+_OLD_FOLDER = "~/.cache/deep_gemm"
+
+
+def _before(version: str | None, *release: int) -> bool:
+    found = re.match(r"(\d+)\.(\d+)\.(\d+)", version or "")
+    return found is not None and (0, 0, 0) < tuple(map(int, found.groups())) < release
+
+
+def _reads_old_folder() -> bool:
+    """The folder moved in 0.5.18. Without SGLang, its DeepGEMM's version tells which one is meant."""
+    if package_folder("sglang"):
+        return _before(engine_version("sglang"), 0, 5, 18)
+    with suppress(SetupError):
+        library = library_named("deep_gemm")
+        return _before(library.version if library else None, 0, 1, 5)
+    return False
+
+
+def _new_folder(variables: Variables) -> str:
+    return os.path.join(variables.get("SGLANG_CACHE_DIR") or "~/.cache/sglang", "deep_gemm")
+
+
+class Sglang(Engine[SglangFlags]):
+    name, title, flags = "sglang", "SGLang", SglangFlags
+    rules, plugin = staticmethod(calls_of), staticmethod(patches)
+    cache_variable = "SGLANG_DG_CACHE_DIR"
+    nvrtc_switches = ("SGLANG_DG_USE_NVRTC", "SGL_DG_USE_NVRTC")  # it overwrites DeepGEMM's own switch from these
+    model_flag = "--model-path"
+    sweep_overshoots = True
+
+    def cache_folder(self, variables: Variables) -> str:
+        default = _OLD_FOLDER if _reads_old_folder() else _new_folder(variables)
+        folder = os.path.expanduser(variables.get(self.cache_variable) or default)
+        if (variables.get("DG_JIT_CACHE_DIR") or folder) != folder:
+            log.warning("SGLang overwrites DG_JIT_CACHE_DIR, so %s is used; set SGLANG_DG_CACHE_DIR instead", folder)
+        return folder
+
+    def usual_folders(self, variables: Variables) -> dict[str, str]:
+        return {_OLD_FOLDER: "SGLang before 0.5.18", _new_folder(variables): "SGLang from 0.5.18"}
+
+    def chunk_size(self, flags: SglangFlags, variables: Variables, gpu: Gpu) -> int:
+        return chunk_size(flags, gpu)
+
+    def sweep_mode(self, variables: Variables) -> str:
+        return "fast" if variables.switch("SGLANG_JIT_DEEPGEMM_FAST_WARMUP", False) else "full"

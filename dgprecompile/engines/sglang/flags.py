@@ -1,0 +1,61 @@
+"""The flags of SGLang that change DeepGEMM's calls, in all their spellings."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from dgprecompile.engines.flags import Flags, flag
+
+_ALL_TO_ALL = (
+    "none deepep deepep_v2 mooncake nixl pplx mori flashinfer megamoe flashinfer_megamoe "
+    "ascend_fuseep ascend_tp customized"
+)
+_RUNNERS = (
+    "auto deep_gemm triton triton_kernel cutlass marlin humming aiter ascend hpc_ops intel_xpu flashinfer_trtllm "
+    "flashinfer_trtllm_routed flashinfer_cutlass flashinfer_cutedsl flashinfer_mxfp4 flashinfer_megamoe "
+    "experimental_sgl_trtllm experimental_sgl_marlin lora_triton lora_cutedsl lora_marlin"
+)
+_DENSE_BACKENDS = (
+    "auto deep_gemm triton cutlass aiter flashinfer_trtllm flashinfer_cutlass flashinfer_deepgemm flashinfer_cutedsl"
+)
+
+
+@dataclass(frozen=True)
+class SglangFlags(Flags):
+    ep: int = flag("--ep --ep-size --expert-parallel-size", 1)
+    attn_dp: int | None = flag("--attn-dp-size --attention-data-parallel-size")
+    attn_cp: int = flag("--attn-cp-size --attention-context-parallel-size", 1)
+    dp_attention: bool = flag("--enable-dp-attention", False)
+    moe_dp: int = flag("--moe-dp-size --moe-data-parallel-size", 1)
+    dense_tp: int | None = flag("--moe-dense-tp-size")
+    nodes: int = flag("--nnodes", 1)
+    redundant: int = flag("--ep-num-redundant-experts", 0, least=0)
+    no_fusion: bool = flag("--disable-shared-experts-fusion", False)
+    force_fusion: bool = flag("--enforce-shared-experts-fusion", False)
+    waterfill: bool = flag("--enable-waterfill", False)
+    a2a: str | None = flag("--moe-a2a-backend", choices=_ALL_TO_ALL)
+    deepep_moe: bool = flag("--enable-deepep-moe", False)
+    runner: str = flag("--moe-runner-backend", "auto", choices=_RUNNERS)
+    deepep_mode: str = flag("--deepep-mode", "auto", choices="auto normal low_latency")
+    deepep_config: dict[str, Any] | None = flag("--deepep-config")
+    dense_backend: str = flag("--fp8-gemm-backend --fp8-gemm-runner-backend", "auto", choices=_DENSE_BACKENDS)
+    chunk: int | None = flag("--chunked-prefill-size", least=-1)
+    max_prefill: int = flag("--max-prefill-tokens", 16384)
+    context: int | None = flag("--context-length")
+    requests: int | None = flag("--max-running-requests")
+    two_batch: bool = flag("--enable-two-batch-overlap", False)
+    single_batch: bool = flag("--enable-single-batch-overlap", False)
+    speculative: str | None = flag("--speculative-algorithm")
+    draft_tokens: int | None = flag("--speculative-num-draft-tokens")
+    draft_steps: int = flag("--speculative-num-steps", 3)
+    draft_model: str | None = flag("--speculative-draft-model-path --speculative-draft-model")
+    draft_a2a: str | None = flag("--speculative-moe-a2a-backend", choices=_ALL_TO_ALL)
+    draft_runner: str | None = flag("--speculative-moe-runner-backend", choices=_RUNNERS)
+    deterministic: bool = flag("--enable-deterministic-inference", False)
+    overrides: dict[str, Any] | None = flag("--json-model-override-args")
+
+    @property
+    def replicas(self) -> int:
+        """Of attention."""
+        return self.attn_dp or (self.dp if self.dp_attention else 1)

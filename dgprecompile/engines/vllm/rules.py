@@ -1,0 +1,166 @@
+"""vLLM 0.35: how its flags shard a model, and which GEMMs go to DeepGEMM."""
+
+from dgprecompile.core.calls import CallSet
+from dgprecompile.core.gpus import Gpu
+from dgprecompile.core.variables import Variables
+from dgprecompile.core.warmup import Shape
+from dgprecompile.engines import sharding
+from dgprecompile.engines.engine import Deployment
+from dgprecompile.engines.flags import count_in
+from dgprecompile.engines.vllm.flags import VllmFlags
+from dgprecompile.models.layers import Experts
+
+_BATCHED = ("deepep_low_latency", "nixl_ep", "mooncake_ep", "alltoall_batched")
+_NO_SEQUENCE_PARALLEL = ("alltoall_batched", "moonep", "flashinfer_all2allv", "flashinfer_nvlink_two_sided")
+_PREFIX_WORKSPACE = 64 * 1024
+
+
+def _all_to_all(flags: VllmFlags, variables: Variables) -> str:
+    return flags.a2a or variables.get("VLLM_ALL2ALL_BACKEND") or "auto"
+
+
+def _batched(flags: VllmFlags, variables: Variables) -> bool:
+    return flags.expert_parallel and flags.dp > 1 and _all_to_all(flags, variables) in _BATCHED
+
+
+def chunk_size(flags: VllmFlags, variables: Variables, gpu: Gpu) -> int:
+    """`vllm serve`'s default for the tokens of one step."""
+    usual = 16384 if gpu.memory_gib >= 160 else 8192 if gpu.memory_gib >= 70 else 2048
+    return flags.tokens or (256 if _batched(flags, variables) else usual)
+
+
+def calls_of(deployment: Deployment[VllmFlags]) -> CallSet:
+    return _Rules(deployment).calls()
+
+
+class _Rules:
+    def __init__(self, deployment: Deployment[VllmFlags]) -> None:
+        model, flags, gpu = deployment.model, deployment.flags, deployment.gpu
+        self.model, self.flags, self.gpu, self.env = model, flags, gpu, deployment.variables
+        self.family = model.layers.family
+        self.found = CallSet(gpu, not_covered=list(model.layers.not_covered))
+        self.tp = flags.tp
+        self.replicas = flags.dp * flags.pcp
+        self.a2a, self.batched = _all_to_all(flags, self.env), _batched(flags, self.env)
+        self.tokens = chunk_size(flags, self.env, gpu)
+        if not flags.chunked and not flags.tokens:
+            self.tokens = max(self.tokens, model.config.size("max_position_embeddings", 1, most=1 << 31))
+        sharding.check_pipeline(model, flags.pp)
+
+    def calls(self) -> CallSet:
+        self._linears()
+        if experts := self.model.layers.experts:
+            self._experts(experts)
+        sharding.add_v4_gemms(self.found, self.model, self.tp, self.tokens, True, True, "vllm")
+        self._indexer()
+        # DeepEP's low-latency kernels take no SMs from the GEMMs.
+        if self.flags.dual_batch and not self.batched:
+            left = self.gpu.num_sms - self.env.number("VLLM_DBO_COMM_SMS", 20)
+            self.found.again_with_sms(left, "dual-batch overlap", lambda call: True)
+        if (self.flags.speculative or {}).get("model"):
+            self.found.not_covered.append("a separate draft model; bake it too, as a model of its own")
+        if not self.env.switch("VLLM_USE_DEEP_GEMM", True):
+            return CallSet(self.gpu, elsewhere=["every GEMM: VLLM_USE_DEEP_GEMM is off"])
+        return self.found
+
+    def _backend(self, given: str | None, key: str) -> str:
+        chosen = given or (self.flags.kernel_config or {}).get(key) or "auto"
+        return str(chosen).lower().replace("-", "_")
+
+    def _off_by_default(self) -> bool:
+        return self.family == "qwen3_5" and self.gpu.blackwell and not self.env.switch("VLLM_USE_DEEP_GEMM", False)
+
+    def _linears(self) -> None:
+        layers, experts = self.model.layers, self.model.layers.experts
+        spread = self.flags.expert_parallel
+        by_token = spread and self.tp > 1 and self.flags.dp > 1 and self.a2a not in _NO_SEQUENCE_PARALLEL
+        block = self.model.quantization.block or 1
+        cuts_block = self.family in ("qwen3_next", "qwen3_5") and experts and experts.shared_width % (self.tp * block)
+        ranks = {
+            "attention": self.tp,
+            "mlp": 1 if by_token and self.family in ("deepseek_v32", "glm_moe_dsa") else self.tp,
+            "shared": 1 if (by_token and self.family != "glm4_moe") or (spread and cuts_block) else self.tp,
+        }
+        for linear in (*layers.linears, *(layers.draft_linears if self.flags.speculative else ())):
+            if linear.name != "wk":  # always bf16
+                max_m = max(self.tokens, _PREFIX_WORKSPACE) if linear.name == "kv_b_proj" else self.tokens
+                sharding.add_linear(self.found, self.model, linear, ranks[linear.role], max_m, swept=False)
+
+        backend, reason = self._backend(self.flags.dense_backend, "linear_backend"), None
+        if backend not in ("auto", "deep_gemm"):
+            reason = f"--linear-backend is {backend}"
+        elif not self.model.computes_in_bf16(self.flags.dtype):
+            reason = "the model does not compute in bfloat16"
+        elif block == 32:
+            reason = "vLLM does not give DeepGEMM 32-wide blocks"
+        elif backend == "auto" and self._off_by_default():
+            reason = "vLLM turns DeepGEMM off for Qwen3.5 on Blackwell, unless VLLM_USE_DEEP_GEMM=1"
+        if reason and self.found.calls:
+            self.found.calls.clear()
+            self.found.elsewhere.append(f"the dense GEMMs: {reason}")
+
+    def _uses_deep_gemm(self, precision: str) -> bool:
+        backend = self._backend(self.flags.moe_backend, "moe_backend")
+        if backend != "auto":
+            return backend in ("deep_gemm", "batched_deep_gemm")
+        if not self.env.switch("VLLM_MOE_USE_DEEP_GEMM", True) or self._off_by_default():
+            return False
+        # Both variables are on by default, but only setting one puts DeepGEMM first.
+        asked = precision == "fp8" and (
+            self.env.switch("VLLM_USE_DEEP_GEMM", False) or self.env.switch("VLLM_MOE_USE_DEEP_GEMM", False)
+        )
+        dispatched = self.flags.expert_parallel and self.flags.dp > 1
+        return bool(
+            asked or self.batched or (dispatched and self.a2a == "deepep_high_throughput" and self.gpu.blackwell)
+        )
+
+    def _experts(self, experts: Experts) -> None:
+        ranks = self.tp * self.replicas
+        ep = ranks if self.flags.expert_parallel else 1
+        slots = experts.count + count_in(
+            self.flags.eplb, "num_redundant_experts", self.flags.redundant, "--eplb-config"
+        )
+        weights = sharding.expert_weights(self.model, experts, ranks // ep, "Add --enable-expert-parallel.")
+        if "mega_moe" in self._backend(self.flags.moe_backend, "moe_backend"):
+            self.found.not_covered.append("the MegaMoE kernel")
+            return
+        for precision in self.model.quantization.expert_precisions(experts):
+            if precision == "bf16" or self.model.quantization.block != 128 or not self._uses_deep_gemm(precision):
+                self.found.elsewhere.append("the routed experts: they need 128-wide blocks and --moe-backend deep_gemm")
+            elif precision == "fp4" and self.gpu.hopper:
+                self.found.not_covered.append("the routed experts: FP4 on Hopper")
+            else:
+                # Where the ranks do not divide the experts, the first few hold one more.
+                for groups in sorted({max(1, slots // ep), -(-slots // ep)}):
+                    for layer, (n, k) in weights.items():
+                        self._grouped_calls(layer, precision, n, k, groups, experts.top_k, ep)
+
+    def _grouped_calls(self, layer: str, precision: str, n: int, k: int, groups: int, top_k: int, ep: int) -> None:
+        if self.batched:
+            shape = Shape(sharding.grouped_kind(precision, "masked"), n, k, groups)
+            self.found.add(layer, shape, self.tokens * ep, role="experts")
+            return
+        # The workspace has room for every token's whole choice, wherever those experts live.
+        max_m = sharding.contiguous_max_m(self.tokens * self.replicas * top_k, 1, groups)
+        for psum in (False, True):  # its warm-up passes an index for each row; serving, each group's end
+            shape = Shape(
+                sharding.grouped_kind(precision, "contiguous"), n, k, groups, psum=psum, fitted=self.gpu.blackwell
+            )
+            self.found.add(layer, shape, max_m, role="experts")
+
+    def _indexer(self) -> None:
+        indexer = self.model.layers.indexer
+        if indexer is None:
+            return
+        bf16 = (self.flags.attention or {}).get("indexer_logits_dtype") == "bfloat16"
+        style, layer = "vllm-bf16" if bf16 else "vllm", "self_attn.indexer"
+        self.found.add(layer, Shape("logits", indexer.heads, indexer.head_dim, style=style), self.tokens)
+        together = 1 + count_in(self.flags.speculative, "num_speculative_tokens", 0, "--speculative-config")
+        requests = self.flags.requests or (1024 if self.gpu.memory_gib >= 70 else 256)
+        page = 32 if self.flags.page == 32 else 64
+        # Hopper takes 1, 2 or 4 tokens a request; anything else, and all on Blackwell, goes token by token.
+        for tokens in [count for count in (1, 2, 4) if count <= together] if self.gpu.hopper else [1]:
+            rows = min(self.tokens, requests * (together if tokens == 1 else 1))
+            for kind in ("paged_logits", "paged_metadata"):
+                shape = Shape(kind, indexer.heads, indexer.head_dim, tokens, page=page, style=style)
+                self.found.add(layer, shape, rows)

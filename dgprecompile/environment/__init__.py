@@ -1,1 +1,0 @@
-"""What this machine has: DeepGEMM, a compiler, cores and memory. Nothing here imports torch."""

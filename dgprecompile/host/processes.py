@@ -1,0 +1,103 @@
+"""Child processes and their scratch folder, neither of which outlives us, even after SIGKILL."""
+
+from __future__ import annotations
+
+import os
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from dgprecompile.core.errors import BakeError, SetupError
+
+# The watchdog's input ends when we close it or die.
+_WATCHDOG = 'read -r _; kill -9 "-$1" 2>/dev/null; shift; rm -rf -- "$@" 2>/dev/null || { sleep 1; rm -rf -- "$@"; }'
+
+
+def shell_safe(path: str | Path) -> bool:
+    """Whether the path survives DeepGEMM, which pastes paths into a shell command unquoted."""
+    return re.fullmatch(r"[\w@%+=,./:-]+", str(path)) is not None
+
+
+def make_scratch_folder(prefix: str = "dgprecompile-") -> Path:
+    """A private folder that programs can run from, and whose name a shell and LD_PRELOAD take whole."""
+    for parent in (os.environ.get("TMPDIR"), "/tmp", "/var/tmp", "/dev/shm"):
+        if parent and shell_safe(parent := os.path.abspath(parent)) and ":" not in parent:
+            with suppress(OSError):
+                if not os.statvfs(parent).f_flag & os.ST_NOEXEC:
+                    return Path(tempfile.mkdtemp(prefix=prefix, dir=parent))
+    raise SetupError(
+        "found no temporary folder that is writable and allows programs to run. "
+        "Set TMPDIR to one, with no spaces or quotes in its path."
+    )
+
+
+def python_path() -> str:
+    """Our module path for a child Python, less the user's folder, whose files could shadow any module."""
+    ours = str(Path(__file__).resolve().parents[2])
+    paths = [os.path.abspath(path) for path in sys.path if path and os.path.abspath(path) != os.getcwd()]
+    return os.pathsep.join(paths if ours in paths else [*paths, ours])
+
+
+def _in_group(group: int) -> dict[str, Any]:
+    if sys.version_info >= (3, 11):
+        return {"process_group": group}
+    return {"preexec_fn": lambda: os.setpgid(0, group)}
+
+
+class ChildProcesses:
+    """One process group for all the children of a job. `also_remove` goes with the scratch folder."""
+
+    def __init__(self, also_remove: Sequence[Path] = ()) -> None:
+        self.folder = make_scratch_folder()
+        # A server's preloaded libraries, and the dry device, are not for compilers.
+        self.environment = {name: value for name, value in os.environ.items() if name != "LD_PRELOAD"}
+        self.environment["TMPDIR"] = str(self.folder)
+        self._lock = threading.Lock()
+        self._killed = False
+        quiet: dict[str, Any] = {
+            "stdin": subprocess.PIPE,
+            "stdout": subprocess.DEVNULL,
+            "stderr": subprocess.DEVNULL,
+            "env": {"PATH": os.environ.get("PATH", "") + os.pathsep + os.defpath},
+        }
+        self._anchor = subprocess.Popen(["/bin/sh", "-c", "read -r _"], **quiet, **_in_group(0))
+        arguments = ["watchdog", *map(str, (self._anchor.pid, self.folder, *also_remove))]
+        self._watchdog: subprocess.Popen[Any] = subprocess.Popen(
+            ["/bin/sh", "-c", _WATCHDOG, *arguments], **quiet, start_new_session=True
+        )
+
+    def start(
+        self, command: Sequence[str | Path], env: Mapping[str, str] | None = None, **options: Any
+    ) -> subprocess.Popen[bytes]:
+        """Start a child; `env` adds to the environment that all of them get."""
+        options = {"stdin": subprocess.DEVNULL, "cwd": self.folder, **options, **_in_group(self._anchor.pid)}
+        with self._lock:
+            if self._killed:
+                raise BakeError("the job was stopped")
+            return subprocess.Popen(command, env={**self.environment, **(env or {})}, **options)
+
+    def run(self, command: Sequence[str | Path], **options: Any) -> tuple[int, str]:
+        """Run a child to its end; returns its status and all that it printed."""
+        with self.start(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, **options) as child:
+            output = child.communicate()[0]
+        return child.returncode, output.decode(errors="replace")
+
+    def kill(self) -> None:
+        with self._lock, suppress(ProcessLookupError):
+            self._killed = True
+            os.killpg(self._anchor.pid, signal.SIGKILL)
+
+    def __enter__(self) -> ChildProcesses:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.kill()
+        self._watchdog.communicate(b"\n")
+        self._anchor.communicate()

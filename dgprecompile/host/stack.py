@@ -1,0 +1,40 @@
+"""The DeepGEMM and nvcc of this machine, and the GPU that they are to work for."""
+
+import os
+from dataclasses import dataclass
+
+from dgprecompile.core.fingerprint import HARMLESS_VARIABLE, Fingerprint
+from dgprecompile.core.gpus import Gpu
+from dgprecompile.core.warmup import REVISION
+from dgprecompile.host.library import Library
+from dgprecompile.host.toolchain import Toolchain, find_toolchain
+
+
+@dataclass(frozen=True)
+class Stack:
+    library: Library
+    toolchain: Toolchain
+    gpu: Gpu
+    fingerprint: Fingerprint
+
+
+def stack_with(library: Library, gpu: Gpu) -> Stack:
+    toolchain, jit = find_toolchain(), library.jit
+    toolchain.require(gpu, jit)
+    variables = {
+        name: value
+        for name, value in sorted(os.environ.items())
+        if name.startswith(("DG_", "DJ_")) and not HARMLESS_VARIABLE.fullmatch(name)
+    }
+    fingerprint = Fingerprint(
+        deep_gemm=library.version,
+        deep_gemm_digest=library.digest,
+        jit=jit.name,
+        install_path=library.folder if jit.path_in_key else "",
+        nvcc=toolchain.version_text if jit.whole_version_in_key else "release {}.{}".format(*toolchain.release),
+        architecture=gpu.spec.partition(":")[0],
+        num_sms=gpu.num_sms,
+        variables=variables,
+        revision=REVISION,
+    )
+    return Stack(library, toolchain, gpu, fingerprint)

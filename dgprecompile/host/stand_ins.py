@@ -1,0 +1,54 @@
+"""Shell scripts that take nvcc's place in DG_JIT_NVCC_COMPILER, whose path is in no cache key."""
+
+import shlex
+from pathlib import Path
+
+ARGUMENTS_FILE = "nvcc.arguments"
+MONITOR_NAME = "dgprecompile-monitor"
+
+# DeepGEMM asks for the version on every start, hit or miss, and keys its cache by the answer.
+_PROLOGUE = """\
+#!/bin/sh
+nvcc={nvcc}
+[ "$1" = --version ] && exec "$nvcc" --version
+source= output= previous=
+for argument; do
+    case $previous in -o | --output-file) output=$argument ;; esac
+    case $argument in *.cu) source=$argument ;; esac
+    previous=$argument
+done
+"""
+
+
+def _write(path: Path, nvcc: str, body: str) -> Path:
+    path.write_text(_PROLOGUE.format(nvcc=shlex.quote(nvcc)) + body)
+    path.chmod(0o755)
+    return path
+
+
+def recorder(folder: Path, nvcc: str, placeholder: Path | None = None) -> Path:
+    """Notes its arguments beside the source, and writes a placeholder. Only ever for a private cache."""
+    fill = f"cat {shlex.quote(str(placeholder))}" if placeholder else "echo placeholder"
+    body = f"""printf '%s\\0' "$@" >"${{source%/*}}/{ARGUMENTS_FILE}"\n{fill} >"$output"\n"""
+    return _write(folder / "record-nvcc", nvcc, body)
+
+
+def monitor(folder: Path, nvcc: str, log: Path, refuse: bool) -> Path:
+    """Adds the kernel's name and template arguments to `log`, then compiles it or refuses to."""
+    body = f"""\
+kernel=$(tr -d ' \\n' <"$source" | sed -e 's/.*(&//' -e 's/);.*//' | cut -c 1-2000)
+exec 3<>{shlex.quote(str(log))}
+"""
+    if refuse:
+        body += """\
+message="dgprecompile: refused to compile $kernel, which is not in the cache"
+printf '%s\\n' "$message" >&3
+printf '%s\\n' "$message"
+exit 1
+"""
+    else:
+        body += """\
+printf '%s\\n' "dgprecompile: compiling $kernel, which is not in the cache" >&3
+exec "$nvcc" "$@" 3>&-
+"""
+    return _write(folder / MONITOR_NAME, nvcc, body)

@@ -1,0 +1,1 @@
+"""The only place that joins the stages: planning, discovery, the compiler and the cache."""

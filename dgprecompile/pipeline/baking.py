@@ -1,0 +1,198 @@
+"""The main job: find every kernel of a plan, and compile those that the cache lacks."""
+
+import logging
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from dgprecompile.cache import entries
+from dgprecompile.cache.files import explained
+from dgprecompile.cache.store import Cache
+from dgprecompile.core.errors import BakeError, InputError, SetupError
+from dgprecompile.core.kernels import Kernel
+from dgprecompile.core.plan import Plan
+from dgprecompile.core.progress import Progress
+from dgprecompile.core.warmup import MSet, Shape
+from dgprecompile.pipeline.folders import CacheDir, open_cache
+from dgprecompile.pipeline.targets import BakeTarget, Inspection, as_list, group, inspect_cache
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class BakeResult:
+    shapes: int
+    kernels: int  # compiled + cached; of a shard, its own share
+    compiled: int
+    cached: int
+    repaired: int  # damaged entries among those compiled
+    adopted: int  # entries among those cached that DeepGEMM had written itself
+    loadable: int  # kernels whose smallest call fits the memory budget
+    seconds: float
+    cache_dir: Path
+
+
+@dataclass(frozen=True)
+class Options:
+    jobs: int | None = None
+    batch: bool = True
+    shard: tuple[int, int] = (1, 1)
+    progress: Progress | None = None
+
+    def owns(self, source_digest: str) -> bool:
+        """Shards go by the source, so every machine divides the kernels alike before it knows them all."""
+        return int(source_digest, 16) % self.shard[1] == self.shard[0] - 1
+
+
+class Baked(NamedTuple):
+    inspections: list[Inspection]
+    compiled: frozenset[str] = frozenset()
+    repaired: frozenset[str] = frozenset()
+
+
+def bake(
+    plans: Plan | Iterable[Plan],
+    cache_dir: CacheDir = None,
+    *,
+    jobs: int | None = None,
+    batch: bool = True,
+    memory_budget: int | None = None,
+    shard: tuple[int, int] = (1, 1),
+    progress: Progress | None = None,
+) -> BakeResult:
+    """Make the cache complete for `plans`. A complete cache is only read.
+
+    `cache_dir` defaults to the folder that the engine will read, and `jobs` to all the cores and memory
+    that this process may use. `shard=(i, n)` compiles the i-th of n shares, counting from 1.
+    `memory_budget`, in bytes, only decides `loadable`. `progress(stage, done, total)` may be called from
+    any thread.
+    """
+    started = time.monotonic()
+    if jobs is not None and jobs < 1:
+        raise InputError(f"jobs is {jobs}; expected 1 or more.")
+    if not 1 <= shard[0] <= shard[1]:
+        raise InputError(f"the shard is {shard[0]}/{shard[1]}; expected I/N with I within 1..N.")
+    listed, options = as_list(plans), Options(jobs, batch, shard, progress)
+    targets = group(listed)
+    cache = open_cache(cache_dir, *(plan.engine for plan in listed))
+    inspections, compiled, repaired = complete(cache, targets, options)
+
+    health = {
+        e: found.health[e] for found in inspections for e, source in found.sources.items() if options.owns(source)
+    }
+    native = [entry for entry in health if health[entry].state == "native" and entry not in compiled]
+    _tidy(cache, inspections, native)
+    loadable = set()
+    for found in inspections:
+        for shape, kernels in found.maps.items():
+            if not kernels.sources:
+                log.warning("%s needs no kernel at these Ms", shape)
+            for entry, (m, _) in kernels.first_calls().items():
+                if memory_budget is None or found.target.plans[0].load_bytes(shape, m) <= memory_budget:
+                    loadable.add(entry)
+    return BakeResult(
+        shapes=sum(len(target.requests) for target in targets),
+        kernels=len(health),
+        compiled=len(compiled),
+        cached=len(health) - len(compiled),
+        repaired=len(repaired),
+        adopted=len(native),
+        loadable=len(loadable & health.keys()),
+        seconds=round(time.monotonic() - started, 3),
+        cache_dir=cache.root,
+    )
+
+
+def complete(cache: Cache, targets: list[BakeTarget], options: Options) -> Baked:
+    """Check, lock, check again, build. Nothing is written if nothing is missing."""
+
+    def check() -> tuple[list[Inspection], bool]:
+        inspections = [inspect_cache(cache, target) for target in targets]
+        return inspections, not any(_calls_to_make(found, options) for found in inspections)
+
+    inspections, whole = check()
+    if whole:
+        return Baked(inspections)
+    from dgprecompile.cache.writer import bake_lock
+
+    with bake_lock(cache):
+        inspections, whole = check()
+        return Baked(inspections) if whole else _build(cache, inspections, options)
+
+
+def _calls_to_make(found: Inspection, options: Options) -> dict[Shape, MSet]:
+    """The Ms that nobody has discovered yet, and one M for each known kernel whose files are not usable."""
+    calls = found.undiscovered()
+    asked: set[str] = set()
+    for shape, kernels in found.maps.items():
+        wanted = {e for e, source in kernels.sources.items() if not found.health[e].usable and options.owns(source)}
+        if wanted - asked:
+            firsts = kernels.first_calls()
+            calls[shape] = calls.get(shape, MSet()) | MSet.of(firsts[entry][0] for entry in wanted - asked)
+            asked |= wanted
+    return calls
+
+
+def _build(cache: Cache, before: list[Inspection], options: Options) -> Baked:
+    # Imported here, so that a bake with nothing to do does not pay for them.
+    from dgprecompile.cache.writer import Writer
+    from dgprecompile.compiler.builder import Builder
+    from dgprecompile.compiler.head_start import likely_batch
+    from dgprecompile.discovery.driver import discover
+    from dgprecompile.host.processes import ChildProcesses
+    from dgprecompile.host.resources import default_jobs
+    from dgprecompile.host.toolchain import host_compiler
+
+    host_compiler()
+    jobs, toolchain = options.jobs or default_jobs(), before[0].target.stack.toolchain
+    # The monitor of `run` should hear of each kernel by name.
+    batch = options.batch and not toolchain.monitored
+    maps, damaged = [dict(found.maps) for found in before], set()
+    with Writer(cache) as writer, ChildProcesses([writer.folder]) as children, explained(children.folder.parent):
+
+        def publish(kernel: Kernel, cubin: bytes) -> None:
+            writer.publish(kernel.entry, entries.files_of(kernel, cubin))
+
+        def consider(kernel: Kernel) -> None:
+            health = entries.inspect(cache.locate(kernel.entry), kernel.source_digest)
+            if not health.usable and options.owns(kernel.source_digest):
+                damaged.update([kernel.entry] if health.state == "corrupt" else [])
+                builder.add(kernel)
+
+        with Builder(children, toolchain.nvcc, publish, jobs, batch, options.progress) as builder:
+            for found, known in zip(before, maps, strict=True):
+                if calls := _calls_to_make(found, options):
+                    stack = found.target.stack
+                    if jobs > 1 and any(shape.kind in ("normal", "contiguous", "masked") for shape in calls):
+                        builder.expect(likely_batch(stack))
+                    for shape, kernels in discover(children, stack, calls, jobs, consider, options.progress).items():
+                        known[shape] |= kernels
+
+        after = [inspect_cache(cache, found.target, known) for found, known in zip(before, maps, strict=True)]
+        for found in after:
+            for entry, source in found.sources.items():
+                if options.owns(source) and not found.health[entry].usable:
+                    raise BakeError(
+                        f"{entry} is {found.health[entry].state} after the bake. Either something else is changing "
+                        f"{cache.root}, or a manifest no longer fits this DeepGEMM: delete {cache.manifests_folder} "
+                        "and bake again."
+                    )
+            for manifest in found.manifests():
+                writer.save(manifest)
+    return Baked(after, frozenset(builder.compiled), frozenset(damaged))
+
+
+def _tidy(cache: Cache, inspections: list[Inspection], native: list[str]) -> None:
+    """Note what a complete cache is now used for. A read-only one works without."""
+    unsaved = [m for found in inspections for m in found.manifests() if not cache.manifests(m.file_name)[0]]
+    if unsaved or native:
+        from dgprecompile.cache.writer import Writer
+
+        with suppress(SetupError), Writer(cache) as writer:
+            for entry in native:
+                writer.adopt(entry)
+            for manifest in unsaved:
+                writer.save(manifest)

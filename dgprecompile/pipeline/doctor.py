@@ -1,0 +1,110 @@
+"""Checks, one by one, everything that a bake needs."""
+
+import os
+from collections.abc import Callable, Iterator
+from typing import Literal, NamedTuple
+
+from dgprecompile.cache.store import Cache
+from dgprecompile.compiler.builder import Builder
+from dgprecompile.core.errors import DgprecompileError, SetupError
+from dgprecompile.core.gpus import Gpu
+from dgprecompile.core.jits import OLD_JIT
+from dgprecompile.core.warmup import MSet, Shape
+from dgprecompile.discovery.driver import discover
+from dgprecompile.engines import ENGINES, find_library, find_stack
+from dgprecompile.host.gpu import present_gpu
+from dgprecompile.host.library import torch_version
+from dgprecompile.host.processes import ChildProcesses, shell_safe
+from dgprecompile.host.toolchain import find_toolchain, host_compiler
+from dgprecompile.pipeline.folders import caches_elsewhere
+
+
+class Check(NamedTuple):
+    name: str
+    status: Literal["ok", "warning", "failed", "skipped"]
+    detail: str  # of a failure, with its remedy
+
+
+def _attempt(name: str, check: Callable[[], str]) -> Check:
+    try:
+        return Check(name, "ok", check())
+    except DgprecompileError as error:
+        return Check(name, "failed", str(error))
+
+
+def diagnose(engine: str, gpu: Gpu, cache: Cache) -> Iterator[Check]:
+    def torch() -> str:
+        version = torch_version()
+        if version is None:
+            raise SetupError("torch is not installed. Use the server's own Python, or pip install '.[default]'.")
+        return version
+
+    def deep_gemm() -> str:
+        library = find_library(engine)
+        if problem := library.torch_problem():
+            raise SetupError(problem)
+        return f"{library.version}, {library.jit.name} JIT, in {library.folder}"
+
+    def nvcc() -> str:
+        toolchain = find_toolchain()
+        toolchain.require(gpu, OLD_JIT)
+        return "release {}.{}, at {}".format(*toolchain.release, toolchain.nvcc)
+
+    def test_compile() -> str:
+        stack = find_stack(engine, gpu)
+        with (
+            ChildProcesses() as children,
+            Builder(children, stack.toolchain.nvcc, lambda kernel, cubin: None, jobs=2) as builder,
+        ):
+            discover(children, stack, {Shape("normal", 128, 512): MSet.of([16])}, 1, builder.add)
+        manner = "batched" if builder.batched else "singly: this nvcc cannot be batched, so bakes are slower"
+        return f"{len(builder.compiled)} kernels for {gpu.spec}, found on the dry device and compiled {manner}"
+
+    tools = {
+        "torch": torch,
+        "DeepGEMM": deep_gemm,
+        "nvcc": nvcc,
+        "headers": lambda: str(find_toolchain().headers()),
+        "host compiler": host_compiler,
+    }
+    failed: set[str] = set()
+    for name, tool in tools.items():
+        check = Check(name, "skipped", "needs nvcc") if name == "headers" and "nvcc" in failed else _attempt(name, tool)
+        failed.update([name] if check.status != "ok" else [])
+        yield check
+    yield _gpu(gpu)
+    yield Check("test compile", "skipped", "needs the above") if failed else _attempt("test compile", test_compile)
+    yield from _cache(engine, cache)
+
+
+def _gpu(wanted: Gpu) -> Check:
+    if (found := present_gpu()) is None:
+        return Check("GPU", "ok", f"none, and baking needs none; working for {wanted.name} ({wanted.spec})")
+    if found.spec != wanted.spec:
+        return Check("GPU", "warning", f"{found.name} ({found.spec}) cannot use a cache for {wanted.spec}; check --gpu")
+    return Check("GPU", "ok", f"{found.name} ({found.spec})")
+
+
+def _cache(engine: str, cache: Cache) -> Iterator[Check]:
+    try:
+        count = len(cache.entry_names())
+    except SetupError as error:
+        yield Check("cache folder", "failed", str(error))
+        return
+    nearest = next(path for path in (cache.entries_folder, *cache.entries_folder.parents) if os.path.lexists(path))
+    holds = f"{cache.root} holds {count} kernels"
+    if not (os.path.isdir(nearest) and os.access(nearest, os.W_OK | os.X_OK)):
+        remedy = f"{holds}, and cannot be written to. A complete cache can still be read; to bake, use --cache-dir."
+        yield Check("cache folder", "warning" if count else "failed", remedy)
+    elif not shell_safe(cache.root):
+        remedy = (
+            f"{holds}. On a miss DeepGEMM hands this path to a shell unquoted: choose one with no spaces, quotes or $."
+        )
+        yield Check("cache folder", "warning", remedy)
+    else:
+        yield Check("cache folder", "ok", holds)
+    variable = ENGINES[engine].cache_variable
+    for other in caches_elsewhere(cache):
+        yield Check(
+            "other cache", "ok" if count else "warning", f"{other}. If it was meant for {engine}, set {variable} to it."
+        )

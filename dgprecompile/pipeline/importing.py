@@ -1,0 +1,49 @@
+"""Publishes an archive's contents, if they can be hit here."""
+
+import logging
+from typing import NamedTuple
+
+from dgprecompile.cache.archive import Contents
+from dgprecompile.cache.store import Cache
+from dgprecompile.cache.writer import Writer
+from dgprecompile.core import gpus
+from dgprecompile.core.errors import SetupError
+from dgprecompile.engines import find_stack
+
+log = logging.getLogger(__name__)
+
+
+class Imported(NamedTuple):
+    kernels: int
+    imported: int
+    cached: int
+    manifests: int
+
+
+def check_compatible(contents: Contents, name: str) -> None:
+    """Any GPU is fine, since one cache serves several. A stage that only unpacks may lack the tools to compare."""
+    if not contents.manifests:
+        log.warning("%s has no manifest, so nothing says which DeepGEMM and nvcc it is for", name)
+        return
+    try:
+        here = find_stack(None, gpus.KNOWN["h200"]).fingerprint
+    except SetupError:
+        log.warning("DeepGEMM or nvcc is missing, so %s is not checked against them; run `verify` where they are", name)
+        return
+    nearest = min((here.differences(manifest.fingerprint, gpu=False) for manifest in contents.manifests), key=len)
+    if nearest:
+        raise SetupError(
+            f"{name} would not be hit here ({'; '.join(nearest)}). Nothing was imported. "
+            "Bake it in the server's own environment, or pass --force if the cache is for another one."
+        )
+
+
+def publish(cache: Cache, archives: list[Contents]) -> Imported:
+    """Manifests go last, as in a bake."""
+    kernels = {entry: files for contents in archives for entry, files in contents.entries.items()}
+    manifests = {manifest.file_name: manifest for contents in archives for manifest in contents.manifests}
+    with Writer(cache) as writer:
+        imported = sum(writer.publish(entry, files) for entry, files in kernels.items())
+        for manifest in manifests.values():
+            writer.save(manifest)
+    return Imported(len(kernels), imported, len(kernels) - imported, len(manifests))

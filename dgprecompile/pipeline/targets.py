@@ -1,0 +1,71 @@
+"""Plans, grouped by the stack that they are for, and how much of them a cache already holds."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from dgprecompile.cache.entries import Health
+from dgprecompile.cache.manifests import Manifest, sources_of
+from dgprecompile.cache.store import Cache
+from dgprecompile.core.errors import InputError
+from dgprecompile.core.kernels import KernelMap
+from dgprecompile.core.plan import Plan
+from dgprecompile.core.warmup import MSet, Shape
+from dgprecompile.engines import find_stack
+from dgprecompile.host.stack import Stack
+
+
+@dataclass(frozen=True)
+class BakeTarget:
+    """Plans that share a fingerprint, so that they share their discovery too."""
+
+    stack: Stack
+    plans: list[Plan]
+    requests: dict[Shape, MSet]
+
+
+@dataclass(frozen=True)
+class Inspection:
+    """The kernels that a target is known to need, and the state of their files."""
+
+    target: BakeTarget
+    maps: dict[Shape, KernelMap]
+    health: dict[str, Health]
+
+    @property
+    def sources(self) -> dict[str, str]:
+        return sources_of(self.maps.values())
+
+    def undiscovered(self) -> dict[Shape, MSet]:
+        return {shape: left for shape, ms in self.target.requests.items() if (left := ms - self.maps[shape].ms)}
+
+    def manifests(self) -> list[Manifest]:
+        fingerprint = self.target.stack.fingerprint
+        return [
+            Manifest(fingerprint, plan.deployment, tuple(self.maps[s].within(ms) for s, ms in plan.requests.items()))
+            for plan in self.target.plans
+        ]
+
+
+def inspect_cache(cache: Cache, target: BakeTarget, maps: dict[Shape, KernelMap] | None = None) -> Inspection:
+    """Check the files of the kernels in `maps`, or else of those that the manifests know."""
+    maps = cache.known(target.stack.fingerprint, target.requests) if maps is None else maps
+    return Inspection(target, maps, cache.inspect(sources_of(maps.values())))
+
+
+def as_list(plans: Plan | Iterable[Plan]) -> list[Plan]:
+    listed = [plans] if isinstance(plans, Plan) else list(plans)
+    if not listed or not all(isinstance(plan, Plan) for plan in listed):
+        raise InputError("expected a plan from dgprecompile.plan(), or several.")
+    return listed
+
+
+def group(plans: Sequence[Plan]) -> list[BakeTarget]:
+    """An empty plan needs nothing, not even DeepGEMM."""
+    targets: dict[str, BakeTarget] = {}
+    for plan in (plan for plan in plans if plan.shapes):
+        stack = find_stack(plan.engine, plan.gpu)
+        target = targets.setdefault(stack.fingerprint.key, BakeTarget(stack, [], {}))
+        target.plans.append(plan)
+        for shape, ms in plan.requests.items():
+            target.requests[shape] = target.requests.get(shape, MSet()) | ms
+    return list(targets.values())

@@ -1,0 +1,128 @@
+"""Proves that a cache will be hit, and says why if it will not."""
+
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from dgprecompile.cache.store import Cache
+from dgprecompile.core.errors import SetupError
+from dgprecompile.core.plan import Plan
+from dgprecompile.core.progress import Progress
+from dgprecompile.core.warmup import MSet, Shape
+from dgprecompile.discovery.driver import discover
+from dgprecompile.host.gpu import present_gpu
+from dgprecompile.host.processes import ChildProcesses
+from dgprecompile.host.resources import default_jobs
+from dgprecompile.pipeline.folders import CacheDir, caches_elsewhere, open_cache
+from dgprecompile.pipeline.gpu_check import errors_on_gpu
+from dgprecompile.pipeline.targets import BakeTarget, as_list, group, inspect_cache
+
+# Right results differ from fp32 by bf16's rounding, about 0.002.
+TOLERANCE = 0.01
+
+
+@dataclass(frozen=True)
+class VerifyResult:
+    kernels: int
+    missing: int
+    corrupt: int
+    wrong: int  # kernels whose result on the GPU differs from torch's
+    checked_on_gpu: int
+    problems: tuple[str, ...]  # one for each kernel that is missing, corrupt or wrong
+    differences: tuple[str, ...]  # between this environment and plan, and what was baked
+    seconds: float
+    cache_dir: Path
+
+    @property
+    def ok(self) -> bool:
+        return not self.problems
+
+
+def verify(
+    plans: Plan | Iterable[Plan],
+    cache_dir: CacheDir = None,
+    *,
+    jobs: int | None = None,
+    on_gpu: bool = False,
+    progress: Progress | None = None,
+) -> VerifyResult:
+    """Make every call of `plans` in a fresh process that cannot compile, and check each entry's contents.
+
+    Manifests play no part, except to explain a miss, and the cache is only read. With `on_gpu`, each
+    kernel also runs on random data and is compared with torch.
+    """
+    started = time.monotonic()
+    listed = as_list(plans)
+    targets = group(listed)
+    cache = open_cache(cache_dir, *(plan.engine for plan in listed))
+    for target in targets if on_gpu else ():
+        present = present_gpu()
+        if present is None or present.spec != target.stack.gpu.spec:
+            found = f"{present.name} ({present.spec})" if present else "no GPU"
+            raise SetupError(f"found {found}; --on-gpu needs the plan's {target.stack.gpu.spec}. Leave it out here.")
+
+    states: dict[str, str] = {}
+    problems: dict[str, str] = {}
+    differences: list[str] = []
+    checked: set[str] = set()
+    names = cache.reachable_names()
+    # DeepGEMM looks the entries up itself, through links: a miss would otherwise write into the real cache.
+    usable = {e: cache.locate(e) for e, health in cache.inspect(dict.fromkeys(names)).items() if health.usable}
+    for target in targets:
+        with ChildProcesses() as children:
+            maps = discover(
+                children, target.stack, target.requests, jobs or default_jobs(), progress=progress, present=usable
+            )
+            inspection = inspect_cache(cache, target, maps)
+            for shape, kernels in maps.items():
+                for entry, (m, _) in kernels.first_calls().items():
+                    health = inspection.health[entry]
+                    states.setdefault(entry, health.state)
+                    if not health.usable:
+                        problems.setdefault(entry, f"{entry} ({shape}, M = {m}): {health.reason or 'missing'}")
+            if any(health.state == "missing" for health in inspection.health.values()):
+                differences += _differences(cache, target)
+            if on_gpu and not problems:
+                for entry, error in errors_on_gpu(children, cache, inspection).items():
+                    checked.add(entry)
+                    if not error <= TOLERANCE:
+                        states[entry] = "wrong"
+                        problems[entry] = f"{entry}: its result is off by {error:.3g} of its norm"
+    missing, corrupt, wrong = (list(states.values()).count(state) for state in ("missing", "corrupt", "wrong"))
+    return VerifyResult(
+        kernels=len(states),
+        missing=missing,
+        corrupt=corrupt,
+        wrong=wrong,
+        checked_on_gpu=len(checked),
+        problems=tuple(problems.values()),
+        differences=tuple(dict.fromkeys(differences)),
+        seconds=round(time.monotonic() - started, 3),
+        cache_dir=cache.root,
+    )
+
+
+def _differences(cache: Cache, target: BakeTarget) -> list[str]:
+    manifests, fingerprint = cache.manifests()[0], target.stack.fingerprint
+    if not manifests:
+        return [f"nothing was baked into {cache.root}", *caches_elsewhere(cache)]
+
+    def distance(index: int) -> tuple[bool, int]:
+        shared = any(kernels.shape in target.requests for kernels in manifests[index].maps)
+        return not shared, len(fingerprint.differences(manifests[index].fingerprint))
+
+    nearest = manifests[min(range(len(manifests)), key=distance)].fingerprint
+    baked: dict[Shape, MSet] = {}
+    for kernels in (kernels for manifest in manifests if manifest.fingerprint == nearest for kernels in manifest.maps):
+        baked[kernels.shape] = baked.get(kernels.shape, MSet()) | kernels.ms
+    found = fingerprint.differences(nearest)
+    for shape, ms in target.requests.items():
+        if shape not in baked:
+            found.append(f"shape: {shape} was not baked")
+        elif extra := ms - baked[shape]:
+            found.append(
+                f"M range: {shape} needs {len(extra)} more Ms within {extra.first}..{extra.last}; "
+                f"the bake has {len(baked[shape])}, up to {baked[shape].last}"
+            )
+    return found or ["nothing differs from the bake: entries were deleted, or a shard was not imported"]

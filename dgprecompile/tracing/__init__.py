@@ -1,0 +1,1 @@
+"""Records the DeepGEMM calls of a running program, and reads such recordings."""

@@ -1,0 +1,43 @@
+"""Starts the recorder in every Python that `dgprecompile run --record` leads to.
+
+This folder is first on PYTHONPATH, so any other `sitecustomize` is run from here.
+"""
+
+import importlib.machinery
+import importlib.util
+import os
+import sys
+from types import ModuleType
+
+_HERE = os.path.dirname(os.path.abspath(__file__))
+
+
+def _start_recorder(path: str) -> None:
+    # The server's Python need not be the one that has dgprecompile installed.
+    package = os.path.dirname(os.path.dirname(_HERE))
+    if "dgprecompile" not in sys.modules:
+        spec = importlib.util.spec_from_file_location("dgprecompile", os.path.join(package, "__init__.py"))
+        assert spec is not None and spec.loader is not None
+        sys.modules["dgprecompile"] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(sys.modules["dgprecompile"])
+    from dgprecompile.core.imports import AfterImport
+
+    def watch(module: ModuleType) -> None:
+        """Most processes never import DeepGEMM, and pay for none of this."""
+        from dgprecompile.tracing.recorder import Recorder
+
+        Recorder(path).watch(module)
+
+    AfterImport(os.environ["DGPRECOMPILE_RECORD_MODULES"].split(), watch)
+
+
+def _run_the_next_one() -> None:
+    rest = [folder for folder in sys.path if os.path.abspath(folder) != _HERE]
+    spec = importlib.machinery.PathFinder.find_spec("sitecustomize", rest)
+    if spec is not None and spec.loader is not None:
+        spec.loader.exec_module(importlib.util.module_from_spec(spec))
+
+
+if os.environ.get("DGPRECOMPILE_RECORD") and sys.version_info[:2] >= (3, 10):
+    _start_recorder(os.environ["DGPRECOMPILE_RECORD"])
+_run_the_next_one()
