@@ -7,7 +7,7 @@ export DGPRECOMPILE_ENVS=$ENVS
 
 system_packages() {
     local missing=()
-    command -v g++ >/dev/null || missing+=(g++)
+    [[ $1 == quick ]] || command -v g++ >/dev/null || missing+=(g++)
     "$PYTHON" -c 'import ensurepip' 2>/dev/null || missing+=(python3-venv)
     if ((${#missing[@]})); then
         if ((EUID == 0)) && command -v apt-get >/dev/null; then
@@ -31,7 +31,7 @@ site_packages() { "$ENVS/$1/bin/python" -c 'import sysconfig; print(sysconfig.ge
 
 install_stack() {
     local extras=$2
-    has_nvcc || extras+=,nvcc
+    [[ $1 == quick ]] || has_nvcc || extras+=,nvcc
     "$PYTHON" -m venv "$ENVS/$1"
     "$ENVS/$1/bin/python" -m pip install -q -e "${ROOT}[$extras]"
 }
@@ -58,8 +58,9 @@ environment() {
     wanted=$({ echo "$ROOT"; has_nvcc || echo nvcc; cat "$ROOT/setup.cfg" "$ROOT"/tests/requirements/*.txt; } | sha256sum)
     if [[ $(cat "$stamp" 2>/dev/null) != "$wanted" ]]; then
         echo "Setting up $ENVS/$1" >&2
-        system_packages
+        system_packages "$1"
         case $1 in
+            quick) install_stack quick dev ;;
             default | older) install_stack "$1" "$1,dev" ;;
             *) install_engine "$1" ;;
         esac

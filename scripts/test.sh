@@ -1,26 +1,33 @@
 #!/usr/bin/env bash
-# Runs ruff, mypy and the tests. `--older` runs the tests that call DeepGEMM, on the older stack.
-# Other arguments go to pytest.
+# Runs ruff, import-linter, mypy and all the tests, and prints their coverage. Other arguments go to pytest.
+#   --quick  about a minute: ruff, import-linter and the tests that need no nvcc, torch or engine
+#   --older  the tests that call DeepGEMM, on the older stack
 set -euo pipefail
 source "$(dirname "$0")/environments.sh"
 cd "$ROOT"
 
 stack=default
-if [[ ${1:-} == --older ]]; then
-    stack=older
-    shift
-fi
-environment $stack
-has_nvcc || export CUDA_HOME=$(site_packages $stack)/nvidia/cu13
+case ${1:-} in --older | --quick) stack=${1#--} && shift ;; esac
+environment "$stack"
 bin=$ENVS/$stack/bin
+has_nvcc || export CUDA_HOME=$(site_packages "$stack")/nvidia/cu13
 
 if [[ $stack == older ]]; then
     exec "$bin/python" -m pytest -m "stack or gpu" "$@"
 fi
-environment sglang
-environment vllm
 "$bin/ruff" check .
 "$bin/ruff" format --check .
 "$bin/lint-imports" --no-cache --no-logo
+if [[ $stack == quick ]]; then
+    # nvcc is hidden, so that a test that needs it fails on every machine.
+    CUDA_HOME=/nonexistent exec "$bin/python" -m pytest -q -m "quick and not stack" "$@"
+fi
+
+environment sglang
+environment vllm
 "$bin/mypy" --cache-dir "$ENVS/mypy-cache"
-exec "$bin/python" -m pytest "$@"
+export COVERAGE_FILE=$(mktemp -d)/coverage
+trap 'rm -rf "${COVERAGE_FILE%/*}"' EXIT
+"$bin/coverage" run -m pytest "$@"
+"$bin/coverage" combine --quiet
+"$bin/coverage" report

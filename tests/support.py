@@ -15,7 +15,6 @@ from dgprecompile.host.gpu import present_gpu
 from dgprecompile.host.toolchain import find_toolchain
 
 ROOT = Path(__file__).resolve().parent.parent
-NVCC = find_toolchain().nvcc
 SHARED = ROOT.parent / "shared"
 RELEASED = ROOT / "tests" / "data" / "d05c87b"
 
@@ -118,11 +117,15 @@ def jit():
     return find_library("sglang").jit.name
 
 
+def real_nvcc():
+    return find_toolchain().nvcc
+
+
 def fake_nvcc(folder, compile_with='exec "$real" "$@"', version='"$real" --version'):
     """The variables for an nvcc that logs each compile to `folder`/nvcc.log, and then does as told."""
     script = folder / "nvcc"
     script.write_text(
-        f'#!/bin/sh\nreal={NVCC}\nif [ "$1" = --version ]; then {version}; exit; fi\n'
+        f'#!/bin/sh\nreal={real_nvcc()}\nif [ "$1" = --version ]; then {version}; exit; fi\n'
         f'[ "$1" = --dryrun ] && exec "$real" "$@"\necho "$@" >>{folder}/nvcc.log\n{compile_with}\n'
     )
     script.chmod(0o755)

@@ -76,8 +76,7 @@ def bake(
     if not 1 <= shard[0] <= shard[1]:
         raise InputError(f"the shard is {shard[0]}/{shard[1]}; expected I/N with I within 1..N.")
     listed, options = as_list(plans), Options(jobs, batch, shard, progress)
-    targets = group(listed)
-    cache = open_cache(cache_dir, *(plan.engine for plan in listed))
+    cache, targets = open_cache(cache_dir, *(plan.engine for plan in listed)), group(listed)
     inspections, compiled, repaired = complete(cache, targets, options)
 
     health = {

@@ -54,8 +54,7 @@ def verify(
     """
     started = time.monotonic()
     listed = as_list(plans)
-    targets = group(listed)
-    cache = open_cache(cache_dir, *(plan.engine for plan in listed))
+    cache, targets = open_cache(cache_dir, *(plan.engine for plan in listed)), group(listed)
     for target in targets if on_gpu else ():
         present = present_gpu()
         if present is None or present.spec != target.stack.gpu.spec:

@@ -22,6 +22,47 @@ TOY = {
     "quantization_config": {**BLOCK_FP8, "activation_scheme": "dynamic"},
 }
 
+# The dimensions of published BF16 models, with a made-up FP8 section.
+_KEPT_IN_BF16 = ["in_proj_ba", "in_proj_a", "in_proj_b", "conv1d", "gate", "shared_expert_gate", "visual", "lm_head"]
+_AS_FP8 = {"quantization_config": {**BLOCK_FP8, "modules_to_not_convert": _KEPT_IN_BF16}}
+_LLAMA = {
+    "architectures": ["LlamaForCausalLM"],
+    "num_hidden_layers": 80,
+    "hidden_size": 8192,
+    "intermediate_size": 28672,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 8,
+}
+_HYBRID = {
+    "hidden_size": 2048,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 2,
+    "head_dim": 256,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 32,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "moe_intermediate_size": 512,
+    "shared_expert_intermediate_size": 512,
+}
+OTHER_MODELS = {
+    "BF16 Llama-3.1-70B": _LLAMA,
+    "Llama-3.1-70B": {**_LLAMA, **_AS_FP8},
+    "Qwen3-Next-80B": {
+        "architectures": ["Qwen3NextForCausalLM"],
+        **_HYBRID,
+        **_AS_FP8,
+        "num_hidden_layers": 48,
+        "num_experts": 512,
+        "num_experts_per_tok": 10,
+    },
+    "Qwen3.5-35B": {
+        "architectures": ["Qwen3_5MoeForConditionalGeneration"],
+        "text_config": {**_HYBRID, "num_hidden_layers": 40, "num_experts": 256, "num_experts_per_tok": 8},
+        **_AS_FP8,
+    },
+}
+
 
 def write(folder, config, **changes):
     (folder / "model").mkdir(exist_ok=True)

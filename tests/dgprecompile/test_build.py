@@ -15,7 +15,7 @@ from dgprecompile.discovery.driver import discover
 from dgprecompile.engines import find_stack
 from dgprecompile.host.processes import ChildProcesses
 from dgprecompile.host.resources import default_jobs
-from tests.support import NVCC, fake_nvcc, jit
+from tests.support import fake_nvcc, jit, real_nvcc
 
 
 def kernels_of(gpu, shapes, max_m):
@@ -25,8 +25,8 @@ def kernels_of(gpu, shapes, max_m):
     return sorted(kernels, key=lambda kernel: kernel.source)
 
 
-def build(kernels, nvcc=NVCC, jobs=2, batch=True):
-    cubins = {}
+def build(kernels, nvcc=None, jobs=2, batch=True):
+    cubins, nvcc = {}, nvcc or real_nvcc()
     with (
         ChildProcesses() as children,
         Builder(children, nvcc, lambda k, cubin: cubins.update({k.entry: cubin}), jobs, batch) as builder,
@@ -105,6 +105,7 @@ def tile(number, columns):
 
 
 @given(st.lists(st.sampled_from([16, 96, 128, 160, 192]), max_size=80), st.integers(1, 40))
+@pytest.mark.quick
 def test_every_kernel_is_dealt_once_and_every_core_gets_a_unit(widths, jobs):
     kernels = [tile(*pair) for pair in enumerate(widths)]
     dealt = units.deal(kernels, jobs)
@@ -113,6 +114,7 @@ def test_every_kernel_is_dealt_once_and_every_core_gets_a_unit(widths, jobs):
     assert all(1 <= len(unit) <= units.MOST_IN_A_UNIT for unit in dealt)
 
 
+@pytest.mark.quick
 def test_a_slow_kernel_does_not_wait_for_quick_ones():
     slow, *quick = (tile(*pair) for pair in enumerate([160, *[32] * 12]))
     assert [slow] in units.deal([*quick, slow], 3)
@@ -136,6 +138,7 @@ MERGED = """.version 9.0
 """
 
 
+@pytest.mark.quick
 def test_entries_are_matched_by_name_not_order():
     assert ptx.split(MERGED, 2) == [
         ".version 9.0\n.visible .entry b()\n{ ret; }\n",
@@ -152,6 +155,7 @@ def test_entries_are_matched_by_name_not_order():
         MERGED[:-4],
     ],
 )
+@pytest.mark.quick
 def test_unforeseen_ptx_is_not_split(text):
     assert ptx.split(text, 2) is None
 
@@ -166,6 +170,7 @@ def test_unforeseen_ptx_is_not_split(text):
         ({"memory/memory.limit_in_bytes": 1 << 29}, 1),
     ],
 )
+@pytest.mark.quick
 def test_jobs_follow_the_containers_limits(files, jobs, tmp_path, monkeypatch):
     monkeypatch.setattr("os.sched_getaffinity", lambda pid: set(range(64)))
     monkeypatch.setattr("psutil.virtual_memory", lambda: type("Memory", (), {"available": 1 << 40}))

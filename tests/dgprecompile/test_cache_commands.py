@@ -193,6 +193,7 @@ def test_a_cut_off_archive_is_refused(exported, part):
         archive.read(cut)
 
 
+@pytest.mark.quick
 def test_an_archive_past_the_limit_is_refused(tmp_path):
     (tmp_path / "large").write_bytes(gzip.compress(bytes(5 << 20)))
     with pytest.raises(InputError, match="more than the limit"):
@@ -215,6 +216,7 @@ def test_a_damaged_cache_is_not_exported(cache, tmp_path):
     assert not (tmp_path / "out.tar.gz").exists()
 
 
+@pytest.mark.quick
 def test_a_manifest_of_format_1_still_opens():
     data = (ROOT / "tests" / "data" / "manifest-1.json").read_bytes()
     manifest = Manifest.from_bytes(data)

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -19,6 +20,8 @@ from dgprecompile.tracing.recording import read_recording
 from tests.dgprecompile.configs import DEEPEP
 from tests.support import RELEASED
 from warmup import KINDS, Shape, recorded
+
+pytestmark = pytest.mark.quick
 
 H200 = KNOWN["h200"]
 

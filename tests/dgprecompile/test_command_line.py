@@ -9,6 +9,7 @@ from tests.support import TINY, cli, fake_nvcc, run
 V3 = ["--model", "deepseek-ai/DeepSeek-V3", "--tp", "8"]
 
 
+@pytest.mark.quick
 def test_plan_is_a_table_and_needs_no_torch():
     done = run(sys.executable, "-X", "importtime", "-m", "dgprecompile", "plan", *V3, "--port", "1", "-dph").ok()
     row = next(line for line in done.out.splitlines() if line.startswith("o_proj"))
@@ -51,17 +52,20 @@ def test_the_cache_key_changes_when_the_kernels_can(tmp_path):
         (["import", "nowhere.tar.gz"], "cannot be read"),
     ],
 )
+@pytest.mark.quick
 def test_bad_input(arguments, phrase):
     done = cli(*arguments, "--json").failed(2, phrase)
     assert done.json["exit_status"] == 2
 
 
+@pytest.mark.quick
 def test_a_model_without_calls(tmp_path):
     options = ["--model", write(tmp_path, TOY, quantization_config=None), "--cache-dir", tmp_path / "jit", "--json"]
     cli(*options).failed(2, "makes no DeepGEMM calls")
     assert cli(*options, "--allow-empty").ok().json["kernels"] == 0
 
 
+@pytest.mark.quick
 def test_text_from_a_config_cannot_steer_the_terminal(tmp_path):
     done = cli("plan", "--model", write(tmp_path, TOY, quantization_config={"quant_method": "\x1b[2J"})).failed(
         2, r"\x1b[2j"
@@ -72,5 +76,6 @@ def test_text_from_a_config_cannot_steer_the_terminal(tmp_path):
 @pytest.mark.parametrize(
     ("text", "size"), [("512", 512), ("2GB", 2 * 10**9), ("2g", 2 << 30), ("1.5 GiB", 3 << 29), ("0", 0)]
 )
+@pytest.mark.quick
 def test_sizes(text, size):
     assert parse_size(text) == size

@@ -9,7 +9,7 @@ from dgprecompile.engines import find_stack
 from dgprecompile.host import stand_ins
 from dgprecompile.host.processes import ChildProcesses
 from tests.dgprecompile.configs import DEEPEP, TOY, V3, write
-from tests.support import NVCC, cli, engine_python, entries, forbidden_nvcc, on, run
+from tests.support import cli, engine_python, entries, forbidden_nvcc, on, real_nvcc, run
 
 SERVER = ["--attention-backend=triton", "--sampling-backend=pytorch", "--skip-tokenizer-init", "--disable-cuda-graph"]
 
@@ -42,7 +42,7 @@ def test_sglangs_own_sweep_over_a_baked_cache_compiles_nothing(in_sglang, deepse
 
 
 def test_every_key_of_sglangs_whole_sweep_is_planned(in_sglang, deepseek, tmp_path):
-    done = in_sglang("own_sweep", 0, deepseek, DG_JIT_NVCC_COMPILER=stand_ins.recorder(tmp_path, NVCC))
+    done = in_sglang("own_sweep", 0, deepseek, DG_JIT_NVCC_COMPILER=stand_ins.recorder(tmp_path, real_nvcc()))
     assert done.last_json == {"top": 16384}
     with ChildProcesses() as children:
         sweeps = discover(
@@ -113,6 +113,6 @@ def test_a_default_that_compiles_m_in_is_recorded(dry, tmp_path):
         "deep_gemm.bf16_gemm_tn(x, x, x); deep_gemm.bf16_gemm_nt(x, x, x)"
     )
     python, calls = engine_python("vllm"), tmp_path / "calls"
-    device = {**dry(), "DG_JIT_NVCC_COMPILER": stand_ins.recorder(tmp_path, NVCC)}
+    device = {**dry(), "DG_JIT_NVCC_COMPILER": stand_ins.recorder(tmp_path, real_nvcc())}
     cli("run", "--record", calls, "--cache-dir", tmp_path, *on(device, python, "-c", script), python=python).ok()
     assert [len(shape.ms) for shape in plan(replay=[calls], max_m=100).shapes] == [1, 100]

@@ -20,7 +20,8 @@ def load(folder, *options, env=(), python=sys.executable, **keywords):
     cache, env = folder / "jit", {**dict(env), **forbidden_nvcc(folder)}
     seen = program("load", cache, json.dumps(keywords), *options, env=env, python=python)
     assert (seen["loaded"], seen["compiled_while_loading"]) == (len(entries(cache)), [])
-    assert seen["still_zero"]
+    if "LD_PRELOAD" not in env:
+        assert seen["changed_bytes"] == 0
     return seen
 
 

@@ -11,6 +11,8 @@ from dgprecompile.models.builtin import BUILT_IN
 from tests.dgprecompile.configs import BLOCK_FP8, TOY, found, write
 from tests.support import cli
 
+pytestmark = pytest.mark.quick
+
 WIDE = {**TOY, "intermediate_size": 1536}
 QKV, OUT, UP, DOWN = "normal:1024x512", "normal:512x512", "normal:3072x512", "normal:512x1536"
 TEXT = json.dumps(WIDE, indent=2)

@@ -13,6 +13,8 @@ from tests.dgprecompile.configs import BLOCK_FP8, DEEPEP, TOY, V3, found, write
 from tests.support import ROOT, jit
 from warmup import Shape
 
+pytestmark = pytest.mark.quick
+
 DEEPSEEK, V32, V4 = (f"deepseek-ai/DeepSeek-{version}" for version in ("V3", "V3.2", "V4-Flash"))
 ATTENTION = {"normal:2112x7168", "normal:3072x1536", "normal:4096x512", "normal:7168x2048"}
 MLP, SHARED = {"normal:4608x7168", "normal:7168x2304"}, {"normal:512x7168", "normal:7168x256"}

@@ -9,7 +9,7 @@ from dgprecompile.engines import find_stack
 from dgprecompile.host import stand_ins
 from dgprecompile.host.processes import ChildProcesses
 from dgprecompile.tracing.recording import prepare, read_recording
-from tests.support import NVCC, ROOT, cli, entries, forbidden_nvcc, on, program
+from tests.support import ROOT, cli, entries, forbidden_nvcc, on, program, real_nvcc
 
 OWN_CALLS = [sys.executable, "-m", "tests.programs.own_calls"]
 EVERY_CALL = [sys.executable, "-m", "tests.programs.every_call"]
@@ -43,7 +43,7 @@ def test_record_replay_and_catch_a_miss(device, tmp_path):
 def every_call(dry, gpu, cache, *ms, record=()):
     """Placeholders stand for the cubins, so only the entries' names mean anything."""
     cache.mkdir()
-    device = {**dry(gpu), "DG_JIT_NVCC_COMPILER": stand_ins.recorder(cache, NVCC)}
+    device = {**dry(gpu), "DG_JIT_NVCC_COMPILER": stand_ins.recorder(cache, real_nvcc())}
     assert cli("run", *record, "--cache-dir", cache, *on(device, *EVERY_CALL, *ms)).last_json == {}
     return {entry.name for entry in entries(cache)}
 
@@ -71,7 +71,7 @@ def test_a_replay_of_every_family_loads_and_serves(dry, tmp_path):
     options = ["--replay", calls, "--max-m=136", "--cache-dir", cache]
     kernels = cli(*options, "--json", env={"CUDA_VISIBLE_DEVICES": ""}).ok().json["kernels"]
     loaded = program("load", cache, json.dumps({"replay": [str(calls)], "max_m": 136}), env=forbidden_nvcc(tmp_path))
-    assert (loaded["loaded"], loaded["still_zero"]) == (kernels, True)
+    assert (loaded["loaded"], loaded["changed_bytes"]) == (kernels, 0)
     assert cli("run", "--on-miss=error", "--cache-dir", cache, "--", *EVERY_CALL, 1, 33, 128).last_json == {}
 
 
@@ -126,12 +126,14 @@ def test_a_recording_is_only_data(old, new, phrase, recording, tmp_path):
         plan(replay=[tmp_path / "calls"])
 
 
+@pytest.mark.quick
 def test_recording_never_overwrites_another_file(tmp_path):
     (tmp_path / "notes").write_text("mine")
     cli("run", "--record", tmp_path / "notes", "--", "true").failed(2, "is not a recording")
     assert (tmp_path / "notes").read_text() == "mine"
 
 
+@pytest.mark.quick
 def test_recording_keeps_the_users_sitecustomize(tmp_path):
     (tmp_path / "sitecustomize.py").write_text("print('mine')")
     done = cli("run", "--record", tmp_path / "calls", "--", sys.executable, "-c", "", env={"PYTHONPATH": tmp_path})

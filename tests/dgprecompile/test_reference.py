@@ -1,47 +1,37 @@
 """The planner against shapes read off SGLang 0.5.23's own model classes."""
 
-import json
-
 import pytest
 
 from dgprecompile import InputError, plan
 from dgprecompile.models.builtin import BUILT_IN
-from tests.dgprecompile.configs import BLOCK_FP8, DEEPEP, write
-from tests.support import SHARED, needs_shared
+from tests.dgprecompile.configs import DEEPEP, OTHER_MODELS, found, write
+from tests.support import ROOT, SHARED, needs_shared
 
-pytestmark = needs_shared
+pytestmark = pytest.mark.quick
 
-_FILE = SHARED / "reference" / "sglang-shapes.json"
-DEPLOYMENTS = json.loads(_FILE.read_text()) if _FILE.exists() else []
-KEPT_IN_BF16 = ["in_proj_ba", "in_proj_a", "in_proj_b", "conv1d", "gate", "shared_expert_gate", "visual", "lm_head"]
+ROWS = [row for row in (ROOT / "tests" / "data" / "sglang-shapes.txt").read_text().splitlines() if row[0] != "#"]
 
 
-@pytest.mark.parametrize("real", DEPLOYMENTS, ids=lambda real: f"{real['config']} {real['flags']} {real['gpu']}")
-def test_planned_shapes_are_the_real_ones(real, tmp_path):
-    name, _, synthetic = real["config"].partition("+")
-    config = json.loads((SHARED / "models" / f"{name}.json").read_text())
-    if synthetic:
-        config["quantization_config"] = {**BLOCK_FP8, "modules_to_not_convert": KEPT_IN_BF16}
-    arguments = {"model": write(tmp_path, config), "flags": real["flags"], "gpu": real["gpu"], "engine": "sglang"}
-    if "refused" in real:
+@pytest.mark.parametrize("row", ROWS, ids=lambda row: " ".join(row.split(" | ")[:3]))
+def test_planned_shapes_are_the_real_ones(row, tmp_path):
+    name, gpu, flags, deep_gemm, triton = (cell.strip() for cell in row.split("|"))
+    options = {"model": write(tmp_path, {**BUILT_IN, **OTHER_MODELS}[name]), "gpu": gpu, "engine": "sglang"}
+    if deep_gemm == "refused":
         with pytest.raises(InputError, match=r"192 wide .* block of 128.* --ep"):
-            plan(**arguments)
+            plan(flags=flags, **options)
         return
-    expected = set()
-    for layer in real["layers"]:
-        kinds = ("contiguous", "masked") if layer["grouped"] else ("normal",)
-        if layer["backend"].startswith(("deepgemm", "deep_gemm")):
-            expected |= {(kind, layer["n"], layer["k"], layer["groups"]) for kind in kinds}
-    shapes = plan(**arguments, allow_empty=True).requests
-    assert {(s.kind, s.n, s.k, s.groups) for s in shapes if s.kind in ("normal", "contiguous", "masked")} == expected
+    kinds = {1: ["normal"], 2: ["contiguous", "masked"]}
+    expected = {f"{kind}:{weight}" for weight in deep_gemm.split() for kind in kinds[weight.count("x")]}
+    planned = found(plan(flags=flags, **options, allow_empty=True), "normal", "contiguous", "masked")
+    assert {shape.split()[0] for shape in planned} == expected
 
     # Forcing DeepGEMM's runner shows the experts that went to Triton.
-    triton = {(x["n"], x["k"], x["groups"]) for x in real["layers"] if x["backend"] == "triton"}
     if triton:
-        arguments["flags"] += " --moe-runner-backend deep_gemm"
-        assert {(s.n, s.k, s.groups) for s in plan(**arguments).requests if s.kind == "masked"} == triton
+        forced = plan(flags=f"{flags} --moe-runner-backend deep_gemm", **options)
+        assert found(forced, "masked") == {f"masked:{weight}" for weight in triton.split()}
 
 
+@needs_shared
 @pytest.mark.parametrize("name", [name for name in BUILT_IN if "R1" not in name])
 @pytest.mark.parametrize("flags", ["--tp 4 --chunked-prefill-size -1", DEEPEP])
 def test_built_in_models_plan_like_their_configs(name, flags):

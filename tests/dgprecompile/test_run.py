@@ -20,6 +20,7 @@ from tests.support import cli, entries, run
         ("python train.py --model resnet", None, ""),
     ],
 )
+@pytest.mark.quick
 def test_the_servers_command_is_read(command, engine, flags):
     assert read_command(command.split()) == (engine, flags.split())
 
@@ -50,6 +51,7 @@ def test_signals_reach_the_server_and_the_monitor_goes_with_it(tmp_path):
     assert run("test", "-e", monitor).status == 1
 
 
+@pytest.mark.quick
 def test_run_refuses_what_cannot_work(tmp_path):
     cli("run", "--", "no-such-server").failed(2, "found no program")
     cli("run", "--cache-dir", tmp_path / "a $(b)", "--", "true").failed(2, "shell")

@@ -13,16 +13,17 @@ from warmup import memory
 
 
 def main():
-    seen, zeros = {"still_zero": True}, loader.zeros
+    seen, zeros = {}, loader.zeros
 
     @contextmanager
     def watched(span, mirrored):
         """Each call reads, as counts and indices, what the calls before it have left."""
         with zeros(span, mirrored) as buffer:
             yield buffer
-            seen["still_zero"] &= not any(part.any().item() for part in buffer.split(8 << 20))
+            seen["changed_bytes"] = sum(part.count_nonzero().item() for part in buffer.split(8 << 20))
 
-    loader.zeros = watched
+    if torch.ones(1, device="cuda").item():  # everything reads as zero on the dry device
+        loader.zeros = watched
     if "--no-mirror" in sys.argv:
         memory._PINNED = 0  # the driver refuses this, as one without virtual memory management refuses anything
     budget = next((int(word.partition("=")[2]) for word in sys.argv[3:] if word.startswith("--budget=")), None)

@@ -16,6 +16,7 @@ from tests.support import RELEASED, ROOT, cli, entries, forbidden_nvcc, in_a_mou
 KEYS = ["0b0c84ef0869c4f6", "dd827162c91a57da", "8ed1469c75bf79d6", "17e2446f2625a917", "b64811ab16284515"]
 
 
+@pytest.mark.quick
 def test_an_archive_its_checksums_and_its_manifest(tmp_path):
     where = ["--cache-dir", tmp_path / "jit", "--json"]
     assert cli("import", "--force", RELEASED / "cache.tar.gz", *where).ok().json["imported"] == 2
@@ -29,6 +30,7 @@ def test_an_archive_its_checksums_and_its_manifest(tmp_path):
     cli("status", *where).failed(1, "does not match its checksum")
 
 
+@pytest.mark.quick
 def test_a_deployments_file_and_a_recording_give_the_same_keys():
     [manifest] = archive.read(RELEASED / "cache.tar.gz").manifests
     plans = read_fleet(RELEASED / "deployments.toml", {})

@@ -22,6 +22,7 @@ def released(name):
     return json.loads((RELEASED / name).read_text())
 
 
+@pytest.mark.quick
 def test_every_name_signature_command_and_option_is_kept():
     assert broken(released("surface.json"), surface()) == []
 
@@ -40,12 +41,14 @@ def test_every_json_key_and_exit_status_is_kept(tmp_path):
         (["a positional_or_keyword"], True),
     ],
 )
+@pytest.mark.quick
 def test_only_an_optional_addition_is_no_break(now, is_broken):
     before = {"f": {"parameters": ["a positional_or_keyword", "b keyword_only 1"]}}
     assert broken(before, {"f": {"parameters": now}, "g": {}}) == ["/f/parameters"] * is_broken
     assert broken(before, {}) == ["/f"]
 
 
+@pytest.mark.quick
 def test_public_names_import_without_side_effects():
     imports = "; ".join("from {} import {}".format(*name.split(".")) for name in released("surface.json")["names"])
     script = f"import os, sys; old = dict(os.environ); {imports}; print(os.environ == old, 'torch' in sys.modules)"
@@ -53,6 +56,7 @@ def test_public_names_import_without_side_effects():
 
 
 @pytest.mark.parametrize(("group", "target"), ENTRY_POINTS.items())
+@pytest.mark.quick
 def test_entry_points(group, target):
     setup = configparser.ConfigParser()
     setup.read(ROOT / "setup.cfg")
@@ -60,6 +64,7 @@ def test_entry_points(group, target):
     assert callable(pkgutil.resolve_name(target))
 
 
+@pytest.mark.quick
 def test_the_plugins_variables(monkeypatch):
     from dgprecompile.launch import launcher
 

@@ -34,12 +34,14 @@ def test_every_kind_calls_vllms_copy(gpu, dry, tmp_path):
     check_executors(seen, ["block32", "fp4_contiguous", "fp4_masked"] if gpu == "h200" else [])
 
 
+@pytest.mark.quick
 def test_memory_of_a_dense_product():
     a, a_scales, transposed = 5 * 256, 5 * 2 * 4, 8 * 2 * 4
     b, b_scales, out = 192 * 256, 2 * 2 * 4, 5 * 192 * 2
     assert memory_bytes(Shape("normal", 192, 256), 5) == a + a_scales + transposed + b + b_scales + out
 
 
+@pytest.mark.quick
 def test_masked_buffers_do_not_grow_with_expected_m():
     shape = Shape("masked", 4096, 7168, 32)
     assert memory_bytes(shape, 1) == memory_bytes(shape, 16384) < 1 << 30
@@ -54,6 +56,7 @@ def test_masked_buffers_do_not_grow_with_expected_m():
     st.integers(1, 5000),
     st.integers(1, 5000),
 )
+@pytest.mark.quick
 def test_a_recorded_call_at_another_m_is_the_call_at_that_m(kind, target, layout, psum, seen_m, other_m):
     shape = Shape(kind, 256, 1024, 1 if kind == "normal" else 3, psum=psum and "contiguous" in kind)
     seen, other = (KINDS[kind].call(shape, m, layout, target) for m in (seen_m, other_m))

@@ -4,6 +4,8 @@ from hypothesis import strategies as st
 
 from warmup import MSet
 
+pytestmark = pytest.mark.quick
+
 runs = st.builds(lambda a, n, step: set(range(a, a + n * step, step)), *[st.integers(1, n) for n in (500, 40, 9)])
 sets = st.lists(runs, max_size=6).map(lambda parts: set().union(*parts))
 
