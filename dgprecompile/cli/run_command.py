@@ -15,10 +15,8 @@ from dgprecompile.cli import options, output
 from dgprecompile.cli.plan_commands import run_bake, summary
 from dgprecompile.core.errors import InputError
 from dgprecompile.engines import choose_engine
-from dgprecompile.engines.command import read_command
 from dgprecompile.models.families import UnknownArchitectureError
 from dgprecompile.pipeline.folders import open_cache
-from dgprecompile.pipeline.serving import check_cache_path, server_environment
 from dgprecompile.planning.planner import plan
 from dgprecompile.tracing.recording import prepare
 
@@ -35,6 +33,9 @@ log = logging.getLogger(__name__)
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED, metavar="-- SERVER COMMAND")
 def run(command: tuple[str, ...], model: str | None, engine: str | None, as_json: bool, **coverage: Any) -> None:
     """Bake what a server's command needs, point the engine at the cache, and become the server."""
+    from dgprecompile.engines.command import read_command
+    from dgprecompile.pipeline.serving import check_cache_path, server_environment
+
     on_miss, record, cache_dir = (coverage.pop(name) for name in ("on_miss", "record", "cache_dir"))
     work = options.take_work(coverage)
     program = shutil.which(command[0])

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from dgprecompile.core.calls import CallSet
 from dgprecompile.core.gpus import Gpu
@@ -26,8 +26,7 @@ class Deployment(Generic[F]):
     gpu: Gpu
 
 
-@dataclass(frozen=True)
-class Patch:
+class Patch(NamedTuple):
     """A change to a module of the engine, made as it is imported, if it still has all of `needs`."""
 
     module: str

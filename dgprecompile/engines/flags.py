@@ -24,7 +24,7 @@ def flag(spellings: str, default: Any = None, least: int = 1, choices: str = "")
     return field(default=default, metadata={"flag": (spellings.split(), least, choices.split())})
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class Flags:
     model: str | None = flag("--model --model-path")
     revision: str | None = flag("--revision")
@@ -34,8 +34,8 @@ class Flags:
     pp: int = flag("--pp --pp-size --pipeline-parallel-size -pp", 1)
     dtype: str = flag("--dtype", "auto")
     overrides: dict[str, Any] | None = None  # of the model's config
-    typed: tuple[str, ...] = field(default=(), compare=False)  # the fields that a command line gave, in its order
-    ignored: tuple[str, ...] = field(default=(), compare=False)  # names alone: a value may be a key or a password
+    typed: tuple[str, ...] = ()  # the fields that a command line gave, in its order
+    ignored: tuple[str, ...] = ()  # names alone: a value may be a key or a password
 
     @classmethod
     @cache

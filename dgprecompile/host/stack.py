@@ -1,7 +1,7 @@
 """The DeepGEMM and nvcc of this machine, and the GPU that they are to work for."""
 
 import os
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from dgprecompile.core.fingerprint import HARMLESS_VARIABLE, Fingerprint
 from dgprecompile.core.gpus import Gpu
@@ -10,8 +10,7 @@ from dgprecompile.host.library import Library
 from dgprecompile.host.toolchain import Toolchain, find_toolchain
 
 
-@dataclass(frozen=True)
-class Stack:
+class Stack(NamedTuple):
     library: Library
     toolchain: Toolchain
     gpu: Gpu

@@ -1,7 +1,7 @@
 """Plans, grouped by the stack that they are for, and how much of them a cache already holds."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from dgprecompile.cache.entries import Health
 from dgprecompile.cache.manifests import Manifest, sources_of
@@ -14,8 +14,7 @@ from dgprecompile.engines import find_stack
 from dgprecompile.host.stack import Stack
 
 
-@dataclass(frozen=True)
-class BakeTarget:
+class BakeTarget(NamedTuple):
     """Plans that share a fingerprint, so that they share their discovery too."""
 
     stack: Stack
@@ -23,8 +22,7 @@ class BakeTarget:
     requests: dict[Shape, MSet]
 
 
-@dataclass(frozen=True)
-class Inspection:
+class Inspection(NamedTuple):
     """The kernels that a target is known to need, and the state of their files."""
 
     target: BakeTarget

@@ -21,7 +21,7 @@ _DENSE_BACKENDS = (
 )
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class SglangFlags(Flags):
     ep: int = flag("--ep --ep-size --expert-parallel-size", 1)
     attn_dp: int | None = flag("--attn-dp-size --attention-data-parallel-size")

@@ -14,7 +14,7 @@ _ALL_TO_ALL = (
 )
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class VllmFlags(Flags):
     expert_parallel: bool = flag("--enable-expert-parallel -ep", False)
     pcp: int = flag("--prefill-context-parallel-size -pcp", 1)
