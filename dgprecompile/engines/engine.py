@@ -1,11 +1,11 @@
 """What an engine provides, and what it is given."""
 
+import importlib
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
-from dgprecompile.core.calls import CallSet
 from dgprecompile.core.gpus import Gpu
 from dgprecompile.core.variables import Variables
 from dgprecompile.core.warmup import Shape
@@ -54,13 +54,15 @@ class Engine(Protocol[F]):
     name: str  # of its package too
     title: str
     flags: type[F]
-    rules: Callable[[Deployment[F]], CallSet]
-    plugin: Callable[[Launcher], list[Patch]]  # the changes that put a launcher in place of its own warm-up
     cache_variable: str
     nvrtc_switches: tuple[str, ...] = ("DG_JIT_USE_NVRTC",)
     own_deep_gemm: str | None = None  # the module of its own copy
     model_flag: str | None = None  # a spelling that gives away a user's own launcher for it
     sweep_overshoots: bool = False
+
+    def part(self, name: str) -> Any:
+        """A module of its folder: `rules` has `calls_of`, and `plugin` has `patches`. Most runs need neither."""
+        return importlib.import_module(f"{type(self).__module__}.{name}")
 
     def cache_folder(self, variables: Variables) -> str:
         """The one that the installed release will read."""

@@ -34,7 +34,7 @@ _RETRY_SECONDS = 60
 def patch_engines() -> None:
     for name, engine in ENGINES.items():
         if folder := package_folder(name):
-            for patch in engine.plugin(Launcher(engine)):
+            for patch in engine.part("plugin").patches(Launcher(engine)):
                 if not folder.joinpath(*patch.module.split(".")[1:]).with_suffix(".py").is_file():
                     log.warning(_GONE, name, patch.module)
                 AfterImport([patch.module], partial(_apply, name, patch))

@@ -116,8 +116,8 @@ def plan(
         config = load_config(name, revision or parsed.revision).overridden(parsed.overrides or {})
         loaded = Model(config, describe(config), read_quantization(config))
     device = choose_gpu(gpu, next((recording.gpu for recording in recordings), None))
-    version = engine_version(server.name)
-    found = server.rules(Deployment(version, loaded, parsed, variables, device)) if loaded else CallSet(device)
+    deployment = loaded and Deployment(engine_version(server.name), loaded, parsed, variables, device)
+    found: CallSet = server.part("rules").calls_of(deployment) if deployment else CallSet(device)
     variants = [variant for shape in given for variant in server.variants(_with_defaults(shape, device))]
     found.calls += [_unbounded(GemmCall("--shape", variant, 1)) for variant in variants]
     for count in num_sms:

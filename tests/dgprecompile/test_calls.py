@@ -29,7 +29,7 @@ H200 = KNOWN["h200"]
 def by_rules(engine, name, flags, gpu=H200, **variables):
     config, server = load_config(f"deepseek-ai/DeepSeek-{name}"), ENGINES[engine]
     model = Model(config, describe(config), read_quantization(config))
-    return server.rules(Deployment(None, model, parse_flags(server, flags), Variables(variables), gpu))
+    return server.part("rules").calls_of(Deployment(None, model, parse_flags(server, flags), Variables(variables), gpu))
 
 
 def as_seen(call, m, gpu):

@@ -10,8 +10,6 @@ from dgprecompile.core.gpus import Gpu
 from dgprecompile.core.variables import Variables
 from dgprecompile.engines.engine import Engine
 from dgprecompile.engines.sglang.flags import SglangFlags
-from dgprecompile.engines.sglang.plugin import patches
-from dgprecompile.engines.sglang.rules import calls_of, chunk_size
 from dgprecompile.host.library import engine_version, library_named, package_folder
 
 log = logging.getLogger(__name__)
@@ -40,7 +38,6 @@ def _new_folder(variables: Variables) -> str:
 
 class Sglang(Engine[SglangFlags]):
     name, title, flags = "sglang", "SGLang", SglangFlags
-    rules, plugin = staticmethod(calls_of), staticmethod(patches)
     cache_variable = "SGLANG_DG_CACHE_DIR"
     nvrtc_switches = ("SGLANG_DG_USE_NVRTC", "SGL_DG_USE_NVRTC")  # it overwrites DeepGEMM's own switch from these
     model_flag = "--model-path"
@@ -57,7 +54,7 @@ class Sglang(Engine[SglangFlags]):
         return {_OLD_FOLDER: "SGLang before 0.5.18", _new_folder(variables): "SGLang from 0.5.18"}
 
     def chunk_size(self, flags: SglangFlags, variables: Variables, gpu: Gpu) -> int:
-        return chunk_size(flags, gpu)
+        return flags.chunk_size(gpu)
 
     def sweep_mode(self, variables: Variables) -> str:
         return "fast" if variables.switch("SGLANG_JIT_DEEPGEMM_FAST_WARMUP", False) else "full"

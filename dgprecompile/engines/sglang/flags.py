@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
+from dgprecompile.core.gpus import Gpu
 from dgprecompile.engines.flags import Flags, flag
 
 _ALL_TO_ALL = (
@@ -59,3 +60,8 @@ class SglangFlags(Flags):
     def replicas(self) -> int:
         """Of attention."""
         return self.attn_dp or (self.dp if self.dp_attention else 1)
+
+    def chunk_size(self, gpu: Gpu) -> int:
+        """What SGLang's M-lists go by: data-parallel attention divides it."""
+        usual = next((chunk for gib, chunk in ((20, 2048), (60, 4096), (160, 8192)) if gpu.memory_gib < gib), 16384)
+        return (usual if self.chunk is None else self.chunk) // self.replicas

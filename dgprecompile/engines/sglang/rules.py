@@ -2,7 +2,6 @@
 
 from dgprecompile.core.calls import CallSet, GemmCall
 from dgprecompile.core.errors import InputError
-from dgprecompile.core.gpus import Gpu
 from dgprecompile.core.warmup import Shape
 from dgprecompile.engines import sharding
 from dgprecompile.engines.engine import Deployment
@@ -17,12 +16,6 @@ _DEEPEP_LIKE = ("deepep", "deepep_v2", "mooncake", "mori", "pplx")
 _CHOOSE_DEEP_GEMM = ("deepep", "deepep_v2", "mooncake", "nixl", "pplx")
 _NEVER_FUSING = ("flashinfer_trtllm", "flashinfer_cutedsl", "experimental_sgl_trtllm", "lora_")
 _MOST_REQUESTS = 4096  # the most that SGLang chooses by itself
-
-
-def chunk_size(flags: SglangFlags, gpu: Gpu) -> int:
-    """What SGLang's M-lists go by: data-parallel attention divides it."""
-    usual = next((chunk for gib, chunk in ((20, 2048), (60, 4096), (160, 8192)) if gpu.memory_gib < gib), 16384)
-    return (usual if flags.chunk is None else flags.chunk) // flags.replicas
 
 
 def calls_of(deployment: Deployment[SglangFlags]) -> CallSet:
@@ -51,7 +44,7 @@ class _Rules:
 
         self.draft_tokens = (flags.draft_tokens or flags.draft_steps + 1) if flags.speculative else 1
         self.requests = -(-flags.requests // self.attn_dp) if flags.requests else _MOST_REQUESTS
-        prefill = chunk_size(flags, gpu)
+        prefill = flags.chunk_size(gpu)
         if prefill < 1:  # without chunks, a whole prompt is one batch
             context = flags.context or model.config.size("max_position_embeddings", 1, most=1 << 31)
             prefill = max(context, flags.max_prefill)

@@ -8,8 +8,6 @@ from dgprecompile.core.variables import Variables
 from dgprecompile.core.warmup import Shape
 from dgprecompile.engines.engine import Engine
 from dgprecompile.engines.vllm.flags import VllmFlags
-from dgprecompile.engines.vllm.plugin import patches
-from dgprecompile.engines.vllm.rules import calls_of, chunk_size
 
 
 def _default_folder(variables: Variables) -> str:
@@ -19,7 +17,6 @@ def _default_folder(variables: Variables) -> str:
 
 class Vllm(Engine[VllmFlags]):
     name, title, flags = "vllm", "vLLM", VllmFlags
-    rules, plugin = staticmethod(calls_of), staticmethod(patches)
     cache_variable = "DG_JIT_CACHE_DIR"
     own_deep_gemm = "vllm.third_party.deep_gemm"
 
@@ -30,7 +27,7 @@ class Vllm(Engine[VllmFlags]):
         return {_default_folder(variables): self.title}
 
     def chunk_size(self, flags: VllmFlags, variables: Variables, gpu: Gpu) -> int:
-        return chunk_size(flags, variables, gpu)
+        return flags.chunk_size(variables, gpu)
 
     def variants(self, shape: Shape) -> list[Shape]:
         if shape.kind.endswith("contiguous"):

@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
+from dgprecompile.core.gpus import Gpu
+from dgprecompile.core.variables import Variables
 from dgprecompile.engines.flags import Flags, flag
 
 _ALL_TO_ALL = (
@@ -12,6 +14,7 @@ _ALL_TO_ALL = (
     "mori mori_high_throughput mori_low_latency moonep nixl_ep mooncake_ep passthrough flashinfer_all2allv "
     "flashinfer_nvlink_one_sided flashinfer_nvlink_two_sided"
 )
+_BATCHED = ("deepep_low_latency", "nixl_ep", "mooncake_ep", "alltoall_batched")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -32,3 +35,14 @@ class VllmFlags(Flags):
     speculative: dict[str, Any] | None = flag("--speculative-config -sc")
     attention: dict[str, Any] | None = flag("--attention-config -ac")
     overrides: dict[str, Any] | None = flag("--hf-overrides")
+
+    def all_to_all(self, variables: Variables) -> str:
+        return self.a2a or variables.get("VLLM_ALL2ALL_BACKEND") or "auto"
+
+    def batched(self, variables: Variables) -> bool:
+        return self.expert_parallel and self.dp > 1 and self.all_to_all(variables) in _BATCHED
+
+    def chunk_size(self, variables: Variables, gpu: Gpu) -> int:
+        """`vllm serve`'s default for the tokens of one step."""
+        usual = 16384 if gpu.memory_gib >= 160 else 8192 if gpu.memory_gib >= 70 else 2048
+        return self.tokens or (256 if self.batched(variables) else usual)

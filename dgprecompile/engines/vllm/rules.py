@@ -1,8 +1,6 @@
 """vLLM 0.35: how its flags shard a model, and which GEMMs go to DeepGEMM."""
 
 from dgprecompile.core.calls import CallSet
-from dgprecompile.core.gpus import Gpu
-from dgprecompile.core.variables import Variables
 from dgprecompile.core.warmup import Shape
 from dgprecompile.engines import sharding
 from dgprecompile.engines.engine import Deployment
@@ -10,23 +8,8 @@ from dgprecompile.engines.flags import count_in
 from dgprecompile.engines.vllm.flags import VllmFlags
 from dgprecompile.models.layers import Experts
 
-_BATCHED = ("deepep_low_latency", "nixl_ep", "mooncake_ep", "alltoall_batched")
 _NO_SEQUENCE_PARALLEL = ("alltoall_batched", "moonep", "flashinfer_all2allv", "flashinfer_nvlink_two_sided")
 _PREFIX_WORKSPACE = 64 * 1024
-
-
-def _all_to_all(flags: VllmFlags, variables: Variables) -> str:
-    return flags.a2a or variables.get("VLLM_ALL2ALL_BACKEND") or "auto"
-
-
-def _batched(flags: VllmFlags, variables: Variables) -> bool:
-    return flags.expert_parallel and flags.dp > 1 and _all_to_all(flags, variables) in _BATCHED
-
-
-def chunk_size(flags: VllmFlags, variables: Variables, gpu: Gpu) -> int:
-    """`vllm serve`'s default for the tokens of one step."""
-    usual = 16384 if gpu.memory_gib >= 160 else 8192 if gpu.memory_gib >= 70 else 2048
-    return flags.tokens or (256 if _batched(flags, variables) else usual)
 
 
 def calls_of(deployment: Deployment[VllmFlags]) -> CallSet:
@@ -41,8 +24,8 @@ class _Rules:
         self.found = CallSet(gpu, not_covered=list(model.layers.not_covered))
         self.tp = flags.tp
         self.replicas = flags.dp * flags.pcp
-        self.a2a, self.batched = _all_to_all(flags, self.env), _batched(flags, self.env)
-        self.tokens = chunk_size(flags, self.env, gpu)
+        self.a2a, self.batched = flags.all_to_all(self.env), flags.batched(self.env)
+        self.tokens = flags.chunk_size(self.env, gpu)
         if not flags.chunked and not flags.tokens:
             self.tokens = max(self.tokens, model.config.size("max_position_embeddings", 1, most=1 << 31))
         sharding.check_pipeline(model, flags.pp)
