@@ -13,11 +13,12 @@ class Architecture(NamedTuple):
     nvcc_target: str
     gemm_header: str  # of DeepGEMM's FP8 GEMM
     l2_mib: int
+    shared_kib: int  # the most shared memory of one block
     memory_gib: int  # of its usual GPU
 
 
-_HOPPER = Architecture((12, 3), "sm_90a", "sm90_fp8_gemm_1d2d", 50, 79)
-_BLACKWELL = Architecture((12, 9), "sm_100f", "sm100_fp8_fp4_gemm_1d1d", 126, 178)
+_HOPPER = Architecture((12, 3), "sm_90a", "sm90_fp8_gemm_1d2d", 50, 227, 79)
+_BLACKWELL = Architecture((12, 9), "sm_100f", "sm100_fp8_fp4_gemm_1d1d", 126, 227, 178)
 
 # By compute capability: those that DeepGEMM runs on.
 _ARCHITECTURES = {(9, 0): _HOPPER, (10, 0): _BLACKWELL, (10, 3): _BLACKWELL}
@@ -30,6 +31,7 @@ class Gpu:
     minor: int
     num_sms: int
     memory_gib: int  # the engines' default chunk size goes by it
+    cuda_name: str = ""  # engines choose tuned kernels by it
 
     @property
     def spec(self) -> str:
@@ -60,12 +62,12 @@ class Gpu:
 
 
 _GPUS = (
-    Gpu("h100", 9, 0, 132, 79),
-    Gpu("h100-pcie", 9, 0, 114, 79),
-    Gpu("h200", 9, 0, 132, 139),
-    Gpu("h800", 9, 0, 132, 79),
-    Gpu("h20", 9, 0, 78, 95),
-    Gpu("b200", 10, 0, 148, 178),
+    Gpu("h100", 9, 0, 132, 79, "NVIDIA H100 80GB HBM3"),
+    Gpu("h100-pcie", 9, 0, 114, 79, "NVIDIA H100 PCIe"),
+    Gpu("h200", 9, 0, 132, 139, "NVIDIA H200"),
+    Gpu("h800", 9, 0, 132, 79, "NVIDIA H800"),
+    Gpu("h20", 9, 0, 78, 95, "NVIDIA H20"),
+    Gpu("b200", 10, 0, 148, 178, "NVIDIA B200"),
 )
 KNOWN = {gpu.name: gpu for gpu in _GPUS}
 

@@ -35,6 +35,7 @@ def dry_environment(children: ChildProcesses, stack: Stack) -> dict[str, str]:
         "DGPRECOMPILE_DRY_MINOR": str(gpu.minor),
         "DGPRECOMPILE_DRY_SMS": str(gpu.num_sms),
         "DGPRECOMPILE_DRY_GIB": str(gpu.memory_gib),
+        "DGPRECOMPILE_DRY_SHARED_KIB": str(gpu.architecture.shared_kib),
         "DGPRECOMPILE_DRY_L2_MIB": str(gpu.architecture.l2_mib),
     }
 
