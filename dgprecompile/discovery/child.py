@@ -22,6 +22,10 @@ from dgprecompile.discovery.sweeper import DryTracer, FolderTracer, RejectedErro
 _KNOWN_GOOD = Shape("normal", 128, 128)
 
 
+def _one_line(error: object) -> str:
+    return " ".join(str(error).split())[:500]
+
+
 class Worker:
     def __init__(self, job: dict[str, Any]) -> None:
         self.job = job
@@ -33,8 +37,8 @@ class Worker:
     def report(self, **event: Any) -> None:
         os.write(self.job["pipe"], json.dumps(event).encode() + b"\n")
 
-    def fail(self, cause: str, error: BaseException | str, **details: Any) -> NoReturn:
-        self.report(failed=cause, message=" ".join(str(error).split())[:500], **details)
+    def fail(self, cause: str, error: BaseException | str) -> NoReturn:
+        self.report(failed=cause, message=_one_line(error))
         os._exit(1)
 
     def found(self, folder: str) -> None:
@@ -58,26 +62,32 @@ class Worker:
 
     def run(self, library: DeepGemm, tasks: Iterator[int]) -> None:
         tracer: Tracer = FolderTracer(Path(os.environ["DG_JIT_CACHE_DIR"], "cache")) if self.real_gpu else DryTracer()
+        rejected: set[int] = set()
         for index in tasks:
             shape, ms = self.job["tasks"][index]
-            executor = Executor(library, Shape(**self.job["shapes"][shape]), self.target)
+            executor, forms = Executor(library, Shape(**self.job["shapes"][shape]), self.target), {}
             try:
-                forms = sweep(executor, MSet.parse(ms), tracer, self.found, self.real_gpu)
+                if shape not in rejected:
+                    forms = sweep(executor, MSet.parse(ms), tracer, self.found, self.real_gpu)
             except Exception as error:
                 self.explain(library, tracer, error, shape)
+                rejected.add(shape)
             result = {form: {entry: str(ms) for entry, ms in entries.items()} for form, entries in forms.items()}
             (self.folder / f"task-{index}.json").write_text(json.dumps(result))
             self.report(task=index)
 
-    def explain(self, library: DeepGemm, tracer: Tracer, error: Exception, shape: int) -> NoReturn:
+    def explain(self, library: DeepGemm, tracer: Tracer, error: Exception, shape: int) -> None:
+        """Ends the process, unless the fault is the shape's."""
         if isinstance(tracer, DryTracer) and (call := tracer.unknown_call()) and call in str(error):
             self.fail("device", f"DeepGEMM called {call}, which the dry device does not have")
+        tracer.take()  # what the failed call had launched by then
         try:
             executor = Executor(library, _KNOWN_GOOD, self.target)
             sweep(executor, MSet.of([128]), tracer, lambda folder: None, self.real_gpu)
         except Exception as basic:
             self.fail("call", basic)
-        self.fail("shape", error, shape=shape, m=error.m if isinstance(error, RejectedError) else None)
+        m, lacking = error.m if isinstance(error, RejectedError) else None, isinstance(error.__cause__ or error, NotImplementedError)
+        self.report(rejected=shape, m=m, lacking=lacking, message=_one_line(error))
 
 
 def _fork(worker: Worker, tasks: Iterator[int]) -> None:

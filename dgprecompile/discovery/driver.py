@@ -14,7 +14,7 @@ from dgprecompile.core.fingerprint import HARMLESS_VARIABLE
 from dgprecompile.core.kernels import Kernel, KernelMap
 from dgprecompile.core.progress import Progress
 from dgprecompile.core.warmup import KINDS, MSet, Shape
-from dgprecompile.discovery.recorded_entry import read_kernel
+from dgprecompile.dry_device.recorded_entry import read_kernel
 from dgprecompile.dry_device.library import dry_environment
 from dgprecompile.host import stand_ins
 from dgprecompile.host.gpu import present_gpu
@@ -31,6 +31,10 @@ class DryDeviceError(SetupError):
     """This torch or DeepGEMM does not run on the dry device."""
 
 
+def _raise(shape: Shape, reason: str) -> None:
+    raise InputError(reason)
+
+
 def discover(
     children: ChildProcesses,
     stack: Stack,
@@ -39,10 +43,12 @@ def discover(
     on_kernel: Callable[[Kernel], None] = lambda kernel: None,
     progress: Progress | None = None,
     present: Mapping[str, Path] | None = None,
+    on_rejected: Callable[[Shape, str], None] = _raise,
 ) -> dict[Shape, KernelMap]:
     """Call every M of every shape. `on_kernel` hears of each kernel while the search goes on.
 
-    DeepGEMM finds the entries in `present` in its cache; `on_kernel` hears only of the others.
+    DeepGEMM finds the entries in `present` in its cache; `on_kernel` hears only of the others. A shape that
+    DeepGEMM cannot run goes to `on_rejected` with the reason, and is left out of the result.
     """
     if problem := stack.library.torch_problem():
         raise SetupError(problem)
@@ -52,14 +58,14 @@ def discover(
             "Install it in a folder with no spaces, quotes or $ in its path."
         )
     try:
-        return _Run(children, stack, requests, on_kernel, present or {}, real_gpu=False).finish(jobs, progress)
+        return _Run(children, stack, requests, on_kernel, present or {}, real_gpu=False).finish(jobs, progress, on_rejected)
     except DryDeviceError as error:
         gpu = present_gpu()
         if gpu is None or gpu.spec != stack.gpu.spec:
             raise SetupError(f"{error} Bake on a machine with the GPU ({stack.gpu.spec}) instead.") from None
         log.warning("%s Discovering on the real %s instead, which is slower.", error, gpu.name)
     run = _Run(children, stack, requests, on_kernel, {}, real_gpu=True)
-    return run.finish(min(jobs, _WORKERS_ON_A_GPU), progress)
+    return run.finish(min(jobs, _WORKERS_ON_A_GPU), progress, on_rejected)
 
 
 def _tasks(requests: Mapping[Shape, MSet]) -> list[tuple[int, MSet]]:
@@ -131,7 +137,7 @@ class _Run:
             "PYTHONPATH": python_path(),
         }
 
-    def finish(self, jobs: int, progress: Progress | None) -> dict[Shape, KernelMap]:
+    def finish(self, jobs: int, progress: Progress | None, on_rejected: Callable[[Shape, str], None]) -> dict[Shape, KernelMap]:
         environment = self._environment()
         reading, writing = os.pipe()
         job = {
@@ -144,6 +150,7 @@ class _Run:
             "shapes": [shape.to_json() for shape in self.shapes],
             "tasks": [(index, str(ms)) for index, ms in self.tasks],
         }
+        rejected: set[Shape] = set()
         done, total = 0, sum(len(ms) for _, ms in self.tasks)
         with open(reading, "rb") as events, (self.folder / "log").open("wb") as output:
             try:
@@ -155,7 +162,11 @@ class _Run:
             for event in map(json.loads, events):
                 if "failed" in event:
                     raise self._error(event)
-                if "entry" in event:
+                if "rejected" in event:
+                    if (shape := self.shapes[event["rejected"]]) not in rejected:
+                        rejected.add(shape)
+                        on_rejected(shape, self._reason(shape, event))
+                elif "entry" in event:
                     self._found(Path(event["entry"]))
                 else:
                     done += self._merge(event["task"])
@@ -164,7 +175,7 @@ class _Run:
         status = child.wait()
         if status != 0 or done != total:
             raise self._error({"failed": "crash", "message": f"status {status}"})
-        return self.maps
+        return {shape: found for shape, found in self.maps.items() if shape not in rejected}
 
     def _found(self, folder: Path) -> None:
         if folder.name not in self.sources:
@@ -182,18 +193,25 @@ class _Run:
         self.maps[part.shape] |= part
         return len(ms)
 
+    def _reason(self, shape: Shape, event: dict[str, Any]) -> str:
+        library = f"DeepGEMM {self.stack.library.version}"
+        if event["lacking"]:
+            return f"{library} cannot run {shape}: {event['message']}. Install the DeepGEMM that goes with the engine."
+        advice = "Record it again with this DeepGEMM, or delete its lines" if shape.template else "Check the shape, and that this DeepGEMM has that kind of kernel for that GPU"
+        where = f" at M = {event['m']}" if event["m"] else ""
+        return f"{library} rejects {shape}{where} on {self.stack.gpu.name}. {advice}. It said: {event['message']}"
+
     def _error(self, event: dict[str, Any]) -> DgprecompileError:
         library, message = f"DeepGEMM {self.stack.library.version}", event["message"]
-        if event["failed"] == "shape":
-            where = f" at M = {event['m']}" if event["m"] else ""
-            return InputError(
-                f"{library} rejects {self.shapes[event['shape']]}{where} on {self.stack.gpu.name}. Check the shape, "
-                f"and that this DeepGEMM has that kind of kernel for that GPU. It said: {message}"
-            )
         if event["failed"] == "import":
             return SetupError(
                 f"torch or {library} cannot be imported: {message}. Each DeepGEMM wheel works with one torch "
                 "only; install the pair that the server uses."
+            )
+        if event["failed"] == "crash" and message in ("signal 9", "status -9"):
+            return SetupError(
+                "the search for kernels was killed, as the system does when memory runs out. It needs about 1 GiB: "
+                "lower --jobs, or raise the container's limit. Finished kernels are kept."
             )
         if event["failed"] == "crash":
             last = (self.folder / "log").read_text(errors="replace").strip().splitlines()[-1:]

@@ -47,7 +47,6 @@ static size_t total_memory(void) { return (size_t)setting("DGPRECOMPILE_DRY_GIB"
 
 int cudaGetDeviceProperties(struct cudaDeviceProp *out, int device) {
     *out = (struct cudaDeviceProp){
-        .name = "dry device",
         .major = setting("DGPRECOMPILE_DRY_MAJOR"),
         .minor = setting("DGPRECOMPILE_DRY_MINOR"),
         .multiProcessorCount = setting("DGPRECOMPILE_DRY_SMS"),
@@ -66,13 +65,14 @@ int cudaGetDeviceProperties(struct cudaDeviceProp *out, int device) {
         .maxGridSize = {INT32_MAX, 65535, 65535},
         .unifiedAddressing = 1,
     };
+    snprintf(out->name, sizeof out->name, "%s", getenv("DGPRECOMPILE_DRY_NAME") ?: "dry device");
     return 0;
 }
 
 int cudaGetDeviceProperties_v2(struct cudaDeviceProp *out, int device) { return cudaGetDeviceProperties(out, device); }
 
 ANSWER(cudaGetDevice, int, 0)
-ANSWER(cudaGetDeviceCount, int, 1)
+ANSWER(cudaGetDeviceCount, int, setting("DGPRECOMPILE_DRY_COUNT") ?: 1)
 ANSWER(cudaDriverGetVersion, int, 13990)
 SUCCEED(cudaSetDevice) SUCCEED(cudaDeviceSynchronize)
 
@@ -115,15 +115,32 @@ int cuGetErrorName(int error, const char **out) { *out = cudaGetErrorName(error)
 
 /* ---- Memory: addresses with nothing behind them, far from any that the host uses ---- */
 
+/* An engine sizes its KV cache by the free memory, so each block's size is kept for cudaFree. */
+#define PAGE (2 << 20)
+#define MOST_BLOCKS (1 << 16)
+static struct { void *address; size_t size; } blocks[MOST_BLOCKS];
+static size_t block_count, used;
+
 int cudaMalloc(void **out, size_t size) {
     static uintptr_t next = (uintptr_t)1 << 56;
-    const uintptr_t page = 2 << 20;
-    *out = (void *)__atomic_fetch_add(&next, (size + page - 1) / page * page, __ATOMIC_RELAXED);
+    *out = (void *)__atomic_fetch_add(&next, (size + PAGE - 1) / PAGE * PAGE, __ATOMIC_RELAXED);
+    size_t slot = __atomic_fetch_add(&block_count, 1, __ATOMIC_RELAXED) % MOST_BLOCKS;
+    blocks[slot].address = *out;
+    __atomic_fetch_add(&used, blocks[slot].size = size, __ATOMIC_RELAXED);
     return 0;
 }
 
+int cudaFree(void *address) {
+    for (size_t slot = 0; address && slot < block_count && slot < MOST_BLOCKS; slot++)
+        if (blocks[slot].address == address) __atomic_fetch_sub(&used, blocks[slot].size, __ATOMIC_RELAXED);
+    return 0;
+}
+
+/* One process may hold the layers of several pipeline stages, and is then charged a stage's share. */
 int cudaMemGetInfo(size_t *free_bytes, size_t *total_bytes) {
-    *free_bytes = *total_bytes = total_memory();
+    size_t charged = used / (setting("DGPRECOMPILE_DRY_STAGES") ?: 1);
+    *total_bytes = total_memory();
+    *free_bytes = charged < *total_bytes ? *total_bytes - charged : 0;
     return 0;
 }
 
@@ -136,8 +153,11 @@ int cudaPointerGetAttributes(struct cudaPointerAttributes *out, const void *poin
     return 0;
 }
 
-/* SGLang's own kernels cannot be imported without this one. */
-int cuPointerGetAttribute(void) { return dry_refuse("cuPointerGetAttribute"); }
+/* Triton and the engines' own kernels ask for attribute 3, the address as the device sees it. */
+int cuPointerGetAttribute(void **out, int attribute, void *pointer) {
+    if (attribute == 3) *out = pointer;
+    return 0;
+}
 
 int cudaMemcpy(void *to, const void *from, size_t size, int direction) {
     if (direction == cudaMemcpyDeviceToHost) memset(to, 0, size);
@@ -148,16 +168,34 @@ int cudaMemcpyAsync(void *to, const void *from, size_t size, int kind) { return 
 int cudaHostAlloc(void **out, size_t size) { return posix_memalign(out, 4096, size) ? cudaErrorMemoryAllocation : 0; }
 int cudaFreeHost(void *pointer) { free(pointer); return 0; }
 
-SUCCEED(cudaFree) SUCCEED(cudaMemset) SUCCEED(cudaMemsetAsync) SUCCEED(cudaMemset2DAsync)
+SUCCEED(cudaMemset) SUCCEED(cudaMemsetAsync) SUCCEED(cudaMemset2DAsync)
 
 /* ---- Streams and events ---- */
 
-int cudaStreamIsCapturing(void *stream, int *status) { *status = 0; return 0; }
-int cudaStreamGetCaptureInfo(void *stream, int *status) { *status = 0; return 0; }
-int cudaStreamGetCaptureInfo_v2(void *stream, int *status) { *status = 0; return 0; }
+/* A capture runs the caller's code as usual, and leaves an empty graph. */
+static _Thread_local int capturing;
+static unsigned long long captures;
+
+int cudaStreamBeginCapture(void) { capturing = 1; captures++; return 0; }
+int cudaStreamEndCapture(void *stream, void **graph) { capturing = 0; *graph = (void *)SOME_HANDLE; return 0; }
+int cudaStreamIsCapturing(void *stream, int *status) { *status = capturing; return 0; }
+
+int cudaStreamGetCaptureInfo(void *stream, int *status, unsigned long long *id, void **graph) {
+    if (id) *id = captures;
+    if (graph) *graph = (void *)SOME_HANDLE;
+    return cudaStreamIsCapturing(stream, status);
+}
+
+int cudaStreamGetCaptureInfo_v2(void) __attribute__((alias("cudaStreamGetCaptureInfo")));
+int cudaGraphGetNodes(void *graph, void *nodes, size_t *count) { *count = !nodes; return 0; }
+ANSWER(cudaGraphInstantiateWithFlags, void *, SOME_HANDLE)
+
+/* Engines tell streams apart by their handles. */
+static uintptr_t streams = SOME_HANDLE;
 int cudaDeviceGetStreamPriorityRange(int *least, int *greatest) { *least = 0; *greatest = -5; return 0; }
 
-ANSWER(cudaStreamCreateWithPriority, void *, SOME_HANDLE)
+ANSWER(cudaStreamCreateWithPriority, void *, streams += 16)
+ANSWER(cudaStreamCreateWithFlags, void *, streams += 16)
 ANSWER(cudaEventCreateWithFlags, void *, SOME_HANDLE)
 SUCCEED(cudaStreamSynchronize) SUCCEED(cudaStreamWaitEvent) SUCCEED(cudaEventRecord) SUCCEED(cudaEventRecordWithFlags)
 SUCCEED(cudaEventQuery) SUCCEED(cudaEventSynchronize) SUCCEED(cudaEventDestroy)
@@ -179,6 +217,7 @@ int cuLibraryEnumerateKernels(char **kernels, unsigned count, char *library) { *
 int cuKernelGetFunction(char **function, char *kernel) { *function = kernel; return 0; }
 
 int cuLaunchKernelEx(const void *config, const char *path) {
+    if ((uintptr_t)path <= SOME_HANDLE) return 0; /* somebody else's kernel */
     size_t length = strlen(path);
     if (launches_length + length + 2 > sizeof launches) launches_length = 0; /* nobody is reading */
     memcpy(launches + launches_length, path, length);

@@ -1,5 +1,6 @@
 """Builds the dry device, and gives the environment that puts a child process on it."""
 
+from dgprecompile.core.gpus import Gpu
 import mmap
 import re
 from contextlib import suppress
@@ -21,16 +22,18 @@ def dry_environment(children: ChildProcesses, stack: Stack) -> dict[str, str]:
     if not library.exists():
         refusals = children.folder / "refusals.c"
         refusals.write_text(_refusals(stack))
-        headers = [f"-I{folder}" for folder in (*_runtime_headers(), stack.toolchain.headers())]
+        headers = [f"-I{folder}" for folder in header_folders(stack)]
         build_library(children, library, [_SOURCE, refusals], [*headers, "-w", "-Wl,-soname,libcuda.so.1", "-ldl"])
-    gpu = stack.gpu
+    return {"LD_PRELOAD": str(library), "CUDA_VISIBLE_DEVICES": "0", **device_variables(stack.gpu)}
+
+
+def device_variables(gpu: Gpu) -> dict[str, str]:
     return {
-        "LD_PRELOAD": str(library),
-        "CUDA_VISIBLE_DEVICES": "0",
         "PYTORCH_NVML_BASED_CUDA_CHECK": "0",
         # Other allocators need a real driver.
         "PYTORCH_ALLOC_CONF": "",
         "PYTORCH_CUDA_ALLOC_CONF": "",
+        "DGPRECOMPILE_DRY_NAME": gpu.cuda_name or f"NVIDIA {gpu.name}",
         "DGPRECOMPILE_DRY_MAJOR": str(gpu.major),
         "DGPRECOMPILE_DRY_MINOR": str(gpu.minor),
         "DGPRECOMPILE_DRY_SMS": str(gpu.num_sms),
@@ -40,14 +43,14 @@ def dry_environment(children: ChildProcesses, stack: Stack) -> dict[str, str]:
     }
 
 
-def _runtime_headers() -> list[Path]:
+def header_folders(stack: Stack) -> list[Path]:
     """cudaDeviceProp differs between CUDA's major versions, and torch's need not be nvcc's."""
     torch = package_folder("torch")
     if torch is None:
-        return []
+        return [stack.toolchain.headers()]
     major = re.search(r"^cuda\b.*['\"](\d+)\.", (torch / "version.py").read_text(), re.MULTILINE)
     name = "cuda_runtime" if major is None or int(major[1]) < 13 else f"cu{major[1]}"
-    return [torch.parent / "nvidia" / name / "include"]
+    return [torch.parent / "nvidia" / name / "include", stack.toolchain.headers()]
 
 
 def _refusals(stack: Stack) -> str:

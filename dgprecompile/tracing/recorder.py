@@ -1,5 +1,6 @@
 """Notes each distinct DeepGEMM call: function, shapes, strides, dtypes, options and settings. Never contents."""
 
+import re
 import logging
 import os
 import sys
@@ -18,6 +19,9 @@ from dgprecompile.host.gpu import current_gpu
 from dgprecompile.tracing import recording
 
 log = logging.getLogger(__name__)
+
+# Any other function with such a name launches kernels that a recording cannot hold.
+_LAUNCHES = re.compile(r"(?!_|cublaslt|calc_|get_(?!.*metadata)|set_|transform_weights).*(gemm|logits|einsum|mega_|_sf_).*")
 
 
 @contextmanager
@@ -75,7 +79,7 @@ class Recorder:
 
         def wrap(name: str, note: Callable[..., None]) -> None:
             original = getattr(module, name, None)
-            if not callable(original) or id(original) in wrappers:
+            if not callable(original) or isinstance(original, type) or id(original) in wrappers:
                 return
 
             @wraps(original, updated=())
@@ -89,7 +93,9 @@ class Recorder:
             self._pairs.append((original, wrapper))
 
         for function in recorded.FUNCTIONS:
-            wrap(function, partial(self._note, function, library.compiled_dims(function), getters))
+            wrap(function, partial(self.note, function, library.compiled_dims(function), getters))
+        for function in filter(_LAUNCHES.fullmatch, dir(module)):
+            wrap(function, partial(self.note, function, "", getters))
         for name, setting in library.SETTINGS.items():
             if getters[name] is None:
                 wrap(
@@ -102,11 +108,13 @@ class Recorder:
         self._active = False
         _replace_everywhere({id(wrapper): original for original, wrapper in self._pairs})
 
-    def _note(
+    def note(
         self, function: str, default_dims: str, getters: dict[str, Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> None:
         torch = sys.modules["torch"]
         try:
+            if function not in recorded.FUNCTIONS:
+                raise ValueError("replay does not know it")
             settings = {**self._last_set, **{name: getter() for name, getter in getters.items() if getter}}
             key: tuple[Any, ...] = (
                 function,
@@ -118,13 +126,18 @@ class Recorder:
                 # Some builds compile M in by default, and replay must not take that call for one of any M.
                 if "m" in default_dims and not any(isinstance(v, str) for v in args):
                     options.setdefault("compiled_dims", default_dims)
-                self._write(function, key[1], options, dict(key[3]))
+                self.write(self._line(function, key[1], options, dict(key[3])))
         except (ValueError, OSError) as error:  # recording must never take a server down
-            if function not in self._warned:
-                self._warned.add(function)
-                log.warning("dgprecompile cannot record %s: %s", function, error)
+            self.cannot_replay(function, error)
 
-    def _write(self, function: str, args: tuple[Any, ...], kwargs: dict[str, Any], settings: dict[str, Any]) -> None:
+    def cannot_replay(self, function: str, reason: object) -> None:
+        if function not in self._warned:
+            self._warned.add(function)
+            log.warning("dgprecompile cannot record %s: %s", function, reason)
+
+    def _line(
+        self, function: str, args: tuple[Any, ...], kwargs: dict[str, Any], settings: dict[str, Any]
+    ) -> dict[str, Any]:
         self._gpu = self._gpu or current_gpu()
         usual = {name: setting.default for name, setting in DeepGemm.SETTINGS.items()} | {"num_sms": self._gpu.num_sms}
         line = {
@@ -135,6 +148,9 @@ class Recorder:
             "gpu": self._gpu.spec,
         }
         recorded.to_shape(line)  # raises for a call that could not be replayed
+        return line
+
+    def write(self, line: dict[str, Any]) -> None:
         # One append is one system call, so the lines of different ranks do not mix.
         with open(self._path, "ab", buffering=0) as stream:
             stream.write(recording.line_for(line))

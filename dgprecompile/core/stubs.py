@@ -1,0 +1,37 @@
+"""What the patches of a rehearsal are made of."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+
+class Stub(NamedTuple):
+    """Replaces `module:attribute` with `make(original)`, as that module is imported."""
+
+    target: str
+    make: Callable[[Any], Any]
+    why: str
+
+
+def returning(value: Any) -> Callable[[Any], Any]:
+    """For `Stub.make`: a function that does nothing but give this value."""
+    return lambda original: lambda *args, **kwargs: value
+
+
+class Nothing(int):
+    """A compiled module or kernel that does no work. Its functions give another Nothing, which counts as zero."""
+
+    def __getattr__(self, name: str) -> Nothing:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return self
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Nothing:
+        return self
+
+    def __getitem__(self, key: Any) -> Nothing:
+        return self
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(())

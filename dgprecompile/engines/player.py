@@ -1,0 +1,73 @@
+"""How an engine takes part in a rehearsal. Its folder's `rehearsal.py` has a `Player`, and the patterns
+`LEFT_OUT`, of arguments that are not passed on, and `STEERING`, of variables that can change its calls.
+"""
+
+from dgprecompile.host.library import engine_version
+import re
+from argparse import ArgumentParser, Namespace
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, Protocol
+
+from dgprecompile.core.stubs import Stub
+from dgprecompile.engines.flags import Flags
+
+
+class Limits(NamedTuple):
+    """How far serving can go, as the engine has resolved it."""
+
+    tokens: int  # of one step on one rank, in prefill or in decode
+    replicas: int  # the ranks whose tokens a layer may gather
+    requests: int  # of one step
+    draft_tokens: int  # verified together for each request
+    top_k: int  # the experts of one token
+    prefix: int  # the cached tokens that attention may expand in one GEMM
+    longest_prompt: int
+    sweeps: bool = False  # it launches every M of each GEMM at start-up, which the rehearsal cuts short
+
+
+class Encore(NamedTuple):
+    """Another run that the rehearsal needs."""
+
+    rank: int = 0
+    variables: Mapping[str, str] = {}
+
+
+class Player(Protocol):
+    """The real engine, as one rank in this process. Its methods are called in this order."""
+
+    # Whether it reads small tensors back from the GPU, and needs what torch would have computed.
+    reads_values: bool
+
+    def stubs(self) -> list[Stub]:
+        """Also sets the variables that must be there before the engine is imported."""
+
+    def import_engine(self, words: Sequence[str]) -> None: ...
+
+    def resolve(self, words: Sequence[str], model: str, draft: str | None) -> Encore | None:
+        """Whatever this raises is the engine refusing the flags. An encore here takes the place of this run."""
+
+    def start(self, rank: int) -> Limits:
+        """Load dummy weights, size the KV cache, and warm up."""
+
+    def flags(self) -> Flags:
+        """As the plugin would read them in a live server."""
+
+    def serve(self, prompts: Sequence[Sequence[int]], new_tokens: int) -> None:
+        """Put these requests through the scheduler together, and return when they are done."""
+
+    def encores(self) -> list[Encore]:
+        """The ranks whose calls differ from this one's."""
+
+
+def reset(parser: ArgumentParser, arguments: Namespace, unwanted: re.Pattern[str]) -> None:
+    """Give each argument with such a name its default."""
+    for name in vars(arguments):
+        if unwanted.search(name):
+            setattr(arguments, name, parser.get_default(name))
+
+
+def release_of(engine: str) -> tuple[int, ...]:
+    """A build from source has no release, and counts as newer than all."""
+    found = re.match(r"(\d+)\.(\d+)\.(\d+)", engine_version(engine) or "")
+    release = tuple(map(int, found.groups())) if found else ()
+    return release if any(release) else (99,)

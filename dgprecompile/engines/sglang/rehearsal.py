@@ -1,0 +1,184 @@
+"""SGLang's own `Scheduler`, with its workers, graph capture and event loop, as one rank."""
+
+import argparse
+import importlib
+import os
+import re
+import tempfile
+import uuid
+from array import array
+from collections.abc import Sequence
+from dataclasses import MISSING, fields
+from typing import Any
+
+from dgprecompile.core.stubs import Stub
+from dgprecompile.engines.player import Encore, Limits, release_of, reset
+from dgprecompile.engines.sglang import stubs
+from dgprecompile.engines.sglang.flags import SglangFlags
+from dgprecompile.engines.sglang.plugin import flags_of
+
+STEERING = re.compile(r"SGL(ANG)?_(?!.*(_KEY|_PORT|_IP\b|_HOST\b|LOG|TIMEOUT|RUN_ID|DEEPGEMM_PRECOMPILE))")
+
+# These name addresses, files to write, code to import, or other processes. None changes a DeepGEMM call.
+LEFT_OUT = re.compile(
+    r"(^|_)(host|ports?|addr|address|endpoints?|urls?|dir|folder|key|ssl|log|metrics|trace|numa|parser|dump)(_|$)"
+    r"|^(tokenizer_(path|worker_num)|served_model_name|(chat|completion)_template|lora_paths|forward_hooks|node_rank)"
+    r"|hicache|hierarchical_cache|lmcache|^kv_events|^remote_instance|^weight_cache|^model_(loader|checksum)|revision$"
+    r"|^(file_storage_path|base_gpu_id|gpu_id_step|enable_memory_saver|enable_torch_compile|sleep_on_idle|use_ray)$"
+    r"|_ib_device$|watchdog|^init_expert_location$|^speculative_token_map$|^elastic_ep|^disaggregation_transfer"
+)
+
+# The most that SGLang chooses by itself. It takes fewer where memory is short, which the dry device only estimates.
+_MOST_REQUESTS = 4096
+
+_LAYOUT = "SGLANG_DEEPGEMM_STANDARD_LAYOUT"
+_RECEIVES = "logits_with_pp_recv"
+
+
+class _IdleError(Exception):
+    """Leaves the event loop, which has no other way out in some modes."""
+
+
+class Player:
+    reads_values = True
+
+    def __init__(self) -> None:
+        self._recent = release_of("sglang") >= (0, 5, 21)
+
+    def stubs(self) -> list[Stub]:
+        os.environ.update(
+            SGLANG_HOST_IP="127.0.0.1",
+            SGLANG_NCCL_SO_PATH=os.environ["DGPRECOMPILE_DRY_NCCL"],
+            SGLANG_DG_CACHE_DIR=os.environ["DG_JIT_CACHE_DIR"],
+            SGLANG_USE_MESSAGE_QUEUE_BROADCASTER="0",  # the queue waits for its readers
+            SGLANG_RUST_SERVER="0",
+            SGLANG_SET_CPU_AFFINITY="0",
+        )
+        return stubs.for_release(self._recent)
+
+    def import_engine(self, words: Sequence[str]) -> None:
+        self._arguments = importlib.import_module("sglang.srt.server_args")
+
+    def resolve(self, words: Sequence[str], model: str, draft: str | None) -> Encore | None:
+        server_args, parser = self._arguments.ServerArgs, argparse.ArgumentParser()
+        server_args.add_cli_args(parser)
+        own, before = server_args.from_cli_args, dict(os.environ)
+
+        def from_cli_args(given: argparse.Namespace) -> Any:
+            reset(parser, given, LEFT_OUT)
+            vars(given).update(model_path=model, load_format="dummy", skip_tokenizer_init=True, watchdog_timeout=1e6)
+            vars(given).update(grammar_backend="none", disable_custom_all_reduce=True, speculative_draft_load_format=None)
+            given.speculative_draft_model_path = draft
+            # One process holds every stage's layers.
+            self._stages, given.pp_size = given.pp_size, 1
+            given.nnodes = max(1, given.nnodes // self._stages)
+            given.dist_init_addr = "127.0.0.1:1" if given.nnodes > 1 else None
+            if given.disaggregation_mode == "decode":
+                given.disaggregation_transfer_backend = "fake"
+            return own(given)
+
+        server_args.from_cli_args = from_cli_args
+        self._args = args = self._arguments.prepare_server_args([*words, "--model-path", model])
+        if self._recent:
+            args.resolve_once()
+        args.check_server_args()
+        self._values = dict(args.resolved_dict() if self._recent else vars(args))
+        # A real rank is a new process, so its modules see at import the variables that were set just now.
+        changed = {name: value for name, value in os.environ.items() if STEERING.match(name) and before.get(name) != value}
+        return Encore(variables=changed) if changed else None
+
+    def start(self, rank: int) -> Limits:
+        from sglang.srt.managers import scheduler as module
+        from sglang.srt.plugins import load_plugins
+
+        load_plugins()
+        flags, values = self.flags(), self._values
+        os.environ["DGPRECOMPILE_DRY_STAGES"] = str(self._stages)
+        replica = 0 if max(flags.dp, flags.replicas) > 1 else None
+        if self._recent:
+            module.publish(self._args, role="scheduler", ranks=module.SpawnRanks(0, dp_rank=replica, gpu_id=0))
+            self._scheduler = module.Scheduler(self._args, self._ports())
+        else:
+            self._scheduler = module.Scheduler(self._args, self._ports(), 0, 0, 0, 0, 0, 0, replica)
+        model, chunk = self._scheduler.model_config, values["chunked_prefill_size"] or -1
+        asked = values["max_running_requests"]
+        requests = -(-asked // flags.replicas) if asked else max(_MOST_REQUESTS, self._scheduler.max_running_requests)
+        drafts = values["speculative_num_draft_tokens"] or 1
+        prefill = chunk if chunk > 0 else max(model.context_len, values["max_prefill_tokens"])
+        return Limits(
+            tokens=max(prefill, requests * drafts if asked else 0),
+            replicas=flags.replicas,
+            requests=requests,
+            draft_tokens=drafts,
+            top_k=getattr(model.hf_text_config, "num_experts_per_tok", None) or 1,
+            prefix=self._prefix(),
+            longest_prompt=self._scheduler.max_req_input_len,
+            sweeps=True,
+        )
+
+    def _ports(self) -> Any:
+        """Socket files of our own, where SGLang would derive ports from the server's."""
+        wanted = [field.name for field in fields(self._arguments.PortArgs) if field.default is MISSING]
+        sockets = {name: f"ipc://{tempfile.gettempdir()}/{index}" for index, name in enumerate(wanted)}
+        unused = {name: None for name in wanted if not name.endswith("_ipc_name") or "worker" in name}
+        return self._arguments.PortArgs(**{**sockets, **unused, "nccl_port": 1})
+
+    def _prefix(self) -> int:
+        from sglang.srt.environ import envs
+
+        latent = self._scheduler.model_config.attention_arch.name == "MLA"
+        return int(envs.SGLANG_MAX_KV_CHUNK_CAPACITY.get()) if latent else 0
+
+    def flags(self) -> SglangFlags:
+        return flags_of(self._values)
+
+    def serve(self, prompts: Sequence[Sequence[int]], new_tokens: int) -> None:
+        self._serve(prompts, new_tokens)
+        # SGLang picks the experts' layout by the free memory, which the dry device only estimates.
+        flags = self.flags()
+        if "deep_gemm" in (flags.runner, flags.draft_runner) and os.environ.get(_LAYOUT, "auto").lower() == "auto":
+            for os.environ[_LAYOUT] in ("masked", "compact"):
+                self._serve(prompts, new_tokens)
+            del os.environ[_LAYOUT]
+        # On every stage but the last, the indexer leaves an SM free for receiving.
+        if self._stages > 1:
+            model = self._scheduler.tp_worker.model_runner.model
+            indexers = [module for module in model.modules() if hasattr(module, _RECEIVES)]
+            for receives in (True, False) if indexers else ():
+                for indexer in indexers:
+                    setattr(indexer, _RECEIVES, receives)
+                self._serve(prompts, new_tokens)
+
+    def _serve(self, prompts: Sequence[Sequence[int]], new_tokens: int) -> None:
+        scheduler, waiting = self._scheduler, [[self._request(prompt, new_tokens) for prompt in prompts]]
+
+        def receive(*args: Any, **kwargs: Any) -> list[Any]:
+            if not waiting and scheduler.is_fully_idle():
+                raise _IdleError
+            return waiting.pop() if waiting else []
+
+        type(scheduler.request_receiver).recv_requests = receive
+        try:
+            scheduler.run_event_loop()
+        except _IdleError:
+            return
+
+    def _request(self, prompt: Sequence[int], new_tokens: int) -> Any:
+        from sglang.srt.disaggregation.utils import FAKE_BOOTSTRAP_HOST
+        from sglang.srt.managers.io_struct import TokenizedGenerateReqInput
+        from sglang.srt.sampling.sampling_params import SamplingParams
+
+        sampling, name = SamplingParams(temperature=0, max_new_tokens=new_tokens, ignore_eos=True), uuid.uuid4()
+        sampling.normalize(None)
+        unused = dict.fromkeys(("input_text", "input_embeds", "mm_inputs", "token_type_ids", "token_ids_logprob"))
+        plain = {"return_logprob": False, "logprob_start_len": -1, "top_logprobs_num": 0, "stream": False}
+        request = TokenizedGenerateReqInput(
+            rid=name.hex, input_ids=array("q", prompt), sampling_params=sampling, **unused, **plain
+        )
+        if self._values["disaggregation_mode"] != "null":  # as in SGLang's own warm-up, which has no partner either
+            request.bootstrap_host, request.bootstrap_room = FAKE_BOOTSTRAP_HOST, name.int >> 96
+        return request
+
+    def encores(self) -> list[Encore]:
+        """SGLang refuses experts that its ranks do not divide."""
+        return []

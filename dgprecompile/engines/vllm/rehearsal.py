@@ -1,0 +1,199 @@
+"""vLLM's own `EngineCore`, with its scheduler, worker and model, as one rank."""
+
+import sys
+import importlib
+import os
+import re
+from collections.abc import Sequence
+from itertools import count
+from types import SimpleNamespace
+from typing import Any
+
+from dgprecompile.core.stubs import Stub, returning
+from dgprecompile.engines.player import Encore, Limits, release_of, reset
+from dgprecompile.engines.vllm.flags import VllmFlags
+from dgprecompile.engines.vllm.plugin import flags_of
+
+STEERING = re.compile(r"VLLM_(?!.*(_KEY|_PORT|_IP|_HOST|LOGGING|USAGE|TIMEOUT))")
+
+# These name addresses, files to write, code to import, or other processes. None changes a DeepGEMM call.
+LEFT_OUT = re.compile(
+    r"(^|_)(host|port|uds|addr|address|endpoint|dir|key|ssl|log|logging|metrics|traces|profiler|numa|plugin|parser)(_|$)"
+    r"|^(hf_token|tokenizer|served_model_name|chat_template|lora_modules|logits_processors|worker_extension_cls)"
+    r"|^(kv|ec|weight)_(transfer|events|offloading)|^(nnodes|node_rank|headless|api_server_count|enable_sleep_mode)$"
+    r"|^data_parallel_(rank|start_rank|size_local|backend|.*_lb)$|_executor_backend$|^model_loader|^safetensors"
+    r"|revision$|^(hf_config_path|generation_config|device_ids|enable_elastic_ep|enable_cumem_allocator)$"
+)
+
+
+def _as_every_replica(dist: Any) -> Any:
+    """Each replica fills its own column of a table, and they sum the tables."""
+    return SimpleNamespace(all_reduce=lambda table, group: table.copy_(table.sum(-1, keepdim=True).expand_as(table)))
+
+
+def _without_mlopart(original: Any) -> Any:
+    return lambda self, uuid: vars(self).update(device_uuid=uuid, available=False)
+
+
+def _untouched_when_large(zeros: Any) -> Any:
+    torch = sys.modules["torch"]
+    importlib.import_module("torch.utils._device")._device_constructors()  # it is cached, and must hold the original
+
+    def made(*size: Any, **options: Any) -> Any:
+        """The system gives large blocks fresh pages, which are zero and cost nothing until they are written."""
+        on_host = str(options.get("device")) == "cpu"
+        large = on_host and zeros(*size, dtype=options.get("dtype"), device="meta").nbytes >= 64 << 20
+        return (torch.empty if large else zeros)(*size, **options)
+
+    return made
+
+
+class Player:
+    reads_values = False
+
+    def __init__(self) -> None:
+        self._recent = release_of("vllm") >= (0, 27)
+        self._requests = count()
+
+    def stubs(self) -> list[Stub]:
+        os.environ.update(
+            VLLM_HOST_IP="127.0.0.1",
+            VLLM_NO_USAGE_STATS="1",
+            VLLM_NCCL_SO_PATH=os.environ["DGPRECOMPILE_DRY_NCCL"],
+            # These all-reduces map the memory of other GPUs.
+            VLLM_ALLREDUCE_USE_SYMM_MEM="0",
+            VLLM_ALLREDUCE_USE_FLASHINFER="0",
+        )
+        stubs = [
+            Stub("torch:zeros", _untouched_when_large, "vLLM zeroes a table of gigabytes for every request's tokens"),
+            Stub(
+                "vllm.distributed.parallel_state:in_the_same_node_as",
+                lambda _: lambda group, source_rank=0: [rank // 8 == source_rank // 8 for rank in range(group.size())],
+                "it asks the other ranks, through shared memory",
+            ),
+            Stub(
+                "vllm.distributed.device_communicators.shm_broadcast:MessageQueue.create_from_process_group",
+                returning(None),
+                "the queue waits for its readers",
+            ),
+            Stub(
+                "vllm.model_executor.models.registry:_run_in_subprocess",
+                lambda _: lambda inspect: inspect(),
+                "it would import all of vLLM again, in another process",
+            ),
+        ]
+        peers = "the other replicas are taken to have this one's batch"
+        if not self._recent:
+            return [*stubs, *(Stub(f"vllm.v1.worker{part}.dp_utils:dist", _as_every_replica, peers) for part in ("", ".gpu"))]
+        daemon = "MegaMoE would start a helper process and a daemon"
+        return [
+            *stubs,
+            Stub("vllm.v1.worker.dp_utils:should_skip_dp_coordination", returning(True), peers),
+            Stub("vllm.third_party.deep_gemm.utils.mlopart:MLOPart.__init__", _without_mlopart, daemon),
+            Stub("vllm.third_party.deep_gemm.utils.mlopart:MLOPart.close", returning(None), daemon),
+        ]
+
+    def import_engine(self, words: Sequence[str]) -> None:
+        from vllm.engine.arg_utils import AsyncEngineArgs
+        from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+        self._parser = AsyncEngineArgs.add_cli_args(FlexibleArgumentParser(prog="vllm serve"))
+        names = {re.split("[=.]", word)[0].replace("_", "-") for word in words if re.match("--?[a-z]", word)}
+        if names - self._parser._option_string_actions.keys():  # the HTTP server's own flags take seconds to import
+            home = importlib.import_module(f"vllm.entrypoints.{'common' if self._recent else 'openai'}.cli_args")
+            self._parser = home.make_arg_parser(FlexibleArgumentParser(prog="vllm serve"))
+
+    def resolve(self, words: Sequence[str], model: str, draft: str | None) -> None:
+        from vllm.config import CompilationMode, CUDAGraphMode
+        from vllm.engine.arg_utils import AsyncEngineArgs
+        from vllm.usage.usage_lib import UsageContext
+
+        given = self._parser.parse_args(list(words))
+        reset(self._parser, given, LEFT_OUT)
+        # One process holds every stage's layers. Nothing that vLLM gives DeepGEMM depends on the stage.
+        self._stages = given.pipeline_parallel_size
+        os.environ["DGPRECOMPILE_DRY_STAGES"] = str(self._stages)
+        os.environ.pop("VLLM_PP_LAYER_PARTITION", None)
+        vars(given).update(model=model, load_format="dummy", skip_tokenizer_init=True, language_model_only=True)
+        vars(given).update(pipeline_parallel_size=1, disable_custom_all_reduce=True, distributed_executor_backend="mp")
+        given.disable_nccl_for_dp_synchronization = True
+        if draft:
+            given.speculative_config = {**given.speculative_config, "model": draft, "revision": None}
+        # The context decides the default sizes of a step.
+        config = AsyncEngineArgs.from_cli_args(given).create_engine_config(UsageContext.OPENAI_API_SERVER)
+        # Only now, since --enforce-eager would also turn off warm-ups that call DeepGEMM.
+        config.compilation_config.mode = CompilationMode.NONE
+        config.compilation_config.cudagraph_mode = CUDAGraphMode.NONE
+        self._config, self._flags = config, flags_of(config)
+
+    def start(self, rank: int) -> Limits:
+        from vllm.v1.engine.core import EngineCore
+
+        config, parallel = self._config, self._config.parallel_config
+        if not config.model_config.is_moe:  # its replicas know nothing of each other
+            parallel.data_parallel_size = parallel.data_parallel_size_local = 1
+        parallel.data_parallel_rank, within = divmod(rank, parallel.world_size)
+        parallel.data_parallel_index, parallel.data_parallel_rank_local = parallel.data_parallel_rank, 0
+        self._core = EngineCore(config, self._executor(within), False)
+        scheduler, speculation = config.scheduler_config, config.speculative_config
+        return Limits(
+            tokens=scheduler.max_num_batched_tokens,
+            replicas=parallel.data_parallel_size * parallel.prefill_context_parallel_size,
+            requests=scheduler.max_num_seqs,
+            draft_tokens=1 + (speculation.num_speculative_tokens if speculation else 0),
+            top_k=getattr(config.model_config.hf_text_config, "num_experts_per_tok", None) or 1,
+            prefix=self._prefix(),
+            longest_prompt=config.model_config.max_model_len,
+        )
+
+    def _executor(self, rank: int) -> type:
+        from vllm.v1.executor.uniproc_executor import UniProcExecutor
+
+        ranks, stages = self._config.parallel_config.world_size, self._stages
+
+        class OneRank(UniProcExecutor):  # type: ignore[misc]
+            def _distributed_args(self) -> tuple[str, int, int]:
+                return "tcp://127.0.0.1:1", rank, 0
+
+            def collective_rpc(self, method: Any, *args: Any, **kwargs: Any) -> Any:
+                """The other ranks answer as this one does."""
+                answers = super().collective_rpc(method, *args, **kwargs)
+                if method == "determine_available_memory" and stages > 1:  # all stages' weights were counted
+                    answers = [self.driver_worker.worker.requested_memory]
+                for_each = ("get_kv_cache_layer_configs", "get_kv_cache_spec", "determine_available_memory")
+                return answers * ranks if method in for_each else answers
+
+        return OneRank
+
+    def _prefix(self) -> int:
+        if not self._config.model_config.use_mla:
+            return 0
+        from vllm.model_executor.layers.attention.mla_attention import MLACommonMetadataBuilder
+
+        return int(MLACommonMetadataBuilder.determine_chunked_prefill_workspace_size(self._config))
+
+    def flags(self) -> VllmFlags:
+        return self._flags
+
+    def serve(self, prompts: Sequence[Sequence[int]], new_tokens: int) -> None:
+        from vllm.sampling_params import SamplingParams
+        from vllm.v1.request import Request
+
+        core, names = self._core, [str(next(self._requests)) for _ in prompts]
+        for name, prompt in zip(names, prompts, strict=True):
+            sampling = SamplingParams(max_tokens=new_tokens, ignore_eos=True, temperature=0, detokenize=False)
+            tokens = {"prompt_token_ids": list(prompt), "block_hasher": core.request_block_hasher}
+            core.add_request(Request(request_id=name, sampling_params=sampling, pooling_params=None, **tokens))
+        # No token is really sampled, so with speculation a request may never end by itself.
+        prefills = -(-sum(map(len, prompts)) // self._config.scheduler_config.max_num_batched_tokens)
+        for _ in range(prefills + new_tokens + 2):
+            if core.scheduler.has_requests() or core.batch_queue:
+                core.post_step(core.step_fn()[1])
+        core.abort_requests(names)
+
+    def encores(self) -> list[Encore]:
+        """Where the ranks do not divide the experts, the last one holds fewer."""
+        model, parallel = self._config.model_config, self._config.parallel_config
+        ranks = parallel.world_size * parallel.data_parallel_size
+        experts = model.get_num_experts() + parallel.eplb_config.num_redundant_experts
+        return [Encore(ranks - 1)] if parallel.enable_expert_parallel and experts % ranks else []

@@ -1,0 +1,1 @@
+"""Asks the installed engine which DeepGEMM calls it makes, by running it on the dry device."""

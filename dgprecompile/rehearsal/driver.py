@@ -1,0 +1,152 @@
+"""Runs the engine in a process of its own, within limits on time and memory, and gathers what it did."""
+
+import json
+import logging
+import os
+import re
+import site
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import psutil
+
+from dgprecompile.core.errors import InputError
+from dgprecompile.core.fingerprint import HARMLESS_VARIABLE
+from dgprecompile.core.kernels import Kernel
+from dgprecompile.core.sizes import parse_size
+from dgprecompile.core.variables import Variables
+from dgprecompile.dry_device.engine import engine_environment
+from dgprecompile.dry_device.recorded_entry import read_kernel
+from dgprecompile.engines.player import Encore, Limits
+from dgprecompile.host import stand_ins
+from dgprecompile.host.processes import ChildProcesses, python_path
+from dgprecompile.host.stack import Stack
+from dgprecompile.rehearsal.request import Request
+
+log = logging.getLogger(__name__)
+
+_SECONDS = 900
+_MEMORY = "8GiB"
+_MOST_RUNS = 4
+
+# With these gone and HOME moved, every cache is the rehearsal's own.
+_PLACES = re.compile(r"CACHE|WORKSPACE|LOG|DUMP|_(DIR|FILE|FOLDER)$|^XDG_|^(HF|TORCH|TRITON)_HOME")
+_NOT_PASSED_ON = re.compile(r"DGPRECOMPILE|CUDA_VISIBLE_DEVICES$|.*(_TOKEN|_KEY)$|(LOCAL_)?(RANK|WORLD_SIZE)$")
+
+
+class Sighting(NamedTuple):
+    """A call of the engine's, and the entries that it launched."""
+
+    function: str
+    line: dict[str, Any] | None  # as a recording has it; None if it cannot be replayed
+    entries: list[str]
+
+
+@dataclass
+class Performance:
+    sightings: list[Sighting] = field(default_factory=list)
+    kernels: dict[str, Kernel] = field(default_factory=dict)
+    limits: Limits | None = None
+    flags: dict[str, Any] = field(default_factory=dict)
+    failure: str | None = None  # the step that failed, and why
+    log: bytes = b""
+
+
+def perform(children: ChildProcesses, request: Request, stack: Stack) -> Performance:
+    """Raises InputError if the engine refuses the flags."""
+    folder, shown = children.folder, Performance()
+    recorder = stand_ins.recorder(folder, stack.toolchain.nvcc)
+    environment = _environment(children, request, stack) | {"DG_JIT_NVCC_COMPILER": str(recorder)}
+    job = {
+        "engine": request.engine,
+        "words": [word for name, values in request.flags() for word in (name, *values) if word],
+        "model": request.model.write(folder / "model"),
+        "draft": request.draft and request.draft.write(folder / "draft"),
+        "cwd": request.cwd,
+    }
+    runs, variables = [Encore()], dict[str, str]()
+    for number, run in enumerate(runs):
+        variables |= run.variables
+        events = folder / f"events-{number}"
+        (folder / "job.json").write_text(json.dumps({**job, "rank": run.rank, "events": str(events)}))
+        stopped = _run(children, environment | variables)
+        step, problem = "starting Python", None
+        for event in _read(events):
+            if "refused" in event:
+                said = event["refused"].replace(str(job["model"]), request.model.name).strip()
+                raise InputError(f"{request.title} refuses these flags: {request.without_secrets(said)[:1500]}")
+            step, problem = event.get("step", step), problem or event.get("failed")
+            if "entries" in event:
+                function = event.get("function") or event["call"]["function"]
+                shown.sightings.append(Sighting(function, event.get("call"), event["entries"]))
+            elif "limits" in event:
+                shown.limits, shown.flags = Limits(*event["limits"]), event["flags"]
+            elif "encore" in event and not run.rank:
+                runs.append(Encore(*event["encore"]))
+        if len(runs) > _MOST_RUNS:
+            problem = f"the engine sets its variables differently each time: {', '.join(runs[-1].variables)}"
+        if problem or step != "done":
+            shown.failure = request.without_secrets(f"while {step}: {' '.join((problem or stopped).split())}")[:700]
+            break
+    for entry in sorted((folder / "jit" / "cache").glob("*")):
+        shown.kernels[entry.name] = read_kernel(entry, str(recorder), stack.toolchain.nvcc)
+    shown.log = request.without_secrets((folder / "log").read_text(errors="replace")).encode()
+    return shown
+
+
+def _read(events: Path) -> Iterator[dict[str, Any]]:
+    return map(json.loads, events.read_text().split("\n")[:-1] if events.exists() else ())
+
+
+def _environment(children: ChildProcesses, request: Request, stack: Stack) -> dict[str, str]:
+    home = children.folder / "home"
+    home.mkdir()
+    device = engine_environment(children, stack)
+    inherited = {**children.environment, **request.variables, "TMPDIR": str(children.folder)}
+    children.environment = {
+        name: value
+        for name, value in inherited.items()
+        if not _NOT_PASSED_ON.match(name)
+        and not HARMLESS_VARIABLE.fullmatch(name)
+        and not (_PLACES.search(name) and not value.isalnum())
+    }
+    return {
+        **device,
+        **dict.fromkeys(("HF_HUB_OFFLINE", "DO_NOT_TRACK", "FLASHINFER_NO_DOWNLOAD", "TQDM_DISABLE"), "1"),
+        **dict.fromkeys(("TORCHDYNAMO_DISABLE", "TORCH_COMPILE_DISABLE", "OMP_NUM_THREADS", "PYTHONUNBUFFERED"), "1"),
+        "CUDA_HOME": stack.toolchain.home,
+        "DG_JIT_CACHE_DIR": str(children.folder / "jit"),
+        "HOME": str(home),
+        "PATH": os.pathsep.join([inherited.get("PATH", os.defpath), os.path.dirname(sys.executable)]),
+        "PYTHONPATH": python_path(),
+        "PYTHONUSERBASE": site.getuserbase(),
+    }
+
+
+def _run(children: ChildProcesses, environment: dict[str, str]) -> str:
+    """Returns how the process ended, for when it could not say so itself."""
+    seconds = Variables(os.environ).number("DGPRECOMPILE_REHEARSAL_TIMEOUT", _SECONDS)
+    memory = os.environ.get("DGPRECOMPILE_REHEARSAL_MEMORY") or _MEMORY
+    try:
+        most, deadline = parse_size(memory), time.monotonic() + seconds
+    except ValueError as problem:
+        raise InputError(f"DGPRECOMPILE_REHEARSAL_MEMORY: {problem}") from None
+    command = [sys.executable, "-m", "dgprecompile.rehearsal.stage", str(children.folder / "job.json")]
+    with (children.folder / "log").open("ab") as output:
+        child = children.start(command, environment, stdout=output, stderr=output)
+    while True:
+        try:
+            status = child.wait(0.1)
+            return f"the process ended with {f'signal {-status}' if status < 0 else f'status {status}'}"
+        except subprocess.TimeoutExpired:
+            late, large = time.monotonic() > deadline, psutil.Process(child.pid).memory_info().rss > most
+        if late or large:
+            child.kill()
+            child.wait()
+            limit = f"{seconds} seconds" if late else f"{memory} of memory"
+            return f"it passed its limit of {limit}; DGPRECOMPILE_REHEARSAL_{'TIMEOUT' if late else 'MEMORY'} sets that"

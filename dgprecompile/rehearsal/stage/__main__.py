@@ -1,0 +1,111 @@
+"""`python -m dgprecompile.rehearsal.stage JOB_FILE`: one rank of the engine, from its flags to its last request.
+
+It appends a line of JSON to the job's file of events for each thing that happens, so a crash loses nothing.
+"""
+
+import faulthandler
+import gc
+import io
+import json
+import os
+import sys
+import time
+import traceback
+from collections.abc import Iterator
+from contextlib import redirect_stderr
+from pathlib import Path
+from typing import Any
+
+from dgprecompile.engines import ENGINES
+from dgprecompile.engines.player import Limits, Player
+from dgprecompile.rehearsal.stage import confinement, deep_ep, jits, peers, traffic
+from dgprecompile.rehearsal.stage.patching import Patches
+from dgprecompile.rehearsal.stage.watcher import Watcher
+
+
+class Stage:
+    def __init__(self, job: dict[str, Any]) -> None:
+        self.job, self.started = job, time.monotonic()
+        self.player: Player = ENGINES[job["engine"]].part("rehearsal").Player()
+        self._events = os.open(job["events"], os.O_WRONLY | os.O_APPEND | os.O_CREAT)
+
+    def report(self, **event: Any) -> None:
+        os.write(self._events, json.dumps(event).encode() + b"\n")
+
+    def step(self, name: str) -> None:
+        print(f"dgprecompile: {name}, at {time.monotonic() - self.started:.1f} s", flush=True)
+        self.report(step=name)
+
+    def run(self) -> None:
+        job, player = self.job, self.player
+        self.step("importing the engine")
+        gc.disable()  # a fifth of the imports' time is collections that free nothing
+        watcher = Watcher(self.report)
+        Patches(lambda problem: self.report(failed=problem)).add([*player.stubs(), *peers.STUBS, *jits.STUBS])
+        deep_ep.install(job["words"])
+        player.import_engine(job["words"])
+
+        self.step("resolving the flags")
+        if not self._resolve():
+            return
+        self.step("loading the model and warming up")
+        gc.freeze()
+        gc.enable()
+        gc.set_threshold(50_000)
+        if player.reads_values:
+            from dgprecompile.rehearsal.stage.values import compute_small_tensors
+
+            compute_small_tensors()
+        limits = player.start(job["rank"])
+        flags = player.flags()
+        self.report(limits=limits, flags={name: getattr(flags, name) for name in flags.table()})
+        for name, prompts, new_tokens in self._requests(limits, watcher):
+            self.step(f"serving {name}")
+            player.serve(prompts, new_tokens)
+        for encore in player.encores():
+            self.report(encore=encore)
+        self.step("done")
+
+    def _resolve(self) -> bool:
+        said = io.StringIO()
+        try:
+            with redirect_stderr(said):
+                encore = self.player.resolve(self.job["words"], self.job["model"], self.job["draft"])
+        except SystemExit:  # argparse
+            self.report(refused=said.getvalue().rpartition("error: ")[2])
+            return False
+        except (AssertionError, ValueError, NotImplementedError) as error:
+            traceback.print_exc()
+            self.report(refused=str(error) or traceback.format_exc().splitlines()[-3])
+            return False
+        if encore:
+            print(f"dgprecompile: starting again with {encore.variables}")
+            self.report(encore=encore)
+            self.step("done")
+        return not encore
+
+    def _requests(self, limits: Limits, watcher: Watcher) -> Iterator[traffic.Batch]:
+        yield from traffic.usual(limits)
+        if watcher.saw_unreplayable:
+            yield from traffic.ladder(limits)
+
+
+def main() -> None:
+    faulthandler.enable()
+    job = json.loads(Path(sys.argv[1]).read_text())
+    del os.environ["LD_PRELOAD"]  # not for the compilers that the engine starts
+    os.chdir(job["cwd"])  # the flags may name files to read
+    confinement.confine(os.environ["TMPDIR"])
+    stage = Stage(job)
+    try:
+        stage.run()
+    except BaseException as error:
+        traceback.print_exc()
+        stage.report(failed=f"{type(error).__name__}: {error}")
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(0)  # the engine's threads and exit handlers expect a real server
+
+
+if __name__ == "__main__":
+    main()

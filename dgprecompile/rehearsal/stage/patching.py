@@ -1,0 +1,55 @@
+"""Applies stubs as their modules are imported, and names any whose target has moved."""
+
+import importlib.util
+from pathlib import Path
+import inspect
+import sys
+from collections.abc import Callable, Iterable
+from functools import partial
+from operator import attrgetter
+from types import ModuleType
+
+from dgprecompile.core.imports import AfterImport
+from dgprecompile.core.stubs import Stub
+
+
+class MovedError(Exception):
+    """A stub's target is not where it was."""
+
+
+class Patches:
+    """`complain` hears of each such error too, since an engine may swallow what an import raises."""
+
+    def __init__(self, complain: Callable[[str], None]) -> None:
+        self._complain = complain
+
+    def add(self, stubs: Iterable[Stub]) -> None:
+        """A stub for a package that is not installed is left out."""
+        for stub in stubs:
+            module = stub.target.partition(":")[0]
+            package, *inner = module.split(".")
+            if spec := importlib.util.find_spec(package):
+                places = [Path(folder, *inner) for folder in spec.submodule_search_locations or ()]
+                if not any(place.is_dir() or any(place.parent.glob(f"{place.name}.*")) for place in places):
+                    raise self._moved(stub)
+                AfterImport([module], partial(self._apply, stub))
+
+    def _apply(self, stub: Stub, module: ModuleType) -> None:
+        path, _, name = stub.target.partition(":")[2].rpartition(".")
+        try:
+            owner = attrgetter(path)(module) if path else module
+            original = getattr(owner, name)
+        except AttributeError:
+            raise self._moved(stub) from None
+        replacement = stub.make(original)
+        static = inspect.isclass(owner) and isinstance(inspect.getattr_static(owner, name), staticmethod)
+        setattr(owner, name, staticmethod(replacement) if static else replacement)
+        # A package's own modules may have taken copies while it was being imported.
+        for other in list(sys.modules.values()) if owner is module and callable(original) else ():
+            if type(other) is ModuleType and vars(other).get(name) is original:
+                setattr(other, name, replacement)
+
+    def _moved(self, stub: Stub) -> MovedError:
+        problem = f"found no {stub.target}, which a rehearsal replaces because {stub.why}"
+        self._complain(problem)
+        return MovedError(problem)
