@@ -17,7 +17,8 @@ class Shape:
     psum: bool = False  # contiguous kinds: groups are given by their end rows, not row by row
     fitted: bool = False  # contiguous kinds: the server fits the row alignment to each call
     page: int = 0  # paged kinds: tokens in a KV page
-    style: str = ""  # kinds that the engines call differently: "vllm", or "vllm-bf16" for bf16 logits
+    # Kinds that are called in several ways: "vllm", "vllm-bf16" for bf16 logits, "bounded" for logits given a width.
+    style: str = ""
     template: str = ""  # the recorded kind: the call itself, as JSON
 
     def to_json(self) -> dict[str, Any]:
@@ -33,6 +34,7 @@ class Shape:
             self.psum and "psum",
             self.fitted and "fitted alignment",
             self.page and f"page {self.page}",
+            self.style == "bounded" and "bounded width",
         )
         return ", ".join(word for word in words if isinstance(word, str))
 

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from .calls import ITEM_BYTES, Call, Operand, align
+from .calls import ITEM_BYTES, Call, Operand, align, ceil_div
 
 
 class _Signature(NamedTuple):
@@ -99,9 +99,17 @@ def with_m(call: Call, m: int) -> Call:
     args = list(call.args)
     for i, axis in enumerate(signature.axes[: len(args)]):
         ends_of_groups = signature is _CONTIGUOUS and i == 3 and _uses_psum(call)
-        if axis is not None and not ends_of_groups:
+        if signature is _EINSUM and i == 3 and has_tiled_scales(call):
+            args[i] = _resize(args[i][0], 0, m), _resize(args[i][1], 0, ceil_div(m, 128))
+        elif axis is not None and not ends_of_groups:
             args[i] = _resize(args[i], axis, m)
     return call._replace(args=tuple(args))
+
+
+def has_tiled_scales(call: Call) -> bool:
+    """Whether an einsum writes scales beside its output, with one row for every 128 tokens."""
+    asked = call.kwargs.get("use_128x4_sfd_layout") or any(call.args[7:8])
+    return bool(asked) and type(call.args[3]) is tuple
 
 
 def _uses_psum(call: Call) -> bool:

@@ -52,14 +52,19 @@ def add_linear(found: CallSet, model: Model, linear: Linear, ranks: int, max_m: 
         found.elsewhere.append(f"{linear.path} ({n}x{k}): DeepGEMM needs N in {n_multiple}s and K in {block}s")
     else:
         shape = Shape("normal" if block == 128 else "block32", n, k)
-        found.add(linear.path, shape, max_m, swept, linear.role)
+        found.add(linear.path, shape, max_m * linear.rows_per_token, swept, linear.role)
 
 
-def expert_weights(model: Model, experts: Experts, ranks: int, remedy: str) -> dict[str, tuple[int, int]]:
-    """The two GEMMs of an expert whose width is split over `ranks`."""
+def expert_width(model: Model, experts: Experts, ranks: int, remedy: str, block: int) -> int:
+    """One rank's share of an expert. The engine refuses FP8 experts that are not whole multiples of `block`."""
     width = divide(experts.width, ranks, "the experts' width", remedy)
-    if "fp8" in model.quantization.expert_precisions(experts):
-        _whole_blocks(width, model.quantization.block, "an expert", ranks, remedy)
+    if block and "fp8" in model.quantization.expert_precisions(experts):
+        _whole_blocks(width, block, "an expert", ranks, remedy)
+    return width
+
+
+def expert_weights(model: Model, experts: Experts, width: int) -> dict[str, tuple[int, int]]:
+    """The two GEMMs of an expert."""
     hidden = model.layers.hidden
     return {f"{experts.path}.gate_up": (2 * width, hidden), f"{experts.path}.down": (hidden, width)}
 
@@ -73,13 +78,17 @@ def contiguous_max_m(tokens: int, top_k: int, groups: int) -> int:
     return (tokens * min(top_k, groups) + 127 * groups + 127) // 128 * 128
 
 
-def add_v4_gemms(found: CallSet, model: Model, ranks: int, max_m: int, einsum: bool, prenorm: bool, style: str) -> None:
+def add_einsum(found: CallSet, model: Model, ranks: int, max_m: int, used: bool) -> None:
     if output := model.layers.grouped_output:
         groups = divide(output.groups, ranks, "the output groups", "Choose a smaller attention-parallel size.")
-        if einsum and model.quantization.block == 128:
+        if used and model.quantization.block == 128:
             found.add("self_attn.wo_a", Shape("einsum", output.n, output.k, groups), max_m)
-    if (streams := model.layers.hyper_streams) and prenorm:
-        shape = Shape("prenorm", streams * (streams + 2), streams * model.layers.hidden, style=style)
+
+
+def add_prenorm(found: CallSet, model: Model, inputs: int, max_m: int, style: str = "") -> None:
+    """`inputs` is the number of residual streams that it reads."""
+    if streams := model.layers.hyper_streams:
+        shape = Shape("prenorm", streams * (streams + 2), inputs * model.layers.hidden, style=style)
         found.add("hyper_connection", shape, max_m)
 
 

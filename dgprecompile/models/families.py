@@ -65,6 +65,11 @@ def _deepseek_v4(config: Config) -> Layers:
         queries,
         *blocks.mlp(config, experts),
     ]
+    streams = config.size("hc_mult", most=64)
+    draft = [
+        blocks.single("mtp.e_proj", hidden, hidden, None, ()),
+        replace(blocks.single("mtp.h_proj", hidden, hidden, None, ()), rows_per_token=streams),
+    ]
     return Layers(
         "deepseek_v4",
         hidden,
@@ -72,7 +77,8 @@ def _deepseek_v4(config: Config) -> Layers:
         experts,
         indexer=indexer,
         grouped_output=GroupedOutput(groups, rank, heads * dim // groups),
-        hyper_streams=config.size("hc_mult", most=64),
+        hyper_streams=streams,
+        draft_linears=draft,
         not_covered=["DeepSeek-V4's mega gate, mega hyper-connection, FP4 indexer and sparse logits kernels"],
     )
 

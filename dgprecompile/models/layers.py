@@ -27,6 +27,7 @@ class Linear:
     role: Role
     split: Literal["n", "k"] | None
     layers: Sequence[int]  # the decoder layers that have it; none for a module outside them
+    rows_per_token: int = 1
 
     @property
     def name(self) -> str:

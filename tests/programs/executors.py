@@ -20,7 +20,7 @@ KINDS = [
     *("normal:2112x7168", "contiguous:4096x7168x32", "masked:7168x2048x32", "block32:512x1024", "mla_bmm:512x128x16"),
     *("bf16_normal:256x7168", "bf16_contiguous:512x1024x4", "bf16_masked:512x1024x4"),
     *("fp4_contiguous:512x1024x4", "fp4_masked:512x1024x4", "einsum:1024x4096x2", "prenorm:24x16384"),
-    *("logits:64x128", "paged_logits:64x128", "paged_metadata:64x128"),
+    *("logits:64x128", "paged_logits:64x128", "paged_metadata:64x128", "mxfp8_einsum:1024x4096x2"),
 ]
 MS = [1, 2, 3, 15, 16, 17, 32, 33, 64, 65, 127, 128, 129, 256, 384, 1000, 1024, 4096, 8192, 16384]
 
@@ -61,13 +61,22 @@ def main():
                 first, *others = executor.kind.layouts(shape)
                 ms = [m for m in MS if m % executor.step() == 0 and (m <= 1024 or "paged" not in text)]
                 found = {m: reached(executor, m, first) for m in ms}
-            except (dgprecompile.InputError, RuntimeError):
+            except (dgprecompile.InputError, RuntimeError, TypeError):
                 seen["rejected"].append(text.partition(":")[0])
                 continue
             seen["kernels"][shape.kind] = len(set().union(*found.values()))
             if "served" in others and any(reached(executor, m, "served") - found[m] for m in ms):
                 seen["only_served"].append(shape.kind)
             seen["memory"][shape.kind] = peak_of(executor, 384, Form(first)) - memory_bytes(shape, 384, *gpu.target)
+            tracer.take()
+
+        if engine == "sglang":
+            plain, bounded = (Executor(library, Shape("logits", 64, 128, style=s), gpu.target) for s in ("", "bounded"))
+            seen["bounded_is_another_kernel"] = reached(plain, 384, "served").isdisjoint(
+                reached(bounded, 384, "served")
+            )
+            planned = memory_bytes(bounded.shape, 384, *gpu.target)
+            seen["memory"]["bounded logits"] = peak_of(bounded, 384, Form("served")) - planned
             tracer.take()
 
         executor = Executor(library, Shape("masked", 7168, 2048, 32), gpu.target)

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support import engine_python, jit, program
-from warmup import KINDS, Shape, Target, load_bytes, memory_bytes, recorded
+from warmup import KINDS, Shape, Target, load_bytes, memory_bytes, recorded, under_its_kind
 
 HOPPER, BLACKWELL = Target(9, 132), Target(10, 148)
 
@@ -25,13 +25,14 @@ def check_executors(seen, rejected):
 def test_every_kind_calls_deep_gemm_with_exactly_the_planned_memory(gpu, dry, tmp_path):
     seen = program("executors", "sglang", gpu, tmp_path, env=dry(gpu), python=sys.executable)
     on_hopper = [*(["block32"] if jit() == "old" else []), "fp4_contiguous", "fp4_masked"]
-    check_executors(seen, on_hopper if gpu == "h200" else [])
+    check_executors(seen, [*(on_hopper if gpu == "h200" else []), "mxfp8_einsum"])
+    assert seen["bounded_is_another_kernel"]
 
 
 @pytest.mark.parametrize("gpu", ["h200", "b200"])
 def test_every_kind_calls_vllms_copy(gpu, dry, tmp_path):
     seen = program("executors", "vllm", gpu, tmp_path, env=dry(gpu), python=engine_python("vllm"))
-    check_executors(seen, ["block32", "fp4_contiguous", "fp4_masked"] if gpu == "h200" else [])
+    check_executors(seen, ["block32", "fp4_contiguous", "fp4_masked", "mxfp8_einsum"] if gpu == "h200" else [])
 
 
 @pytest.mark.quick
@@ -49,7 +50,7 @@ def test_masked_buffers_do_not_grow_with_expected_m():
 
 
 @given(
-    st.sampled_from(["normal", "contiguous", "masked", "einsum", "bf16_contiguous", "fp4_contiguous"]),
+    st.sampled_from(["normal", "contiguous", "masked", "einsum", "mxfp8_einsum", "bf16_contiguous", "fp4_contiguous"]),
     st.sampled_from([HOPPER, BLACKWELL]),
     st.sampled_from(["rows", "served"]),
     st.booleans(),
@@ -65,3 +66,18 @@ def test_a_recorded_call_at_another_m_is_the_call_at_that_m(kind, target, layout
     template, m = recorded.to_shape(line)
     assert m == seen_m
     assert KINDS["recorded"].call(template, other_m, "served", target)[:3] == other[:3]
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(
+    "shape",
+    [
+        Shape("logits", 64, 128),
+        Shape("logits", 64, 128, style="bounded"),
+        Shape("logits", 64, 128, style="vllm-bf16"),
+        Shape("einsum", 1024, 4096, 2),
+        Shape("mxfp8_einsum", 1024, 4096, 2),
+    ],
+)
+def test_calls_of_one_function_that_are_different_kernels_are_told_apart(shape):
+    assert under_its_kind(shape, BLACKWELL) == shape

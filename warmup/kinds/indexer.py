@@ -17,9 +17,14 @@ if TYPE_CHECKING:
 CONTEXT = 768
 
 
+def _unified(shape: Shape) -> bool:
+    """vLLM calls the functions that take FP4 as well as FP8."""
+    return shape.style.startswith("vllm")
+
+
 def _mx_scales(shape: Shape, target: Target) -> bool:
     """On Blackwell vLLM passes packed exponents with queries and keys, and a request index per row."""
-    return bool(shape.style) and target.blackwell
+    return _unified(shape) and target.blackwell
 
 
 def _logits_dtype(shape: Shape) -> str:
@@ -28,7 +33,7 @@ def _logits_dtype(shape: Shape) -> str:
 
 def _queries(shape: Shape, rows: tuple[int, ...], target: Target) -> Operand | tuple[Operand, Operand | None]:
     q = row_major(FP8, *rows, shape.n, shape.k)
-    if not shape.style:
+    if not _unified(shape):
         return q
     return q, row_major("int32", *rows, shape.n) if _mx_scales(shape, target) else None
 
@@ -75,6 +80,8 @@ class Logits(Indexer):
         args = (_queries(shape, (m,), target), keys, _weights(shape, m, target), bounds, bounds)
         # The result has whole tiles of rows and, unless it is given a width, one more tile of keys.
         rows = align(m, max(1, 128 // shape.n))
+        if shape.style == "bounded":
+            return Call("fp8_mqa_logits", args, {"clean_logits": False, "max_seqlen_k": CONTEXT}, rows * CONTEXT * 4)
         if not shape.style:
             return Call("fp8_mqa_logits", args, {"clean_logits": False}, rows * (CONTEXT + 256) * 4)
         options = {"max_seqlen_k": CONTEXT, "logits_dtype": Dtype(_logits_dtype(shape))}
@@ -84,7 +91,8 @@ class Logits(Indexer):
         if call.function not in ("fp8_mqa_logits", "fp8_fp4_mqa_logits"):
             return None
         _, heads, size = tensor_of(call.args[0]).shape
-        return Shape(self.name, heads, size, style=_style_of(call))
+        bounded = call.kwargs.get("max_seqlen_k") or any(call.args[6:7])
+        return Shape(self.name, heads, size, style=_style_of(call) or ("bounded" if bounded else ""))
 
     def check(self, library: DeepGemm, shape: Shape, args: tuple[Any, ...], run: Run) -> Results:
         queries, (keys, scales), weights, _, ends = args[:5]
@@ -116,7 +124,7 @@ class PagedLogits(Paged):
             CONTEXT,
         )
         result = m * shape.groups * CONTEXT * 4
-        if not shape.style:
+        if not _unified(shape):
             return Call("fp8_paged_mqa_logits", args, {"clean_logits": False}, result)
         options = {"logits_dtype": Dtype(_logits_dtype(shape)), **_indices(shape, m, target)}
         return Call("fp8_fp4_paged_mqa_logits", args, options, result)

@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 _OLD_FOLDER = "~/.cache/deep_gemm"
 
 
-def _before(version: str | None, *release: int) -> bool:
+def before(version: str | None, *release: int) -> bool:
     found = re.match(r"(\d+)\.(\d+)\.(\d+)", version or "")
     return found is not None and (0, 0, 0) < tuple(map(int, found.groups())) < release
 
@@ -25,10 +25,10 @@ def _before(version: str | None, *release: int) -> bool:
 def _reads_old_folder() -> bool:
     """The folder moved in 0.5.18. Without SGLang, its DeepGEMM's version tells which one is meant."""
     if package_folder("sglang"):
-        return _before(engine_version("sglang"), 0, 5, 18)
+        return before(engine_version("sglang"), 0, 5, 18)
     with suppress(SetupError):
         library = library_named("deep_gemm")
-        return _before(library.version if library else None, 0, 1, 5)
+        return before(library.version if library else None, 0, 1, 5)
     return False
 
 

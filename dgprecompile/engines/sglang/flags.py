@@ -17,6 +17,7 @@ _RUNNERS = (
     "flashinfer_trtllm_routed flashinfer_cutlass flashinfer_cutedsl flashinfer_mxfp4 flashinfer_megamoe "
     "experimental_sgl_trtllm experimental_sgl_marlin lora_triton lora_cutedsl lora_marlin"
 )
+_CP_MODES = "in-seq-split round-robin-split"
 _DENSE_BACKENDS = (
     "auto deep_gemm triton cutlass aiter flashinfer_trtllm flashinfer_cutlass flashinfer_deepgemm flashinfer_cutedsl"
 )
@@ -27,6 +28,15 @@ class SglangFlags(Flags):
     ep: int = flag("--ep --ep-size --expert-parallel-size", 1)
     attn_dp: int | None = flag("--attn-dp-size --attention-data-parallel-size")
     attn_cp: int = flag("--attn-cp-size --attention-context-parallel-size", 1)
+    prefill_cp: bool = flag("--enable-prefill-cp", False)
+    cp_strategy: str | None = flag("--cp-strategy", choices="zigzag interleave")
+    cp_decode_tp: bool = flag("--enable-cp-decode-attn-tp", False)
+    old_cp: bool = flag("--enable-prefill-context-parallel", False)
+    old_cp_mode: str = flag("--prefill-cp-mode", "in-seq-split", choices=_CP_MODES)
+    old_sparse_cp: bool = flag("--enable-dsa-prefill-context-parallel --enable-nsa-prefill-context-parallel", False)
+    old_sparse_cp_mode: str = flag(
+        "--dsa-prefill-cp-mode --nsa-prefill-cp-mode", "round-robin-split", choices=_CP_MODES
+    )
     dp_attention: bool = flag("--enable-dp-attention", False)
     moe_dp: int = flag("--moe-dp-size --moe-data-parallel-size", 1)
     dense_tp: int | None = flag("--moe-dense-tp-size")
@@ -60,6 +70,14 @@ class SglangFlags(Flags):
     def replicas(self) -> int:
         """Of attention."""
         return self.attn_dp or (self.dp if self.dp_attention else 1)
+
+    @property
+    def prefill_strategy(self) -> str | None:
+        """How a prompt is shared between ranks, whichever release's flags ask for it."""
+        if not (self.prefill_cp or self.old_cp or self.old_sparse_cp):
+            return None
+        mode = self.old_cp_mode if self.old_cp else self.old_sparse_cp_mode
+        return self.cp_strategy or ("zigzag" if mode == "in-seq-split" else "interleave")
 
     def chunk_size(self, gpu: Gpu) -> int:
         """What SGLang's M-lists go by: data-parallel attention divides it."""

@@ -7,67 +7,52 @@ from dgprecompile.engines import sharding
 from dgprecompile.engines.engine import Deployment
 from dgprecompile.engines.flags import count_in
 from dgprecompile.engines.sglang.flags import SglangFlags
+from dgprecompile.engines.sglang.layout import DEEPSEEK, LOCAL, QWEN, Layout, layouts
 from dgprecompile.models.layers import Experts
 
-_DEEPSEEK = ("deepseek_v2", "deepseek_v3", "deepseek_v32", "glm_moe_dsa")
-_QWEN = ("qwen3_moe", "qwen3_next", "qwen3_5")
-_LOCAL = ("none", "ascend_tp", "customized")  # these do not spread the experts over all ranks
 _DEEPEP_LIKE = ("deepep", "deepep_v2", "mooncake", "mori", "pplx")
 _CHOOSE_DEEP_GEMM = ("deepep", "deepep_v2", "mooncake", "nixl", "pplx")
 _NEVER_FUSING = ("flashinfer_trtllm", "flashinfer_cutedsl", "experimental_sgl_trtllm", "lora_")
-_MOST_REQUESTS = 4096  # the most that SGLang chooses by itself
+_SLICED_IN_DECODE = ("self_attn.q_b_proj", "self_attn.o_proj", "self_attn.wq_b", "self_attn.wo_b")
 
 
 def calls_of(deployment: Deployment[SglangFlags]) -> CallSet:
-    return _Rules(deployment).calls()
+    found, *others = (_Rules(deployment, layout).calls() for layout in layouts(deployment))
+    for other in others:
+        found.calls += other.calls
+    return found
 
 
 class _Rules:
-    def __init__(self, deployment: Deployment[SglangFlags]) -> None:
+    def __init__(self, deployment: Deployment[SglangFlags], layout: Layout) -> None:
         model, flags, gpu = deployment.model, deployment.flags, deployment.gpu
         self.model, self.flags, self.gpu, self.env = model, flags, gpu, deployment.variables
-        self.family = model.layers.family
+        self.family, self.tp, self.layout = model.layers.family, flags.tp, layout
         self.found = CallSet(gpu, not_covered=list(model.layers.not_covered))
-        self.tp = flags.tp
-        self.attn_dp = flags.replicas
-        remedy = "Make --tp a multiple of the data- and context-parallel sizes."
-        self.attn_tp = sharding.divide(self.tp, self.attn_dp * flags.attn_cp, "--tp", remedy)
-        self.a2a = flags.a2a or ("deepep" if flags.deepep_moe else "none")
-        self.ep = flags.ep if self.a2a in _LOCAL else self.tp
-        remedy = "Make --tp a multiple of --ep times --moe-dp-size."
-        self.moe_tp = sharding.divide(self.tp, self.ep * flags.moe_dp, "--tp", remedy)
-        if flags.dense_tp not in (None, 1, self.tp):
-            raise InputError(f"--moe-dense-tp-size is {flags.dense_tp}; SGLang takes only 1, or --tp.")
-        if flags.two_batch and self.a2a == "none" and self.attn_dp == 1:
-            raise InputError("SGLang refuses --enable-two-batch-overlap without --moe-a2a-backend. Add one.")
-        sharding.check_pipeline(model, flags.pp)
-
-        self.draft_tokens = (flags.draft_tokens or flags.draft_steps + 1) if flags.speculative else 1
-        self.requests = -(-flags.requests // self.attn_dp) if flags.requests else _MOST_REQUESTS
-        prefill = flags.chunk_size(gpu)
-        if prefill < 1:  # without chunks, a whole prompt is one batch
-            context = flags.context or model.config.size("max_position_embeddings", 1, most=1 << 31)
-            prefill = max(context, flags.max_prefill)
-        # Layers that stay sharded over all ranks see the tokens of every attention replica.
-        self.tokens = max(prefill, self.requests * self.draft_tokens if flags.requests else 1)
-        self.gathered = self.tokens * self.attn_dp
+        # With --enable-cp-decode-attn-tp, decode splits the heads over the context-parallel ranks too.
+        self.head_splits = sorted({layout.attn_tp, layout.attn_tp * (layout.attn_cp if flags.cp_decode_tp else 1)})
 
     def calls(self) -> CallSet:
         experts = self.model.layers.experts
         fused = experts is not None and self._fuses_shared_expert(experts)
         self._linears(fused)
         if experts:
-            self._experts(experts, fused, self.a2a, self.flags.runner)
+            self._experts(experts, fused, self.layout.a2a, self.flags.runner)
             if self.flags.speculative and (self.flags.draft_a2a or self.flags.draft_runner):
                 self._experts(
-                    experts, fused, self.flags.draft_a2a or self.a2a, self.flags.draft_runner or self.flags.runner
+                    experts,
+                    fused,
+                    self.flags.draft_a2a or self.layout.a2a,
+                    self.flags.draft_runner or self.flags.runner,
                 )
         self._latent_gemms()
         self._router()
         self._indexer()
         einsum = self.env.switch("SGLANG_OPT_FP8_WO_A_GEMM", self.gpu.blackwell)
-        prenorm = self.env.switch("SGLANG_OPT_DEEPGEMM_HC_PRENORM", True)
-        sharding.add_v4_gemms(self.found, self.model, self.attn_tp, self.gathered, einsum, prenorm, "")
+        for ranks in self.head_splits:
+            sharding.add_einsum(self.found, self.model, ranks, self.layout.gathered, einsum)
+        if self.env.switch("SGLANG_OPT_DEEPGEMM_HC_PRENORM", True):
+            sharding.add_prenorm(self.found, self.model, self.model.layers.hyper_streams, self.layout.gathered)
         self._overlap()
         if self.flags.deterministic:
             self.found.not_covered.append("the BF16 GEMMs of --enable-deterministic-inference; record them")
@@ -81,41 +66,43 @@ class _Rules:
         """A fused shared expert is one more group of the routed experts, and makes no dense call."""
         flags, quantization = self.flags, self.model.quantization
         runner = flags.runner
-        if runner == "auto" and self.a2a == "none" and self.gpu.blackwell and self.family in (*_DEEPSEEK, *_QWEN):
+        if runner == "auto" and self.layout.a2a == "none" and self.gpu.blackwell and self.family in (*DEEPSEEK, *QWEN):
             runner = "flashinfer_trtllm"
         shared = [linear for linear in self.model.layers.linears if linear.role == "shared"]
         if experts.shared_width != experts.width or (quantization.block and not all(map(quantization.covers, shared))):
             return False
-        waterfill = flags.waterfill and self.a2a in ("deepep", "megamoe")
-        if not waterfill and (flags.no_fusion or runner.startswith(_NEVER_FUSING) or self.a2a.startswith("flashinfer")):
+        waterfill = flags.waterfill and self.layout.a2a in ("deepep", "megamoe")
+        if not waterfill and (
+            flags.no_fusion or runner.startswith(_NEVER_FUSING) or self.layout.a2a.startswith("flashinfer")
+        ):
             return False
-        if (waterfill or flags.force_fusion) and self.family in (*_DEEPSEEK, "deepseek_v4"):
-            return self.family != "deepseek_v4" or self.ep == 1 or self.a2a not in _LOCAL
+        if (waterfill or flags.force_fusion) and self.family in (*DEEPSEEK, "deepseek_v4"):
+            return self.family != "deepseek_v4" or self.layout.ep == 1 or self.layout.a2a not in LOCAL
         if self.family == "qwen3_next":
-            return self.a2a in _LOCAL or self.a2a == "nixl"
-        plain = self.ep == 1 and self.a2a not in _DEEPEP_LIKE
+            return self.layout.a2a in LOCAL or self.layout.a2a == "nixl"
+        plain = self.layout.ep == 1 and self.layout.a2a not in _DEEPEP_LIKE
         if self.family in ("deepseek_v3", "glm_moe_dsa"):
             return plain and experts.count == 256 and not (flags.two_batch or flags.single_batch)
         return plain and self.family == "glm4_moe"
 
     def _shared_expert_ranks(self) -> int:
-        if self.family in _QWEN:
-            whole = self.a2a not in (*_LOCAL, "mooncake", "nixl", "pplx")
+        if self.family in QWEN:
+            whole = self.layout.a2a not in (*LOCAL, "mooncake", "nixl", "pplx")
         elif self.family == "glm4_moe":
-            whole = self.a2a not in (*_LOCAL, "deepep_v2", "megamoe", "pplx")
+            whole = self.layout.a2a not in (*LOCAL, "deepep_v2", "megamoe", "pplx")
         else:
-            whole = self.a2a not in _LOCAL or self.env.switch("SGLANG_SHARED_EXPERT_TP1", False)
+            whole = self.layout.a2a not in LOCAL or self.env.switch("SGLANG_SHARED_EXPERT_TP1", False)
         return 1 if whole else self.tp
 
     def _linears(self, fused: bool) -> None:
         layers, backend = self.model.layers, self.flags.dense_backend
-        whole_mlp = self.flags.dense_tp == 1 and self.family in (*_DEEPSEEK, "glm4_moe")
+        whole_mlp = self.layout.whole_mlp
         ranks = {
-            "attention": self.tp if self.family == "llama" else self.attn_tp,
+            "attention": self.tp if self.family == "llama" else self.layout.attn_tp,
             "mlp": 1 if whole_mlp else self.tp,
             "shared": self._shared_expert_ranks(),
         }
-        local = {"attention": self.family != "llama", "mlp": whole_mlp, "shared": self.a2a not in _LOCAL}
+        local = {"attention": self.family != "llama", "mlp": whole_mlp, "shared": self.layout.a2a not in LOCAL}
         merged_keys = (
             layers.indexer
             and layers.indexer.rope_interleaved
@@ -124,10 +111,12 @@ class _Rules:
         for linear in (*layers.linears, *(layers.draft_linears if self.flags.speculative else ())):
             if (linear.role == "shared" and fused) or (linear.name == "wk" and merged_keys):
                 continue
-            max_m = self.tokens if local[linear.role] else self.gathered
+            max_m = self.layout.tokens if local[linear.role] else self.layout.gathered
             if linear.name == "kv_b_proj":  # it also expands the cached prefix
                 max_m = max(max_m, self.env.number("SGLANG_MAX_KV_CHUNK_CAPACITY", 128 * 1024))
-            sharding.add_linear(self.found, self.model, linear, ranks[linear.role], max_m, swept=True)
+            sliced = linear.path in _SLICED_IN_DECODE and layers.indexer
+            for count in self.head_splits if sliced else [ranks[linear.role]]:
+                sharding.add_linear(self.found, self.model, linear, count, max_m, swept=True)
 
         reason = None
         if backend not in ("auto", "deep_gemm"):
@@ -145,22 +134,24 @@ class _Rules:
             raise InputError(f"--tp {self.tp} is more than the model's {experts.count} experts. Choose a smaller one.")
         slots = experts.count + self.flags.redundant
         remedy = "Change --ep, or add --ep-num-redundant-experts."
-        groups = sharding.divide(slots, self.ep, "the experts, redundant ones included", remedy) + fused
+        groups = sharding.divide(slots, self.layout.ep, "the experts, redundant ones included", remedy) + fused
         quantization = self.model.quantization
-        cuts_block = quantization.block and experts.width % (self.moe_tp * quantization.block)
+        cuts_block = quantization.block and experts.width % (self.layout.moe_tp * quantization.block)
         if cuts_block and runner == "deep_gemm" and self.gpu.blackwell:
             self.found.not_covered.append("experts split inside a block, which only SGLang 1.0 accepts")
             return
-        weights = sharding.expert_weights(self.model, experts, self.moe_tp, "Add --ep, or choose a smaller --tp.")
+        remedy = "Add --ep, or choose a smaller --tp."
+        width = sharding.expert_width(self.model, experts, self.layout.moe_tp, remedy, quantization.block)
+        weights = sharding.expert_weights(self.model, experts, width)
         if "megamoe" in a2a:
             self.found.not_covered.append("the MegaMoE kernel")
             return
 
-        top_k, tokens = experts.top_k + fused, self.gathered
+        top_k, tokens = experts.top_k + fused, self.layout.gathered
         max_ms = {"contiguous": sharding.contiguous_max_m(tokens, top_k, groups), "masked": -(-tokens * top_k // slots)}
-        if a2a not in _LOCAL and a2a != "flashinfer":
+        if a2a not in LOCAL and a2a != "flashinfer":
             capacity = self.env.number("SGLANG_DEEPEP_NUM_MAX_DISPATCH_TOKENS_PER_RANK", 128)
-            max_ms["masked"] = capacity * self.ep * top_k // slots + 1
+            max_ms["masked"] = capacity * self.layout.ep * top_k // slots + 1
             mode = "low_latency" if a2a == "pplx" else "auto" if a2a == "deepep_v2" else self.flags.deepep_mode
             max_ms.pop({"normal": "masked", "low_latency": "contiguous"}.get(mode, ""), None)
         elif (layout := self.env.choice("SGLANG_DEEPGEMM_STANDARD_LAYOUT", "auto", "masked", "compact")) != "auto":
@@ -174,7 +165,7 @@ class _Rules:
             elif precision != "bf16" and (quantization.block != 128 or (precision == "fp4" and self.gpu.hopper)):
                 self.found.not_covered.append("the routed experts: FP4 on Hopper, or 32-wide blocks")
             else:
-                self._grouped_calls(precision, weights, groups, max_ms, fitted=self.gpu.blackwell and a2a in _LOCAL)
+                self._grouped_calls(precision, weights, groups, max_ms, fitted=self.gpu.blackwell and a2a in LOCAL)
 
     def _grouped_calls(
         self, precision: str, weights: dict[str, tuple[int, int]], groups: int, max_ms: dict[str, int], fitted: bool
@@ -195,16 +186,16 @@ class _Rules:
             and quantization.block == 128
             and self.env.switch("SGLANG_USE_DEEPGEMM_BMM", False)
         ):
-            heads = latent.heads // self.attn_tp
+            heads = latent.heads // self.layout.attn_tp
             for name, n, k in (("w_kc", latent.kv_rank, latent.nope_dim), ("w_vc", latent.v_dim, latent.kv_rank)):
-                self.found.add(f"self_attn.{name}", Shape("mla_bmm", n, k, heads), self.tokens, True)
+                self.found.add(f"self_attn.{name}", Shape("mla_bmm", n, k, heads), self.layout.tokens, True)
 
     def _router(self) -> None:
         experts = self.model.layers.experts
         if experts and self.env.get("SGLANG_OPT_BF16_FP32_GEMM_ALGO") == "deep_gemm":
-            if self.family in (*_DEEPSEEK, "deepseek_v4"):
+            if self.family in (*DEEPSEEK, "deepseek_v4"):
                 shape = Shape("bf16_normal", experts.count, self.model.layers.hidden)
-                self.found.add("mlp.gate", shape, self.gathered, True)
+                self.found.add("mlp.gate", shape, self.layout.gathered, True)
             if self.family == "deepseek_v4":
                 self.found.not_covered.append("the KV compressor's BF16 GEMMs; record them")
 
@@ -213,10 +204,11 @@ class _Rules:
         if indexer is None:
             return
         heads, dim, layer = max(32, indexer.heads), indexer.head_dim, "self_attn.indexer"
-        self.found.add(layer, Shape("logits", heads, dim), self.tokens)
+        style = "bounded" if self.family == "deepseek_v4" else ""
+        self.found.add(layer, Shape("logits", heads, dim, style=style), self.layout.tokens)
         # Hopper verifies each speculative token as a request of its own; Blackwell takes them together too.
-        for together in sorted({1, self.draft_tokens if self.gpu.blackwell else 1}):
-            rows = self.requests * self.draft_tokens // together
+        for together in sorted({1, self.layout.draft_tokens if self.gpu.blackwell else 1}):
+            rows = self.layout.requests * self.layout.draft_tokens // together
             for kind in ("paged_logits", "paged_metadata"):
                 self.found.add(layer, Shape(kind, heads, dim, together, page=64), rows)
         if self.flags.pp > 1:

@@ -10,6 +10,7 @@ from dgprecompile.models.layers import Experts
 
 _NO_SEQUENCE_PARALLEL = ("alltoall_batched", "moonep", "flashinfer_all2allv", "flashinfer_nvlink_two_sided")
 _PREFIX_WORKSPACE = 64 * 1024
+_FINEST_BLOCK = 32
 
 
 def calls_of(deployment: Deployment[VllmFlags]) -> CallSet:
@@ -34,7 +35,10 @@ class _Rules:
         self._linears()
         if experts := self.model.layers.experts:
             self._experts(experts)
-        sharding.add_v4_gemms(self.found, self.model, self.tp, self.tokens, True, True, "vllm")
+        sharding.add_einsum(self.found, self.model, self.tp, self.tokens, used=True)
+        # The first layer reads the embedding, before it is spread over the streams.
+        for inputs in (self.model.layers.hyper_streams, 1):
+            sharding.add_prenorm(self.found, self.model, inputs, self.tokens, "vllm")
         self._indexer()
         # DeepEP's low-latency kernels take no SMs from the GEMMs.
         if self.flags.dual_batch and not self.batched:
@@ -97,19 +101,33 @@ class _Rules:
             asked or self.batched or (dispatched and self.a2a == "deepep_high_throughput" and self.gpu.blackwell)
         )
 
+    def _expert_width(self, experts: Experts, ranks: int) -> int:
+        """Where a split cuts a block, vLLM pads for a backend that was named, or else gives Triton finer blocks."""
+        quantization, remedy = self.model.quantization, "Add --enable-expert-parallel."
+        if quantization.method != "fp8" or quantization.block != 128 or experts.fp4:
+            return sharding.expert_width(self.model, experts, ranks, remedy, quantization.block)
+        if self._backend(self.flags.moe_backend, "moe_backend") == "auto":
+            return sharding.expert_width(self.model, experts, ranks, remedy, _FINEST_BLOCK)
+        return -(-sharding.expert_width(self.model, experts, ranks, remedy, 1) // 128) * 128
+
     def _experts(self, experts: Experts) -> None:
         ranks = self.tp * self.replicas
         ep = ranks if self.flags.expert_parallel else 1
         slots = experts.count + count_in(
             self.flags.eplb, "num_redundant_experts", self.flags.redundant, "--eplb-config"
         )
-        weights = sharding.expert_weights(self.model, experts, ranks // ep, "Add --enable-expert-parallel.")
+        width = self._expert_width(experts, ranks // ep)
+        weights = sharding.expert_weights(self.model, experts, width)
         if "mega_moe" in self._backend(self.flags.moe_backend, "moe_backend"):
             self.found.not_covered.append("the MegaMoE kernel")
             return
         for precision in self.model.quantization.expert_precisions(experts):
             if precision == "bf16" or self.model.quantization.block != 128 or not self._uses_deep_gemm(precision):
                 self.found.elsewhere.append("the routed experts: they need 128-wide blocks and --moe-backend deep_gemm")
+            elif precision == "fp8" and width % 128:
+                self.found.elsewhere.append(
+                    "the routed experts: split inside a block, they need --moe-backend deep_gemm"
+                )
             elif precision == "fp4" and self.gpu.hopper:
                 self.found.not_covered.append("the routed experts: FP4 on Hopper")
             else:
@@ -135,7 +153,8 @@ class _Rules:
         indexer = self.model.layers.indexer
         if indexer is None:
             return
-        bf16 = (self.flags.attention or {}).get("indexer_logits_dtype") == "bfloat16"
+        dtype = (self.flags.attention or {}).get("indexer_logits_dtype", "auto")
+        bf16 = dtype == "bfloat16" or (dtype == "auto" and self.gpu.blackwell and self.family != "glm_moe_dsa")
         style, layer = "vllm-bf16" if bf16 else "vllm", "self_attn.indexer"
         self.found.add(layer, Shape("logits", indexer.heads, indexer.head_dim, style=style), self.tokens)
         together = 1 + count_in(self.flags.speculative, "num_speculative_tokens", 0, "--speculative-config")
