@@ -14,8 +14,8 @@ from dgprecompile.core.fingerprint import HARMLESS_VARIABLE
 from dgprecompile.core.kernels import Kernel, KernelMap
 from dgprecompile.core.progress import Progress
 from dgprecompile.core.warmup import KINDS, MSet, Shape
-from dgprecompile.dry_device.recorded_entry import read_kernel
 from dgprecompile.dry_device.library import dry_environment
+from dgprecompile.dry_device.recorded_entry import read_kernel
 from dgprecompile.host import stand_ins
 from dgprecompile.host.gpu import present_gpu
 from dgprecompile.host.processes import ChildProcesses, python_path, shell_safe
@@ -58,7 +58,9 @@ def discover(
             "Install it in a folder with no spaces, quotes or $ in its path."
         )
     try:
-        return _Run(children, stack, requests, on_kernel, present or {}, real_gpu=False).finish(jobs, progress, on_rejected)
+        return _Run(children, stack, requests, on_kernel, present or {}, real_gpu=False).finish(
+            jobs, progress, on_rejected
+        )
     except DryDeviceError as error:
         gpu = present_gpu()
         if gpu is None or gpu.spec != stack.gpu.spec:
@@ -137,7 +139,9 @@ class _Run:
             "PYTHONPATH": python_path(),
         }
 
-    def finish(self, jobs: int, progress: Progress | None, on_rejected: Callable[[Shape, str], None]) -> dict[Shape, KernelMap]:
+    def finish(
+        self, jobs: int, progress: Progress | None, on_rejected: Callable[[Shape, str], None]
+    ) -> dict[Shape, KernelMap]:
         environment = self._environment()
         reading, writing = os.pipe()
         job = {
@@ -197,7 +201,11 @@ class _Run:
         library = f"DeepGEMM {self.stack.library.version}"
         if event["lacking"]:
             return f"{library} cannot run {shape}: {event['message']}. Install the DeepGEMM that goes with the engine."
-        advice = "Record it again with this DeepGEMM, or delete its lines" if shape.template else "Check the shape, and that this DeepGEMM has that kind of kernel for that GPU"
+        advice = (
+            "Record it again with this DeepGEMM, or delete its lines"
+            if shape.template
+            else "Check the shape, and that this DeepGEMM has that kind of kernel for that GPU"
+        )
         where = f" at M = {event['m']}" if event["m"] else ""
         return f"{library} rejects {shape}{where} on {self.stack.gpu.name}. {advice}. It said: {event['message']}"
 

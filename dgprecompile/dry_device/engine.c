@@ -71,8 +71,16 @@ int cudaFuncGetAttributes(struct cudaFuncAttributes *out) {
     return 0;
 }
 
-ANSWER(cudaOccupancyMaxActiveBlocksPerMultiprocessor, int, 1)
-ANSWER(cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags, int, 1)
+int cudaOccupancyMaxActiveBlocksPerMultiprocessor(int *blocks, const void *kernel, int threads, size_t shared) {
+    struct cudaDeviceProp gpu;
+    cudaGetDeviceProperties(&gpu, 0);
+    int by_shared = gpu.sharedMemPerMultiprocessor / (shared + 1024), by_threads = gpu.maxThreadsPerMultiProcessor / threads;
+    *blocks = by_shared < by_threads ? by_shared : by_threads;
+    return 0;
+}
+
+int cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(void)
+    __attribute__((alias("cudaOccupancyMaxActiveBlocksPerMultiprocessor")));
 ANSWER(cudaOccupancyMaxActiveClusters, int, 8)
 ANSWER(cudaEventElapsedTime, float, 1)
 

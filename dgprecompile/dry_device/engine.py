@@ -57,7 +57,10 @@ def _cuda_names(headers: list[Path]) -> set[str]:
     for name in ("libc10_cuda.so", "libtorch_cuda.so") if torch else ():
         assert torch is not None
         names.update(_symbols(torch / "lib" / name, rb"(?:cuda|cu|cublas|cublasLt|nccl)[A-Z]\w+"))
-    folders = [*(path.parent / lib for path in headers for lib in ("lib", "lib64")), *(torch.parent.glob("nvidia/*/lib") if torch else ())]
+    folders = [
+        *(path.parent / lib for path in headers for lib in ("lib", "lib64")),
+        *(torch.parent.glob("nvidia/*/lib") if torch else ()),
+    ]
     for library, prefix in (("libcudart", b"cuda"), ("libcublas", b"cublas"), ("libnccl", b"nccl")):
         for file in {file.resolve() for folder in folders for file in folder.glob(f"{library}.so.*")}:
             names.update(_symbols(file, prefix + rb"[A-Z]\w+"))

@@ -1,12 +1,12 @@
 """Builds the dry device, and gives the environment that puts a child process on it."""
 
-from dgprecompile.core.gpus import Gpu
 import mmap
 import re
 from contextlib import suppress
 from pathlib import Path
 
 from dgprecompile.core import elf
+from dgprecompile.core.gpus import Gpu
 from dgprecompile.host.library import package_folder
 from dgprecompile.host.native import build_library
 from dgprecompile.host.processes import ChildProcesses

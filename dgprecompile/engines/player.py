@@ -2,7 +2,6 @@
 `LEFT_OUT`, of arguments that are not passed on, and `STEERING`, of variables that can change its calls.
 """
 
-from dgprecompile.host.library import engine_version
 import re
 from argparse import ArgumentParser, Namespace
 from collections.abc import Mapping, Sequence
@@ -10,6 +9,7 @@ from typing import NamedTuple, Protocol
 
 from dgprecompile.core.stubs import Stub
 from dgprecompile.engines.flags import Flags
+from dgprecompile.host.library import engine_version
 
 
 class Limits(NamedTuple):
@@ -19,8 +19,9 @@ class Limits(NamedTuple):
     replicas: int  # the ranks whose tokens a layer may gather
     requests: int  # of one step
     draft_tokens: int  # verified together for each request
-    top_k: int  # the experts of one token
+    top_k: int  # the experts of one token; 0 if that is not known
     prefix: int  # the cached tokens that attention may expand in one GEMM
+    latent: int  # the K of that GEMM
     longest_prompt: int
     sweeps: bool = False  # it launches every M of each GEMM at start-up, which the rehearsal cuts short
 

@@ -8,9 +8,7 @@ import site
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import psutil
@@ -54,32 +52,47 @@ class Performance:
     limits: Limits | None = None
     flags: dict[str, Any] = field(default_factory=dict)
     failure: str | None = None  # the step that failed, and why
+    refusal: str | None = None  # what the engine said of the flags
     log: bytes = b""
 
 
 def perform(children: ChildProcesses, request: Request, stack: Stack) -> Performance:
     """Raises InputError if the engine refuses the flags."""
-    folder, shown = children.folder, Performance()
+    folder = children.folder
     recorder = stand_ins.recorder(folder, stack.toolchain.nvcc)
     environment = _environment(children, request, stack) | {"DG_JIT_NVCC_COMPILER": str(recorder)}
+    shown = _play(children, request, environment, plain=False)
+    if not shown.limits and not shown.sightings and any("trust" in name for name, _ in request.flags()):
+        # The server would read the config with the model's own class, which may differ from transformers' or be the only one.
+        again = _play(children, request, environment, plain=True)
+        shown = again if again.sightings or again.limits else shown
+    if shown.refusal is not None:
+        raise InputError(f"{request.title} refuses these flags: {shown.refusal}")
+    for entry in sorted((folder / "jit" / "cache").glob("*")):
+        shown.kernels[entry.name] = read_kernel(entry, str(recorder), stack.toolchain.nvcc)
+    shown.log = request.without_secrets((folder / "log").read_text(errors="replace")).encode()
+    return shown
+
+
+def _play(children: ChildProcesses, request: Request, environment: dict[str, str], plain: bool) -> Performance:
+    """The first rank, and then each encore that it asks for."""
+    folder, shown = children.folder, Performance()
+    model = request.model.write(folder / "model", plain)
     job = {
         "engine": request.engine,
         "words": [word for name, values in request.flags() for word in (name, *values) if word],
-        "model": request.model.write(folder / "model"),
-        "draft": request.draft and request.draft.write(folder / "draft"),
+        "model": model,
+        "draft": request.draft and request.draft.write(folder / "draft", plain),
         "cwd": request.cwd,
+        "events": str(folder / "events"),
     }
-    runs, variables = [Encore()], dict[str, str]()
-    for number, run in enumerate(runs):
-        variables |= run.variables
-        events = folder / f"events-{number}"
-        (folder / "job.json").write_text(json.dumps({**job, "rank": run.rank, "events": str(events)}))
-        stopped = _run(children, environment | variables)
-        step, problem = "starting Python", None
-        for event in _read(events):
-            if "refused" in event:
-                said = event["refused"].replace(str(job["model"]), request.model.name).strip()
-                raise InputError(f"{request.title} refuses these flags: {request.without_secrets(said)[:1500]}")
+    runs = [Encore()]
+    for run in runs:
+        environment = {**environment, **run.variables}
+        (folder / "events").write_bytes(b"")
+        (folder / "job.json").write_text(json.dumps({**job, "rank": run.rank}))
+        ending, step, problem = _run(children, environment), "starting Python", None
+        for event in map(json.loads, (folder / "events").read_text().split("\n")[:-1]):
             step, problem = event.get("step", step), problem or event.get("failed")
             if "entries" in event:
                 function = event.get("function") or event["call"]["function"]
@@ -88,19 +101,16 @@ def perform(children: ChildProcesses, request: Request, stack: Stack) -> Perform
                 shown.limits, shown.flags = Limits(*event["limits"]), event["flags"]
             elif "encore" in event and not run.rank:
                 runs.append(Encore(*event["encore"]))
+            elif "refused" in event and not problem:
+                shown.refusal = request.without_secrets(event["refused"].replace(model, request.model.name)).strip()[
+                    :1500
+                ]
         if len(runs) > _MOST_RUNS:
             problem = f"the engine sets its variables differently each time: {', '.join(runs[-1].variables)}"
         if problem or step != "done":
-            shown.failure = request.without_secrets(f"while {step}: {' '.join((problem or stopped).split())}")[:700]
+            shown.failure = request.without_secrets(f"while {step}: {' '.join((problem or ending).split())}")[:500]
             break
-    for entry in sorted((folder / "jit" / "cache").glob("*")):
-        shown.kernels[entry.name] = read_kernel(entry, str(recorder), stack.toolchain.nvcc)
-    shown.log = request.without_secrets((folder / "log").read_text(errors="replace")).encode()
     return shown
-
-
-def _read(events: Path) -> Iterator[dict[str, Any]]:
-    return map(json.loads, events.read_text().split("\n")[:-1] if events.exists() else ())
 
 
 def _environment(children: ChildProcesses, request: Request, stack: Stack) -> dict[str, str]:

@@ -22,6 +22,7 @@ Probe = Callable[[Mapping[Shape, MSet]], Mapping[Shape, KernelMap]]
 _Launches = dict[frozenset[str], list[int]]
 
 _ROW_ALIGNMENT = 128
+_MOST_PROBED = 16384
 
 
 def read(shown: Performance, engine: Engine[Any], gpu: Gpu, probe: Probe) -> tuple[list[GemmCall], list[KernelMap]]:
@@ -46,6 +47,9 @@ def read(shown: Performance, engine: Engine[Any], gpu: Gpu, probe: Probe) -> tup
         for template, shapes in candidates.items():
             for shape in shapes:
                 wanted[shape] |= MSet.of(ms[0] for ms in seen[template].values())
+                # A warm-up may ask for the kernel of a large M with a small one, as vLLM's does for the pre-norm.
+                if shown.limits and not (shape.template or KINDS[shape.kind].counts_requests(shape)):
+                    wanted[shape] |= MSet.span(64, min(shown.limits.tokens, _MOST_PROBED), 64)
         found = probe(wanted) if wanted else {}
         for template, shapes in candidates.items():
             entries = frozenset().union(*seen[template])
@@ -92,7 +96,9 @@ def _fixed(shown: Performance, reached: set[str]) -> list[KernelMap]:
     one, maps = MSet.of([1]), []
     for function, sources in sorted(by_function.items()):
         name = json.dumps({"function": function, "kernels": digest(sorted(sources))[:16]})
-        maps.append(KernelMap(Shape("engine", 1, 1, template=name), one, {"seen": dict.fromkeys(sources, one)}, sources))
+        maps.append(
+            KernelMap(Shape("engine", 1, 1, template=name), one, {"seen": dict.fromkeys(sources, one)}, sources)
+        )
     return maps
 
 
@@ -108,12 +114,16 @@ def _stretched(calls: Iterable[GemmCall], limits: Limits | None) -> list[GemmCal
         for variant in {shape, shape if shape.template else replace(shape, num_sms=0)}:
             seen = call.seen | (merged[variant].seen if variant in merged else MSet())
             merged[variant] = call._replace(shape=variant, seen=seen)
-    return [_stretch(call, limits) for _, call in sorted(merged.items())]
+    # A server that only decodes has not shown which calls see the tokens of the other ranks too.
+    whole_step = limits is not None and any(call.seen.last >= limits.tokens for call in calls if call.shape.groups == 1)
+    return [_stretch(call, limits, whole_step) for _, call in sorted(merged.items())]
 
 
-def _stretch(call: GemmCall, limits: Limits | None) -> GemmCall:
+def _stretch(call: GemmCall, limits: Limits | None, whole_step: bool) -> GemmCall:
     shape, kind, top = call.shape, KINDS[call.shape.kind], call.seen.last
-    if shape.template and kind.call(shape, 1, "served", Target(0, 0)) == kind.call(shape, 2, "served", Target(0, 0)):  # no M
+    if shape.template and kind.call(shape, 1, "served", Target(0, 0)) == kind.call(
+        shape, 2, "served", Target(0, 0)
+    ):  # no M
         return call._replace(seen=MSet())
     if limits is None:  # the engine did not get as far as telling them
         return call._replace(max_m=top)
@@ -121,11 +131,12 @@ def _stretch(call: GemmCall, limits: Limits | None) -> GemmCall:
     if kind.counts_requests(shape):
         most = limits.requests * limits.draft_tokens // shape.groups
     elif kind.aligned(shape):  # every token picks this rank's experts, and each expert is padded
-        most = gathered * min(limits.top_k, shape.groups) + _ROW_ALIGNMENT * (shape.groups + 1)
-    elif top > limits.tokens and not shape.kind.endswith("masked"):
-        # It sees more than this rank's step: other ranks' tokens, or a cached prefix.
+        most = gathered * min(limits.top_k or shape.groups, shape.groups) + _ROW_ALIGNMENT * (shape.groups + 1)
+    elif shape.kind.endswith("masked"):
+        most = gathered
+    elif shape.k == limits.latent or top > gathered:
         most = max(gathered, limits.prefix)
     else:
-        most = gathered
+        most = limits.tokens if whole_step and top <= limits.tokens else gathered
     swept = limits.sweeps and shape.kind.endswith(("normal", "block32", "contiguous", "masked"))
     return call._replace(max_m=min(MAX_M, max(top, most)), swept=swept)

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -14,6 +15,7 @@ from dgprecompile.core.fingerprint import digest
 from dgprecompile.engines import ENGINES
 from dgprecompile.host.library import engine_version
 from dgprecompile.host.stack import Stack
+from dgprecompile.models.config import Config
 
 # Raise it when a rehearsal would see more than before, so that kept results are not trusted.
 REVISION = 1
@@ -23,6 +25,7 @@ _STEERING_PACKAGE = re.compile(
     r"torch|triton|flash|deep_|sgl|vllm|transformers|cutlass|tilelang|quack|compressed|kernels|modelopt|tokenspeed|pplx",
     re.IGNORECASE,
 )
+_DIFFERENT_WHEN_LIVE = ("model", "revision", "config", "draft_model", "nodes", "pp", "page")
 _SECRET_FLAG = re.compile(r"--.*(key|token|password|secret)$")
 
 
@@ -32,13 +35,19 @@ class Checkpoint(NamedTuple):
     name: str
     files: Mapping[str, Any]
 
-    def write(self, parent: Path) -> str:
-        """Engines go by the folder's name for some models. With no `auto_map`, no code is looked for."""
+    def write(self, parent: Path, plain: bool) -> str:
+        """Without its `auto_map`, none of the model's code is looked for. `plain` puts a class of ours there."""
+        # Engines go by the folder's name for some models.
         folder = parent / (re.sub(r"[^\w.-]", "_", os.path.basename(self.name.rstrip("/"))).strip(".") or "model")
-        folder.mkdir(parents=True)
-        for name, data in self.files.items():
-            plain = json.loads(json.dumps(data), object_hook=lambda found: {k: v for k, v in found.items() if k != "auto_map"})
-            (folder / name).write_text(json.dumps(plain))
+        folder.mkdir(parents=True, exist_ok=True)
+        files = json.loads(
+            json.dumps(self.files), object_hook=lambda found: {k: v for k, v in found.items() if k != "auto_map"}
+        )
+        if plain:
+            shutil.copy(Path(__file__).with_name("plain_config.py"), folder)
+            files["config.json"]["auto_map"] = {"AutoConfig": "plain_config.PlainConfig"}
+        for name, data in files.items():
+            (folder / name).write_text(json.dumps(data))
         return str(folder)
 
 
@@ -68,7 +77,9 @@ class Request:
     def flags(self) -> list[tuple[str, list[str]]]:
         """Each flag that is passed on to the engine, with its values."""
         left_out = ENGINES[self.engine].part("rehearsal").LEFT_OUT
-        names = ((name.lstrip("-").replace("-", "_").partition(".")[0], name, values) for name, values in self._groups())
+        names = (
+            (name.lstrip("-").replace("-", "_").partition(".")[0], name, values) for name, values in self._groups()
+        )
         return [(name, values) for argument, name, values in names if not left_out.search(argument)]
 
     def without_secrets(self, text: str) -> str:
@@ -94,6 +105,13 @@ class Request:
         with suppress(OSError, ValueError), Path(self.cwd, value).open("rb") as stream:
             return stream.read(1 << 24).hex()
         return value
+
+
+def server_key(engine: str, stack: Stack, config: Config, flags: Mapping[str, Any]) -> str:
+    """What a rehearsal and a live server's plugin can both see. A false match only loads a few more kernels."""
+    model = [config.get(name) for name in ("architectures", "hidden_size", "num_hidden_layers")]
+    same = {name: value for name, value in flags.items() if name not in _DIFFERENT_WHEN_LIVE}
+    return digest([engine, engine_version(engine), stack.fingerprint.key, model, same])[:16]
 
 
 def _packages() -> list[str]:

@@ -1,8 +1,8 @@
 """Notes each distinct DeepGEMM call: function, shapes, strides, dtypes, options and settings. Never contents."""
 
-import re
 import logging
 import os
+import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -21,7 +21,9 @@ from dgprecompile.tracing import recording
 log = logging.getLogger(__name__)
 
 # Any other function with such a name launches kernels that a recording cannot hold.
-_LAUNCHES = re.compile(r"(?!_|cublaslt|calc_|get_(?!.*metadata)|set_|transform_weights).*(gemm|logits|einsum|mega_|_sf_).*")
+_LAUNCHES = re.compile(
+    r"(?!_|cublaslt|calc_|get_(?!.*metadata)|set_|transform_weights).*(gemm|logits|einsum|mega_|_sf_).*"
+)
 
 
 @contextmanager

@@ -67,14 +67,14 @@ class Player:
         def from_cli_args(given: argparse.Namespace) -> Any:
             reset(parser, given, LEFT_OUT)
             vars(given).update(model_path=model, load_format="dummy", skip_tokenizer_init=True, watchdog_timeout=1e6)
-            vars(given).update(grammar_backend="none", disable_custom_all_reduce=True, speculative_draft_load_format=None)
+            vars(given).update(
+                grammar_backend="none", disable_custom_all_reduce=True, speculative_draft_load_format=None
+            )
             given.speculative_draft_model_path = draft
             # One process holds every stage's layers.
             self._stages, given.pp_size = given.pp_size, 1
             given.nnodes = max(1, given.nnodes // self._stages)
             given.dist_init_addr = "127.0.0.1:1" if given.nnodes > 1 else None
-            if given.disaggregation_mode == "decode":
-                given.disaggregation_transfer_backend = "fake"
             return own(given)
 
         server_args.from_cli_args = from_cli_args
@@ -84,7 +84,9 @@ class Player:
         args.check_server_args()
         self._values = dict(args.resolved_dict() if self._recent else vars(args))
         # A real rank is a new process, so its modules see at import the variables that were set just now.
-        changed = {name: value for name, value in os.environ.items() if STEERING.match(name) and before.get(name) != value}
+        changed = {
+            name: value for name, value in os.environ.items() if STEERING.match(name) and before.get(name) != value
+        }
         return Encore(variables=changed) if changed else None
 
     def start(self, rank: int) -> Limits:
@@ -110,8 +112,9 @@ class Player:
             replicas=flags.replicas,
             requests=requests,
             draft_tokens=drafts,
-            top_k=getattr(model.hf_text_config, "num_experts_per_tok", None) or 1,
+            top_k=getattr(model.hf_text_config, "num_experts_per_tok", None) or 0,
             prefix=self._prefix(),
+            latent=getattr(model.hf_text_config, "kv_lora_rank", None) or 0,
             longest_prompt=self._scheduler.max_req_input_len,
             sweeps=True,
         )

@@ -63,6 +63,10 @@ def _at_one_m(sweep: Any) -> Any:
     return lambda *args, **kwargs: sweep(*args[:4], **{**kwargs, "m_list": [128]})
 
 
+def _without_transfer(get_kv_class: Any) -> Any:
+    return lambda backend, role: get_kv_class(type(backend).FAKE, role)
+
+
 def _accepting_one(resolve: Any) -> Any:
     def resolved(processor: Any, result: Any, batch: Any) -> Any:
         result.accept_lens = result.accept_lens.clamp(min=1)
@@ -74,6 +78,7 @@ def _accepting_one(resolve: Any) -> Any:
 def for_release(recent: bool) -> list[Stub]:
     fewer = "each call is stretched over all Ms later, so the smallest and largest graphs are enough"
     eager = "a replayed graph runs no Python, and a batch that no graph fits may take other code"
+    partner = "one role of a disaggregated pair has no partner here, so it takes SGLang's own stand-in for one"
     loader = "sglang.kernels.jit.utils.compile.loader" if recent else "sglang.jit_kernel.utils.compile"
     stubs = [
         Stub(f"{loader}:load_jit", _compiled_when_read, "each module takes ten seconds to compile"),
@@ -85,6 +90,13 @@ def for_release(recent: bool) -> list[Stub]:
             f"{_SRT}.layers.deep_gemm_wrapper.compile_utils:_compile_deep_gemm_one_type_all",
             _at_one_m,
             "the plan adds the other Ms of SGLang's sweep",
+        ),
+        Stub(f"{_SRT}.disaggregation.utils:get_kv_class", _without_transfer, partner),
+        Stub(
+            f"{_SRT}.distributed.device_communicators.mooncake_transfer_engine:"
+            "maybe_init_shared_mooncake_transfer_engine",
+            returning(None),
+            partner,
         ),
         Stub(f"{_SRT}.managers.scheduler:Scheduler.on_idle", returning(None), "its checks for leaks read the GPU"),
         Stub(
@@ -101,5 +113,7 @@ def for_release(recent: bool) -> list[Stub]:
     ]
     if recent:
         copy = "torch must make these copies, so that their values can be read back"
+        probe = "it would compile a module to ask the dry device, which can only guess"
         stubs.append(Stub("sglang.kernels.ops.memory.small_copy:try_small_copy", returning(False), copy))
+        stubs.append(Stub("sglang.kernels.jit.utils.occupancy:get_max_active_clusters", returning(8), probe))
     return stubs

@@ -1,9 +1,9 @@
 """vLLM's own `EngineCore`, with its scheduler, worker and model, as one rank."""
 
-import sys
 import importlib
 import os
 import re
+import sys
 from collections.abc import Sequence
 from itertools import count
 from types import SimpleNamespace
@@ -84,7 +84,10 @@ class Player:
         ]
         peers = "the other replicas are taken to have this one's batch"
         if not self._recent:
-            return [*stubs, *(Stub(f"vllm.v1.worker{part}.dp_utils:dist", _as_every_replica, peers) for part in ("", ".gpu"))]
+            return [
+                *stubs,
+                *(Stub(f"vllm.v1.worker{part}.dp_utils:dist", _as_every_replica, peers) for part in ("", ".gpu")),
+            ]
         daemon = "MegaMoE would start a helper process and a daemon"
         return [
             *stubs,
@@ -141,8 +144,9 @@ class Player:
             replicas=parallel.data_parallel_size * parallel.prefill_context_parallel_size,
             requests=scheduler.max_num_seqs,
             draft_tokens=1 + (speculation.num_speculative_tokens if speculation else 0),
-            top_k=getattr(config.model_config.hf_text_config, "num_experts_per_tok", None) or 1,
+            top_k=getattr(config.model_config.hf_text_config, "num_experts_per_tok", None) or 0,
             prefix=self._prefix(),
+            latent=getattr(config.model_config.hf_text_config, "kv_lora_rank", None) or 0,
             longest_prompt=config.model_config.max_model_len,
         )
 

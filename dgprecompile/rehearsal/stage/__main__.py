@@ -23,6 +23,11 @@ from dgprecompile.rehearsal.stage.patching import Patches
 from dgprecompile.rehearsal.stage.watcher import Watcher
 
 
+def _said(error: BaseException) -> str:
+    """A bare assertion says nothing, so its line stands in."""
+    return str(error) or str(traceback.extract_tb(error.__traceback__)[-1].line)
+
+
 class Stage:
     def __init__(self, job: dict[str, Any]) -> None:
         self.job, self.started = job, time.monotonic()
@@ -76,7 +81,7 @@ class Stage:
             return False
         except (AssertionError, ValueError, NotImplementedError) as error:
             traceback.print_exc()
-            self.report(refused=str(error) or traceback.format_exc().splitlines()[-3])
+            self.report(refused=_said(error))
             return False
         if encore:
             print(f"dgprecompile: starting again with {encore.variables}")
@@ -101,7 +106,7 @@ def main() -> None:
         stage.run()
     except BaseException as error:
         traceback.print_exc()
-        stage.report(failed=f"{type(error).__name__}: {error}")
+        stage.report(failed=f"{type(error).__name__}: {_said(error)}")
     sys.stdout.flush()
     sys.stderr.flush()
     os._exit(0)  # the engine's threads and exit handlers expect a real server

@@ -12,7 +12,9 @@ import resource
 import sys
 from typing import Any
 
-_PROGRAMS = re.compile(r"(.*-)?(cc|c\+\+|gcc|g\+\+|ld|nvcc|ptxas|ninja|cuobjdump|ldconfig|uname|which|file|lscpu)[-.\d]*")
+_PROGRAMS = re.compile(
+    r"(.*-)?(cc|c\+\+|gcc|g\+\+|ld|nvcc|ptxas|ninja|cuobjdump|ldconfig|uname|which|file|lscpu)[-.\d]*"
+)
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT
 
 # Audit events that change files, and which of their arguments are the paths that change.

@@ -61,7 +61,9 @@ class Buffer:
             received = received, x.new_empty(experts, -(-hidden // block), rows, dtype=dtype).mT
         return received, x.new_zeros(experts, dtype=torch.int32), (), EventOverlap(), Nothing()
 
-    def low_latency_combine(self, x: Any, topk_idx: Any, *args: Any, out: Any = None, **options: Any) -> tuple[Any, ...]:
+    def low_latency_combine(
+        self, x: Any, topk_idx: Any, *args: Any, out: Any = None, **options: Any
+    ) -> tuple[Any, ...]:
         return x.new_empty(len(topk_idx), x.shape[-1]) if out is None else out, EventOverlap(), Nothing()
 
 
@@ -69,4 +71,6 @@ def install(words: Sequence[str]) -> None:
     """Only where the server will have it, since engines choose by what they find."""
     if package_folder("deep_ep") or any("deepep" in word for word in words):
         module = sys.modules["deep_ep"] = ModuleType("deep_ep")
-        vars(module).update(__spec__=ModuleSpec("deep_ep", None), Buffer=Buffer, Config=Config, EventOverlap=EventOverlap)
+        vars(module).update(
+            __spec__=ModuleSpec("deep_ep", None), Buffer=Buffer, Config=Config, EventOverlap=EventOverlap
+        )

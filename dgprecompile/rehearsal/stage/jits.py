@@ -35,7 +35,10 @@ def _fallback_tactic(choose_one: Any) -> Any:
 
 def _capture_info(original: Any) -> Any:
     def ask(stream: Any) -> tuple[Any, ...]:
-        runtime, capturing = sys.modules["cuda.bindings.runtime"], sys.modules["torch"].cuda.is_current_stream_capturing()
+        runtime, capturing = (
+            sys.modules["cuda.bindings.runtime"],
+            sys.modules["torch"].cuda.is_current_stream_capturing(),
+        )
         return runtime.cudaError_t(0), runtime.cudaStreamCaptureStatus(int(capturing)), 1, None, [], [], 0
 
     return ask
@@ -54,4 +57,3 @@ STUBS = [
     Stub("flashinfer.autotuner:AutoTuner.choose_one", _fallback_tactic, "it would time kernels that never run"),
     Stub("cuda.bindings.runtime:cudaStreamGetCaptureInfo", _capture_info, "it has a CUDA runtime of its own"),
 ]
-

@@ -1,12 +1,12 @@
 """Applies stubs as their modules are imported, and names any whose target has moved."""
 
 import importlib.util
-from pathlib import Path
 import inspect
 import sys
 from collections.abc import Callable, Iterable
 from functools import partial
 from operator import attrgetter
+from pathlib import Path
 from types import ModuleType
 
 from dgprecompile.core.imports import AfterImport

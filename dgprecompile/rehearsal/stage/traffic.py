@@ -23,7 +23,9 @@ class Batch(NamedTuple):
 def _prompt(length: int, limits: Limits) -> list[int]:
     """It shares no prefix with an earlier one."""
     first = next(_first_tokens)
-    return [10 + first % 200, 10 + first // 200, *[7] * length][: max(1, min(length, limits.longest_prompt - _ROOM_TO_ANSWER))]
+    return [10 + first % 200, 10 + first // 200, *[7] * length][
+        : max(1, min(length, limits.longest_prompt - _ROOM_TO_ANSWER))
+    ]
 
 
 def usual(limits: Limits) -> Iterator[Batch]:
@@ -35,7 +37,10 @@ def usual(limits: Limits) -> Iterator[Batch]:
     yield Batch("several prompts at once", [_prompt(100, limits) for _ in range(6)], 3)
     # Past one full step, and where attention expands its prefix, far enough for that to outgrow a step.
     length = max(2 * step, _LONG_PREFIX + step) if limits.prefix else step
-    yield Batch("a prompt of several steps", [_prompt(min(length + 600, _MOST_TOKENS), limits)], 2)
+    prompts = [_prompt(min(length + 600, _MOST_TOKENS), limits)]
+    while sum(map(len, prompts)) <= step:  # the context is shorter than a step
+        prompts.append(_prompt(step, limits))
+    yield Batch("a prompt of several steps", prompts, 2)
 
 
 def ladder(limits: Limits) -> Iterator[Batch]:
