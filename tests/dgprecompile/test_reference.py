@@ -1,5 +1,7 @@
 """The planner against shapes read off SGLang 0.5.23's own model classes."""
 
+import json
+
 import pytest
 
 from dgprecompile import InputError, plan
@@ -37,3 +39,17 @@ def test_planned_shapes_are_the_real_ones(row, tmp_path):
 def test_built_in_models_plan_like_their_configs(name, flags):
     config = SHARED / "models" / f"{name.replace('/', '--')}.json"
     assert plan(name, flags, gpu="b200").shapes == plan(config, flags, gpu="b200").shapes
+
+
+@needs_shared
+@pytest.mark.parametrize("name", [name for name in BUILT_IN if "R1" not in name])
+def test_built_in_models_hold_all_that_serving_reads_of_their_configs(name):
+    real = json.loads((SHARED / "models" / f"{name.replace('/', '--')}.json").read_text())
+    real["torch_dtype"] = real.pop("dtype", None) or real["torch_dtype"]
+    ours = dict(BUILT_IN[name])
+    sections = real.pop("quantization_config"), ours.pop("quantization_config")
+    assert all(sections[0].get(key) == sections[1].get(key) for key in ("activation_scheme", "scale_fmt"))
+    unused = ("auto_map", "attention_dropout", "ep_size", "initializer_range", "max_window_layers", "pretraining_tp")
+    unused += ("router_aux_loss_coef", "transformers_version", "use_cache")
+    differing = {key for key, value in real.items() if ours.get(key) != value and (value or key in ours)}
+    assert differing <= set(unused) and ours.keys() - real.keys() <= {"attention_bias"}
