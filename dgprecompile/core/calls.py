@@ -40,6 +40,13 @@ class CallSet:
             whole = [call for call in self.calls if not call.shape.num_sms and which(call)]
             self.calls += [call._replace(shape=replace(call.shape, num_sms=num_sms)) for call in whole]
 
+    def switch_off(self, variable: str, exempt: tuple[str, ...]) -> None:
+        """An engine's master switch, which does not reach the kinds in `exempt`."""
+        self.calls = [call for call in self.calls if call.shape.kind in exempt]
+        self.elsewhere = [f"every {'other ' * bool(self.calls)}GEMM: {variable} is off"]
+        if not self.calls:
+            self.not_covered.clear()
+
     def __sub__(self, other: CallSet) -> CallSet:
         """The calls that `other` lacks, or has only up to a smaller M."""
         tops: dict[Shape, int] = {}

@@ -43,10 +43,11 @@ def add_linear(found: CallSet, model: Model, linear: Linear, ranks: int, max_m: 
     # The decay rates are a few rows, which checkpoints keep in bf16 whether or not they say so.
     if linear.name == "in_proj_ba" and any(size % block for size in rows):
         return
-    if linear.split == "k" and ranks > 1:
-        _whole_blocks(k, block, linear.path, ranks, remedy)
-    for size in rows if linear.split == "n" and (ranks > 1 or len(rows) > 1) else ():
-        _whole_blocks(size, block, linear.path, ranks, remedy)
+    if model.quantization.method != "online":  # or else the blocks are made after the split
+        if linear.split == "k" and ranks > 1:
+            _whole_blocks(k, block, linear.path, ranks, remedy)
+        for size in rows if linear.split == "n" and (ranks > 1 or len(rows) > 1) else ():
+            _whole_blocks(size, block, linear.path, ranks, remedy)
     n_multiple = 64 if block == 128 else 8
     if n % n_multiple or k % block:
         found.elsewhere.append(f"{linear.path} ({n}x{k}): DeepGEMM needs N in {n_multiple}s and K in {block}s")

@@ -118,4 +118,8 @@ def qwen_experts(config: Config) -> Experts | None:
     every, dense = config.size("decoder_sparse_step", 1), set(config.items("mlp_only_layers", int))
     layers = [layer for layer in all_layers(config) if layer not in dense and (layer + 1) % every == 0]
     shared = config.optional_size("shared_expert_intermediate_size")
-    return routed_experts(config, "mlp.experts", "num_experts", "moe_intermediate_size", layers, shared)
+    # Newer releases of transformers save the count under another name.
+    count_key = (
+        "num_local_experts" if config.get("num_local_experts") and not config.get("num_experts") else "num_experts"
+    )
+    return routed_experts(config, "mlp.experts", count_key, "moe_intermediate_size", layers, shared)

@@ -18,8 +18,9 @@ def _whole(value: Any) -> Any:
 class Config:
     """Multimodal configs keep the language model's values in `text_config`; those come first."""
 
-    def __init__(self, data: dict[str, Any], origin: str) -> None:
+    def __init__(self, data: dict[str, Any], origin: str, quant_file: dict[str, Any] | None = None) -> None:
         self.data, self.origin = data, origin
+        self.quant_file = quant_file  # the checkpoint's hf_quant_config.json, as it is
         text = data.get("text_config")
         self.text: dict[str, Any] = text if isinstance(text, dict) else {}
 
@@ -58,4 +59,4 @@ class Config:
         nested = changes.get("text_config")
         text = {**self.text, **{name: value for name, value in changes.items() if name in self.text}}
         text.update(nested if isinstance(nested, dict) else {})
-        return Config({**self.data, **changes, "text_config": text}, self.origin)
+        return Config({**self.data, **changes, "text_config": text}, self.origin, self.quant_file)

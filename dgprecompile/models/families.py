@@ -28,8 +28,12 @@ def _qwen_hybrid(family: str, sparse: bool, config: Config) -> Layers:
         *blocks.attention(config, full, gated=config.switch("attn_output_gate", True)),
         *blocks.mlp(config, experts, "mlp.shared_expert"),
     ]
-    draft = [blocks.single("mtp.fc", hidden, 2 * hidden, None, ())] if family == "qwen3_5" else []
+    draft = [blocks.single("mtp.fc", hidden, 2 * hidden, "n", ())]
     return Layers(family, hidden, linears, experts, draft_linears=draft)
+
+
+def _qwen3_moe(config: Config) -> Layers:
+    return _plain("qwen3_moe", config, blocks.qwen_experts(config), "mlp.shared_expert")
 
 
 def _minimax_m2(config: Config) -> Layers:
@@ -90,13 +94,16 @@ FAMILIES: dict[str, Callable[[Config], Layers]] = {
     "DeepseekV4ForCausalLM": _deepseek_v4,
     "Glm4MoeForCausalLM": lambda config: _plain("glm4_moe", config, blocks.deepseek_experts(config)),
     "GlmMoeDsaForCausalLM": partial(_with_indexer, "glm_moe_dsa"),
+    "KimiK25ForConditionalGeneration": _deepseek_v3,
     "LlamaForCausalLM": partial(_plain, "llama"),
     "MiniMaxM2ForCausalLM": _minimax_m2,
     "MistralForCausalLM": partial(_plain, "llama"),
     "Qwen2ForCausalLM": partial(_plain, "llama"),
     "Qwen3ForCausalLM": partial(_plain, "qwen3"),
-    "Qwen3MoeForCausalLM": lambda config: _plain("qwen3_moe", config, blocks.qwen_experts(config), "mlp.shared_expert"),
+    "Qwen3MoeForCausalLM": _qwen3_moe,
     "Qwen3NextForCausalLM": partial(_qwen_hybrid, "qwen3_next", True),
+    "Qwen3VLForConditionalGeneration": partial(_plain, "qwen3"),
+    "Qwen3VLMoeForConditionalGeneration": _qwen3_moe,
     "Qwen3_5ForCausalLM": partial(_qwen_hybrid, "qwen3_5", False),
     "Qwen3_5ForConditionalGeneration": partial(_qwen_hybrid, "qwen3_5", False),
     "Qwen3_5MoeForCausalLM": partial(_qwen_hybrid, "qwen3_5", True),

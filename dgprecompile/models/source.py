@@ -1,14 +1,19 @@
-"""Finds the config that `--model` names. Only `config.json` is ever fetched, and no model code is run."""
+"""Finds the config that `--model` names. Only its two JSON files are ever fetched, and no model code is run."""
 
+import logging
 import os
 import re
 from pathlib import Path
+from typing import Any
 
 from dgprecompile.core.errors import InputError, SetupError
 from dgprecompile.core.text_files import parse_json, read_text
 from dgprecompile.models.builtin import BUILT_IN
 from dgprecompile.models.config import Config
 
+log = logging.getLogger(__name__)
+
+_QUANT_FILE = "hf_quant_config.json"
 _HUB_ID = re.compile(r"\w[\w.-]{0,95}(/\w[\w.-]{0,95})?", re.ASCII)
 _INSTEAD = "or give --model a folder or a copy of its config.json"
 
@@ -24,8 +29,39 @@ def load_config(model: str, revision: str | None = None) -> Config:
             return Config(built_in, model)
         if not _HUB_ID.fullmatch(model) or model.endswith(".json"):
             raise InputError(f"found no file or folder {model!r}; expected a model's folder, its config, or a Hub id.")
-        path = _download(model, revision)
-    return Config(parse_json(read_text(path, "a model's config.json"), str(path)), str(path))
+        config = _read(_download(model, revision))
+        return Config(config.data, config.origin, _download_quant_file(model, revision, config))
+    # A file of another name may share its folder with other models' files.
+    beside = path.parent / _QUANT_FILE
+    config = _read(path)
+    if path.name == "config.json" and os.path.lexists(beside):
+        config.quant_file = _read(beside, _QUANT_FILE).data
+    return config
+
+
+def _read(path: Path, name: str = "config.json") -> Config:
+    return Config(parse_json(read_text(path, f"a model's {name}"), str(path)), str(path))
+
+
+def _download_quant_file(model: str, revision: str | None, config: Config) -> dict[str, Any] | None:
+    """Most checkpoints have none. Not knowing matters only where the config does not say how it is quantized."""
+    from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
+
+    needed = not (config.get("quantization_config") or config.get("compression_config"))
+    try:
+        path = Path(hf_hub_download(model, _QUANT_FILE, revision=revision))
+    except errors.LocalEntryNotFoundError:
+        if needed and try_to_load_from_cache(model, _QUANT_FILE, revision=revision) is None:
+            log.warning("the Hub is offline, so %s is taken to have no %s", model, _QUANT_FILE)
+        return None
+    except (errors.EntryNotFoundError, errors.RepositoryNotFoundError):
+        return None
+    except Exception as error:
+        if not needed:
+            return None
+        reason = " ".join(str(error).split())[:200]
+        raise SetupError(f"could not fetch {_QUANT_FILE} of {model} ({reason}). Try again, {_INSTEAD}.") from None
+    return _read(path, _QUANT_FILE).data
 
 
 def _download(model: str, revision: str | None) -> Path:

@@ -1,5 +1,6 @@
 import json
 import threading
+from hashlib import sha1
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
@@ -134,16 +135,23 @@ def test_text_config(tmp_path):
 @pytest.fixture
 def hub():
     requests = []
+    files = {
+        "main/config.json": WIDE,
+        "v2/config.json": TOY,
+        "v3/config.json": {**WIDE, "quantization_config": None},
+        "v3/hf_quant_config.json": {"quantization": {"quant_algo": "FP8_PB_WO", "exclude_modules": ["*.o_proj"]}},
+    }
 
     class Hub(BaseHTTPRequestHandler):
         def do_HEAD(self):
             requests.append(self.path)
-            known = self.path in ("/org/toy/resolve/main/config.json", "/org/toy/resolve/v2/config.json")
-            allowed = known and self.headers.get("Authorization") == "Bearer hf_test"
-            body = json.dumps(TOY if "/v2/" in self.path else WIDE).encode()
+            content = files.get(self.path.removeprefix("/org/toy/resolve/"))
+            known = self.path.startswith("/org/toy/") and self.headers.get("Authorization") == "Bearer hf_test"
+            allowed, body = known and content, json.dumps(content).encode()
             self.send_response(200 if allowed else 404)
-            commit = ("2" if "/v2/" in self.path else "1") * 40
-            headers = {"X-Repo-Commit": commit, "ETag": f'"{commit}"'} if allowed else {"X-Error-Code": "RepoNotFound"}
+            commit, tag = (sha1(data).hexdigest() for data in (self.path.rpartition("/")[0].encode(), body))
+            missing = {"X-Error-Code": "EntryNotFound" if known else "RepoNotFound"}
+            headers = {"X-Repo-Commit": commit, **({"ETag": f'"{tag}"'} if allowed else missing)}
             for name, value in {**headers, "Content-Length": len(body)}.items():
                 self.send_header(name, str(value))
             self.end_headers()
@@ -169,9 +177,9 @@ def test_a_hub_id(hub, tmp_path):
         return len(cli("plan", "--json", "--model=org/toy", *options, env={**env, **changes}).ok().json["shapes"])
 
     cli("plan", "--model=org/toy", env={**env, "HF_TOKEN": None}).failed(2, "HF_TOKEN")
-    assert (count(), count("--revision=v2")) == (4, 2)
-    assert all(path.endswith("/config.json") for path in requests if "/org/" in path)
+    assert (count(), count("--revision=v2"), count("--revision=v3")) == (4, 2, 3)
+    assert all(path.endswith(("/config.json", "/hf_quant_config.json")) for path in requests if "/org/" in path)
     requests.clear()
-    assert count(HF_HUB_OFFLINE="1") == 4
+    assert (count(HF_HUB_OFFLINE="1"), count("--revision=v3", HF_HUB_OFFLINE="1")) == (4, 3)
     cli("plan", "--model=org/other", env={**env, "HF_HUB_OFFLINE": "1"}).failed(2, "offline")
     assert requests == []

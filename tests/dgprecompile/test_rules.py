@@ -15,6 +15,7 @@ from dgprecompile.models.families import describe
 from dgprecompile.models.model import Model
 from dgprecompile.models.quantization import read_quantization
 from dgprecompile.models.source import load_config
+from tests.dgprecompile.configs import DEEPEP, OTHER_MODELS, write
 
 pytestmark = pytest.mark.quick
 
@@ -122,3 +123,129 @@ def test_a_live_servers_resolved_flags_give_the_same_calls():
     live = flags_of({**resolved, "enable_cp_decode_attn_tp": True, "dsa_prefill_cp_mode": "round-robin-split"})
     typed = "--tp 8 --enable-prefill-cp --cp-strategy interleave --enable-cp-decode-attn-tp"
     assert reach("sglang", GLM, live) == reach("sglang", GLM, typed)
+
+
+@pytest.mark.parametrize(
+    ("engine", "name", "variable", "kinds"),
+    [
+        ("sglang", V3, "SGLANG_ENABLE_JIT_DEEPGEMM", set()),
+        ("sglang", V32, "SGL_ENABLE_JIT_DEEPGEMM", {"logits", "paged_logits", "paged_metadata"}),
+        ("vllm", V3, "VLLM_USE_DEEP_GEMM", set()),
+        ("vllm", V32, "VLLM_USE_DEEP_GEMM", {"logits", "paged_logits", "paged_metadata"}),
+        ("vllm", V4, "VLLM_USE_DEEP_GEMM", {"logits", "paged_logits", "paged_metadata", "einsum", "prenorm"}),
+    ],
+)
+def test_what_an_off_switch_leaves(engine, name, variable, kinds):
+    found = calls(engine, name, "-tp 8", **{variable: "0"})
+    assert {call.shape.kind for call in found.calls} == kinds
+    assert found.elsewhere[0].endswith("is off")
+
+
+def test_sglang_before_1_0_copies_its_old_variables_over_the_new():
+    both = {"SGL_ENABLE_JIT_DEEPGEMM": "0", "SGLANG_ENABLE_JIT_DEEPGEMM": "1"}
+    assert [len(reach("sglang", V3, "--tp 8", version=v, **both)) for v in ("0.5.23", "1.0.1")] == [0, 6]
+    old = Variables(SGL_DG_CACHE_DIR="/old", SGLANG_DG_CACHE_DIR="/new", SGL_JIT_DEEPGEMM_FAST_WARMUP="1")
+    assert (ENGINES["sglang"].cache_folder(old), ENGINES["sglang"].sweep_mode(old)) == ("/old", "fast")
+
+
+def test_vllm_does_not_read_its_old_all_to_all_variable(caplog):
+    flags = "-dp 8 --enable-expert-parallel"
+    assert reach("vllm", V3, flags, VLLM_ALL2ALL_BACKEND="deepep_low_latency") == reach("vllm", V3, flags)
+    assert "pass --all2all-backend" in caplog.text
+
+
+def test_sglang_can_keep_v4s_first_projections_apart():
+    fused, apart = (reach("sglang", V4, "--tp 2", SGLANG_OPT_FUSE_WQA_WKV=value).keys() for value in "10")
+    assert (fused - apart, apart - fused) == ({"normal:1536x4096"}, {"normal:1024x4096", "normal:512x4096"})
+
+
+@pytest.mark.parametrize(
+    ("engine", "flags", "dense"),
+    [
+        ("sglang", "--fp8-gemm-backend flashinfer_deepgemm", True),
+        ("sglang", "--fp8-gemm-backend triton", False),
+        ("vllm", "--linear-backend flashinfer_cutlass", True),
+        ("vllm", "--linear-backend flashinfer_trtllm", True),
+        ("vllm", "--linear-backend cutlass", False),
+        ("vllm", "--linear-backend cutlass --kernel-config.linear_backend_per_quant.fp8_block_w8a8 deep_gemm", True),
+        ("vllm", """--kernel-config '{"linear_backend_per_quant": {"fp8_block_w8a8": "triton"}}'""", False),
+    ],
+)
+def test_dense_backends_that_end_in_deep_gemm(engine, flags, dense):
+    assert ("normal:2112x7168" in reach(engine, V3, f"-tp 8 {flags}")) == dense
+
+
+@pytest.mark.parametrize(
+    ("flags", "tokens", "requests"),
+    [
+        ("", 8192, 1024),
+        ("--performance-mode throughput", 16384, 2048),
+        ("--performance-mode throughput --max-num-batched-tokens 4096 --max-num-seqs 8", 4096, 8),
+        ("--no-enable-chunked-prefill --max-model-len 32K", 32768, 1024),
+        ("--no-enable-chunked-prefill --max-model-len auto", 163840, 1024),
+        ("--max-num-seqs 2 --max-model-len 1024", 2048, 2),
+        ("--max-num-seqs 8 --spec-method mtp --spec-tokens 2", 8192, 24),
+    ],
+)
+def test_vllms_limits(flags, tokens, requests):
+    tops = reach("vllm", V32, f"-tp 8 {flags}")
+    assert (tops["normal:2112x7168"], tops["paged_metadata:64x128 (page 64)"]) == (tokens, requests)
+
+
+@pytest.mark.parametrize(
+    ("name", "flags", "rows"),
+    [
+        (V32, "", 4096),
+        (V32, "--speculative-algorithm EAGLE", 48 * 4),
+        (V32, "--speculative-algorithm EAGLE --max-running-requests 100", 100 * 4),
+        (V32, "--speculative-algorithm NEXTN --dp 8 --enable-dp-attention", 6 * 4),
+        (V32, "--speculative-algorithm EAGLE --speculative-num-steps 5 --speculative-eagle-topk 1", 48 * 6),
+        (V32, "--speculative-algorithm NGRAM", 4096 * 4),
+        (V32, "--max-running-requests 100 --moe-a2a-backend deepep", 104),
+        (V4, "", 256),
+        (V4, "--speculative-algorithm EAGLE", 256 * 4),
+    ],
+)
+def test_sglangs_limit_on_requests(name, flags, rows):
+    assert reach("sglang", name, f"--tp 8 {flags}")["paged_logits:64x128 (page 64)"] == rows
+
+
+def test_sglang_schedules_v4s_indexer_with_a_kernel_of_its_own():
+    schedule = "paged_metadata:64x128 (page 64)"
+    assert schedule not in reach("sglang", V4, "--tp 4")
+    assert reach("sglang", V4, "--tp 4", SGLANG_OPT_USE_JIT_INDEXER_METADATA="0")[schedule] == 8192
+
+
+def test_micro_batches_leave_sms_to_communication():
+    flags = "-dp 8 --enable-expert-parallel --all2all-backend deepep_high_throughput"
+    assert reach("vllm", V3, f"{flags} --ubatch-size 3") == reach("vllm", V3, f"{flags} --enable-dbo")
+    assert "normal:2112x7168 (112 SMs)" not in reach("vllm", V3, f"{flags} --ubatch-size 1")
+
+
+def test_vllm_takes_a_count_in_quotes():
+    flags = """-dp 16 -ep --moe-backend deep_gemm --eplb-config '{"num_redundant_experts": "%s"}'"""
+    assert "contiguous:4096x7168x18" in reach("vllm", V3, flags % 32)
+    with pytest.raises(InputError, match="'many'; expected a whole number"):
+        calls("vllm", V3, flags % "many")
+
+
+@pytest.mark.parametrize("name", ["Qwen3-Next-80B", "Qwen3.5-35B"])
+def test_vllm_splits_the_input_layer_of_qwens_draft(name, tmp_path):
+    found = calls("vllm", write(tmp_path, OTHER_MODELS[name]), f"-tp 2 {MTP}")
+    assert [str(call.shape) for call in found.calls if call.layer == "mtp.fc"] == ["normal:1024x4096"]
+
+
+def test_capability_12_under_sglang():
+    assert calls("sglang", V3, "--tp 8", SM120).calls == calls("sglang", V4, "--tp 4", SM120).calls == []
+    assert reach("sglang", V3, "--tp 8 --fp8-gemm-backend deep_gemm", SM120) == reach("sglang", V3, "--tp 8")
+    assert "fp4_masked:4096x4096x32" in reach("sglang", V4, DEEPEP, SM120)
+
+
+def test_capability_12_under_vllm(tmp_path):
+    drafts = "--speculative-config.num_speculative_tokens 3"
+    found = calls("vllm", V32, f"-tp 8 --block-size 32 {drafts}", SM120)
+    paged = {(call.shape.groups, call.shape.page) for call in found.calls if call.shape.kind == "paged_logits"}
+    assert (paged, styles(found, "logits")) == ({(1, 64), (2, 64)}, {"vllm"})
+    assert "contiguous:512x7168x256 (psum, fitted alignment)" in reach("vllm", V3, "-tp 8", SM120)
+    assert calls("vllm", write(tmp_path, OTHER_MODELS["Qwen3.5-35B"]), "", SM120).calls == []
+    assert reach("vllm", V3, "-tp 8", replace(SM120, minor=1, memory_gib=119))["normal:2112x7168"] == 2048

@@ -22,6 +22,18 @@ def before(version: str | None, *release: int) -> bool:
     return found is not None and (0, 0, 0) < tuple(map(int, found.groups())) < release
 
 
+def as_read(variables: Variables, version: str | None) -> Variables:
+    """SGLang 0.5.x copies each SGL_ variable over its SGLANG_ namesake."""
+    old = {f"SGLANG_{name[4:]}": value for name, value in variables.items() if name.startswith("SGL_")}
+    return variables if re.match(r"[1-9]", version or "") else Variables(variables | old)
+
+
+def _as_read_here(variables: Variables) -> Variables:
+    if not any(name.startswith("SGL_") for name in variables):  # the version is slow to find
+        return variables
+    return as_read(variables, engine_version("sglang"))
+
+
 def _reads_old_folder() -> bool:
     """The folder moved in 0.5.18. Without SGLang, its DeepGEMM's version tells which one is meant."""
     if package_folder("sglang"):
@@ -33,7 +45,7 @@ def _reads_old_folder() -> bool:
 
 
 def _new_folder(variables: Variables) -> str:
-    return os.path.join(variables.get("SGLANG_CACHE_DIR") or "~/.cache/sglang", "deep_gemm")
+    return os.path.join(_as_read_here(variables).get("SGLANG_CACHE_DIR") or "~/.cache/sglang", "deep_gemm")
 
 
 class Sglang(Engine[SglangFlags]):
@@ -45,7 +57,7 @@ class Sglang(Engine[SglangFlags]):
 
     def cache_folder(self, variables: Variables) -> str:
         default = _OLD_FOLDER if _reads_old_folder() else _new_folder(variables)
-        folder = os.path.expanduser(variables.get(self.cache_variable) or default)
+        folder = os.path.expanduser(_as_read_here(variables).get(self.cache_variable) or default)
         if (variables.get("DG_JIT_CACHE_DIR") or folder) != folder:
             log.warning("SGLang overwrites DG_JIT_CACHE_DIR, so %s is used; set SGLANG_DG_CACHE_DIR instead", folder)
         return folder
@@ -57,4 +69,4 @@ class Sglang(Engine[SglangFlags]):
         return flags.chunk_size(gpu)
 
     def sweep_mode(self, variables: Variables) -> str:
-        return "fast" if variables.switch("SGLANG_JIT_DEEPGEMM_FAST_WARMUP", False) else "full"
+        return "fast" if _as_read_here(variables).switch("SGLANG_JIT_DEEPGEMM_FAST_WARMUP", False) else "full"

@@ -60,9 +60,13 @@ class SglangFlags(Flags):
     speculative: str | None = flag("--speculative-algorithm")
     draft_tokens: int | None = flag("--speculative-num-draft-tokens")
     draft_steps: int = flag("--speculative-num-steps", 3)
+    draft_top_k: int | None = flag("--speculative-eagle-topk")
+    adaptive: bool = flag("--speculative-adaptive", False)
     draft_model: str | None = flag("--speculative-draft-model-path --speculative-draft-model")
     draft_a2a: str | None = flag("--speculative-moe-a2a-backend", choices=_ALL_TO_ALL)
     draft_runner: str | None = flag("--speculative-moe-runner-backend", choices=_RUNNERS)
+    quantization: str | None = flag("--quantization")
+    dcp: int = flag("--dcp-size --decode-context-parallel-size", 1)
     deterministic: bool = flag("--enable-deterministic-inference", False)
     overrides: dict[str, Any] | None = flag("--json-model-override-args")
 

@@ -11,6 +11,7 @@ from dgprecompile.engines.sglang.flags import SglangFlags
 DEEPSEEK = ("deepseek_v2", "deepseek_v3", "deepseek_v32", "glm_moe_dsa")
 QWEN = ("qwen3_moe", "qwen3_next", "qwen3_5")
 LOCAL = ("none", "ascend_tp", "customized")  # these do not spread the experts over all ranks
+_EAGLE = ("EAGLE", "EAGLE3", "NEXTN", "STANDALONE")
 _MOST_REQUESTS = 4096  # the most that SGLang chooses by itself
 
 
@@ -61,6 +62,23 @@ def _with_prefill_cp(deployment: Deployment[SglangFlags], old_release: bool) -> 
     return replace(whole, attn_cp=flags.attn_cp if flags.attn_cp > 1 else whole.attn_cp, dense_tp=flags.dense_tp)
 
 
+def _draft_tokens(flags: SglangFlags) -> int:
+    if not flags.speculative:
+        return 1
+    chain = flags.draft_top_k == 1 and "draft_steps" in flags.typed and flags.speculative.upper() in _EAGLE
+    return flags.draft_steps + 1 if chain or not flags.draft_tokens else flags.draft_tokens
+
+
+def _default_requests(flags: SglangFlags, family: str) -> int | None:
+    """None where it goes by free memory, or where the tokens that a request brings are not known."""
+    algorithm = (flags.speculative or "").upper()
+    if algorithm and (flags.adaptive or not (flags.draft_tokens or algorithm in _EAGLE)):
+        return None
+    if family == "deepseek_v4":
+        return 256
+    return 48 if algorithm in (*_EAGLE, "NGRAM", "DFLASH", "DSPARK") else None
+
+
 def _layout(deployment: Deployment[SglangFlags], flags: SglangFlags) -> Layout:
     model, attn_dp = deployment.model, flags.replicas
     remedy = "Make --tp a multiple of the data- and context-parallel sizes."
@@ -74,12 +92,16 @@ def _layout(deployment: Deployment[SglangFlags], flags: SglangFlags) -> Layout:
         raise InputError("SGLang refuses --enable-two-batch-overlap without --moe-a2a-backend. Add one.")
     sharding.check_pipeline(model, flags.pp)
 
-    draft_tokens = (flags.draft_tokens or flags.draft_steps + 1) if flags.speculative else 1
-    requests = -(-flags.requests // attn_dp) if flags.requests else _MOST_REQUESTS
+    draft_tokens = _draft_tokens(flags)
+    limit = flags.requests or _default_requests(flags, model.layers.family)
+    # A captured batch is padded until every rank that shares it gets as many requests.
+    shared = attn_dp > 1 or a2a != "none" or flags.dense_tp == 1
+    step = (attn_tp if shared else 1) * flags.attn_cp * (2 if flags.two_batch else 1)
+    requests = -(-limit // (attn_dp * step)) * step if limit else _MOST_REQUESTS
     prefill = flags.chunk_size(deployment.gpu)
     if prefill < 1:  # without chunks, a whole prompt is one batch
         context = flags.context or model.config.size("max_position_embeddings", 1, most=1 << 31)
         prefill = max(context, flags.max_prefill)
-    tokens = max(prefill, requests * draft_tokens if flags.requests else 1)
+    tokens = max(prefill, requests * draft_tokens if limit else 1)
     whole_mlp = flags.dense_tp == 1 and model.layers.family in (*DEEPSEEK, "glm4_moe")
     return Layout(attn_tp, attn_dp, flags.attn_cp, whole_mlp, a2a, ep, moe_tp, requests, draft_tokens, tokens)

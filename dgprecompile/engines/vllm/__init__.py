@@ -27,7 +27,7 @@ class Vllm(Engine[VllmFlags]):
         return {_default_folder(variables): self.title}
 
     def chunk_size(self, flags: VllmFlags, variables: Variables, gpu: Gpu) -> int:
-        return flags.chunk_size(variables, gpu)
+        return flags.chunk_size(gpu)
 
     def variants(self, shape: Shape) -> list[Shape]:
         if shape.kind.endswith("contiguous"):

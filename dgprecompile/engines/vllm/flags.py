@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 from typing import Any
 
 from dgprecompile.core.gpus import Gpu
-from dgprecompile.core.variables import Variables
 from dgprecompile.engines.flags import Flags, flag
 
 _ALL_TO_ALL = (
@@ -14,6 +14,7 @@ _ALL_TO_ALL = (
     "mori mori_high_throughput mori_low_latency moonep nixl_ep mooncake_ep passthrough flashinfer_all2allv "
     "flashinfer_nvlink_one_sided flashinfer_nvlink_two_sided"
 )
+_UNITS = {"": 1, "k": 10**3, "K": 1 << 10, "m": 10**6, "M": 1 << 20}
 _BATCHED = ("deepep_low_latency", "nixl_ep", "mooncake_ep", "alltoall_batched")
 
 
@@ -31,18 +32,41 @@ class VllmFlags(Flags):
     requests: int | None = flag("--max-num-seqs")
     chunked: bool = flag("--enable-chunked-prefill", True)
     page: int | None = flag("--block-size")
+    context: str | None = flag("--max-model-len")  # a count, or a word for the model's own
+    performance_mode: str | None = flag("--performance-mode")
+    dcp: int = flag("--decode-context-parallel-size -dcp", 1)
+    quantization: str | None = flag("--quantization -q")
+    quantization_config: dict[str, Any] | None = flag("--quantization-config")
+    micro_batches: int = flag("--ubatch-size", 0, least=0)
+    draft_method: str | None = flag("--spec-method")
+    draft_model: str | None = flag("--spec-model")
+    draft_tokens: int = flag("--spec-tokens", 0, least=0)
     dual_batch: bool = flag("--enable-dbo", False)
     speculative: dict[str, Any] | None = flag("--speculative-config -sc")
     attention: dict[str, Any] | None = flag("--attention-config -ac")
     overrides: dict[str, Any] | None = flag("--hf-overrides")
 
-    def all_to_all(self, variables: Variables) -> str:
-        return self.a2a or variables.get("VLLM_ALL2ALL_BACKEND") or "auto"
+    @property
+    def batched(self) -> bool:
+        return self.expert_parallel and self.dp > 1 and self.a2a in _BATCHED
 
-    def batched(self, variables: Variables) -> bool:
-        return self.expert_parallel and self.dp > 1 and self.all_to_all(variables) in _BATCHED
+    @property
+    def context_length(self) -> int | None:
+        found = re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]{1,3})?)([kKmM]?)", self.context or "")
+        return round(float(found[1]) * _UNITS[found[2]]) if found else None
 
-    def chunk_size(self, variables: Variables, gpu: Gpu) -> int:
+    def most_requests(self, gpu: Gpu) -> int:
+        return self.requests or self._scaled(1024 if _large(gpu) else 256)
+
+    def chunk_size(self, gpu: Gpu) -> int:
         """`vllm serve`'s default for the tokens of one step."""
-        usual = 16384 if gpu.memory_gib >= 160 else 8192 if gpu.memory_gib >= 70 else 2048
-        return self.tokens or (256 if self.batched(variables) else usual)
+        usual = 16384 if gpu.memory_gib >= 160 else 8192 if _large(gpu) else 2048
+        return self.tokens or self._scaled(256 if self.batched else usual)
+
+    def _scaled(self, default: int) -> int:
+        return default * (2 if self.performance_mode == "throughput" else 1)
+
+
+def _large(gpu: Gpu) -> bool:
+    """The GB10's memory is its host's too, and vLLM takes it for a small GPU."""
+    return gpu.memory_gib >= 70 and (gpu.major, gpu.minor) != (12, 1)

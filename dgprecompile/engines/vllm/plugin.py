@@ -5,7 +5,7 @@ vLLM's warm-ups of its einsum and MegaMoE kernels are left in place.
 
 import os
 from collections.abc import Iterator
-from functools import reduce, wraps
+from functools import partial, reduce, wraps
 from typing import Any
 
 from dgprecompile.core.variables import Variables
@@ -53,7 +53,9 @@ class _Plugin:
         @wraps(own_load)
         def load_model(worker: Any, *args: Any, **kwargs: Any) -> Any:
             variables = Variables(os.environ)
-            if not (current_gpu().supported and variables.switch("VLLM_USE_DEEP_GEMM", True)):
+            # The switch does not reach sparse attention's indexer.
+            sparse = _read(worker, "vllm_config.model_config.hf_text_config.index_topk")
+            if not (current_gpu().supported and (sparse or variables.switch("VLLM_USE_DEEP_GEMM", True))):
                 return own_load(worker, *args, **kwargs)
             joining = kwargs.get("load_dummy_weights") or variables.get("VLLM_ELASTIC_EP_SCALE_UP_LAUNCH") == "1"
             self.launcher.configure(flags_of(worker.vllm_config))
@@ -78,12 +80,15 @@ class _Plugin:
                 yield from (Shape("contiguous", n, k, groups) for groups, n, k in (gate_up.shape, down.shape))
 
 
-def flags_of(config: Any) -> VllmFlags:
-    def read(path: str) -> Any:
-        """None for what this release lacks."""
-        return reduce(lambda owner, name: getattr(owner, name, None), path.split("."), config)
+def _read(root: Any, path: str) -> Any:
+    """None for what this release lacks."""
+    return reduce(lambda owner, name: getattr(owner, name, None), path.split("."), root)
 
+
+def flags_of(config: Any) -> VllmFlags:
+    read = partial(_read, config)
     overrides, drafts = read("model_config.hf_overrides"), read("speculative_config.num_speculative_tokens")
+    by_scheme = read("kernel_config.linear_backend_per_quant")
     return VllmFlags(
         model=read("model_config.model"),
         revision=read("model_config.revision"),
@@ -95,6 +100,10 @@ def flags_of(config: Any) -> VllmFlags:
         expert_parallel=bool(read("parallel_config.enable_expert_parallel")),
         a2a=read("parallel_config.all2all_backend"),
         dual_batch=bool(read("parallel_config.enable_dbo")),
+        micro_batches=read("parallel_config.ubatch_size") or 0,
+        dcp=read("parallel_config.decode_context_parallel_size") or 1,
+        quantization=read("model_config.quantization"),
+        kernel_config={"linear_backend_per_quant": by_scheme} if by_scheme else None,
         redundant=read("parallel_config.eplb_config.num_redundant_experts") or 0,
         moe_backend=read("kernel_config.moe_backend"),
         dense_backend=read("kernel_config.linear_backend"),

@@ -1,5 +1,10 @@
 """vLLM 0.35: how its flags shard a model, and which GEMMs go to DeepGEMM."""
 
+import json
+import logging
+import re
+from typing import Any
+
 from dgprecompile.core.calls import CallSet
 from dgprecompile.core.warmup import Shape
 from dgprecompile.engines import sharding
@@ -7,55 +12,97 @@ from dgprecompile.engines.engine import Deployment
 from dgprecompile.engines.flags import count_in
 from dgprecompile.engines.vllm.flags import VllmFlags
 from dgprecompile.models.layers import Experts
+from dgprecompile.models.model import Model
+
+log = logging.getLogger(__name__)
 
 _NO_SEQUENCE_PARALLEL = ("alltoall_batched", "moonep", "flashinfer_all2allv", "flashinfer_nvlink_two_sided")
 _PREFIX_WORKSPACE = 64 * 1024
 _FINEST_BLOCK = 32
+# Any other backend has no kernel for block FP8, or one that calls DeepGEMM, and so leaves the choice as it was.
+_OWN_BLOCK_GEMM = ("b12x", "cutlass", "humming", "marlin", "torch", "triton")
+_ALWAYS_CALLED = ("logits", "paged_logits", "paged_metadata", "einsum", "prenorm")  # whatever the master switch says
 
 
 def calls_of(deployment: Deployment[VllmFlags]) -> CallSet:
     return _Rules(deployment).calls()
 
 
+def _count(values: dict[str, Any] | None, name: str, default: int, spelling: str) -> int:
+    """vLLM takes "32" and 32.0 for 32."""
+    value = (values or {}).get(name)
+    if isinstance(value, str | float) and (whole := re.fullmatch(r"\+?([0-9]{1,9})(\.0*)?", str(value).strip())):
+        value = int(whole[1])
+    return count_in({name: value}, name, default, spelling)
+
+
+def _as_loaded(model: Model, flags: VllmFlags) -> Model:
+    if "fp8_per_block" in f"{flags.quantization} {json.dumps(flags.quantization_config)}":
+        return model._replace(quantization=model.quantization.in_blocks_at_load())
+    return model._replace(quantization=model.quantization.or_as_asked(flags.quantization))
+
+
 class _Rules:
     def __init__(self, deployment: Deployment[VllmFlags]) -> None:
-        model, flags, gpu = deployment.model, deployment.flags, deployment.gpu
+        model, flags, gpu = _as_loaded(deployment.model, deployment.flags), deployment.flags, deployment.gpu
         self.model, self.flags, self.gpu, self.env = model, flags, gpu, deployment.variables
         self.family = model.layers.family
-        self.found = CallSet(gpu, not_covered=list(model.layers.not_covered))
+        self.found = CallSet(gpu, not_covered=model.not_covered())
         self.tp = flags.tp
         self.replicas = flags.dp * flags.pcp
-        self.a2a, self.batched = flags.all_to_all(self.env), flags.batched(self.env)
-        self.tokens = flags.chunk_size(self.env, gpu)
-        if not flags.chunked and not flags.tokens:
-            self.tokens = max(self.tokens, model.config.size("max_position_embeddings", 1, most=1 << 31))
+        self.a2a, self.batched = flags.a2a, flags.batched
+        if self.env.get("VLLM_ALL2ALL_BACKEND", flags.a2a) != flags.a2a:
+            log.warning("vLLM does not read VLLM_ALL2ALL_BACKEND, so it is ignored; pass --all2all-backend instead")
+        self.drafts = _count(flags.speculative, "num_speculative_tokens", flags.draft_tokens, "--speculative-config")
+        self.tokens = self._step_tokens()
         sharding.check_pipeline(model, flags.pp)
 
+    def _step_tokens(self) -> int:
+        flags, tokens = self.flags, self.flags.chunk_size(self.gpu)
+        if flags.tokens:
+            return tokens
+        context = flags.context_length
+        if not flags.chunked:
+            tokens = max(tokens, context or self.model.config.size("max_position_embeddings", 1, most=1 << 31))
+        return min(tokens, flags.most_requests(self.gpu) * context) if context else tokens
+
     def calls(self) -> CallSet:
+        flags = self.flags
         self._linears()
         if experts := self.model.layers.experts:
             self._experts(experts)
         sharding.add_einsum(self.found, self.model, self.tp, self.tokens, used=True)
-        # The first layer reads the embedding, before it is spread over the streams.
-        for inputs in (self.model.layers.hyper_streams, 1):
-            sharding.add_prenorm(self.found, self.model, inputs, self.tokens, "vllm")
+        switched_on = self.env.switch("VLLM_USE_DEEP_GEMM", True)
+        if switched_on:
+            sharding.add_prenorm(self.found, self.model, self.model.layers.hyper_streams, self.tokens, "vllm")
+        # The first layer reads the embedding, before it is spread over the streams. It has no other kernel.
+        sharding.add_prenorm(self.found, self.model, 1, self.tokens, "vllm")
         self._indexer()
         # DeepEP's low-latency kernels take no SMs from the GEMMs.
-        if self.flags.dual_batch and not self.batched:
+        if (flags.dual_batch or flags.micro_batches > 1) and not self.batched:
             left = self.gpu.num_sms - self.env.number("VLLM_DBO_COMM_SMS", 20)
             self.found.again_with_sms(left, "dual-batch overlap", lambda call: True)
-        if (self.flags.speculative or {}).get("model"):
+        if flags.draft_model or (flags.speculative or {}).get("model"):
             self.found.not_covered.append("a separate draft model; bake it too, as a model of its own")
-        if not self.env.switch("VLLM_USE_DEEP_GEMM", True):
-            return CallSet(self.gpu, elsewhere=["every GEMM: VLLM_USE_DEEP_GEMM is off"])
+        if flags.dcp > 1 and self.model.layers.latent:
+            self.found.not_covered.append("a query projection that decode context parallelism replicates; record it")
+        if not switched_on:
+            self.found.switch_off("VLLM_USE_DEEP_GEMM", _ALWAYS_CALLED)
         return self.found
 
     def _backend(self, given: str | None, key: str) -> str:
         chosen = given or (self.flags.kernel_config or {}).get(key) or "auto"
         return str(chosen).lower().replace("-", "_")
 
+    def _dense_backend(self) -> str:
+        config = self.flags.kernel_config or {}
+        by_scheme = config.get("linear_backend_per_quant")
+        own = by_scheme.get("fp8_block_w8a8") if isinstance(by_scheme, dict) else None
+        given = own or config.get("linear_backend_per_quant.fp8_block_w8a8") or self.flags.dense_backend
+        return self._backend(given, "linear_backend")
+
     def _off_by_default(self) -> bool:
-        return self.family == "qwen3_5" and self.gpu.blackwell and not self.env.switch("VLLM_USE_DEEP_GEMM", False)
+        return self.family == "qwen3_5" and not self.gpu.hopper and not self.env.switch("VLLM_USE_DEEP_GEMM", False)
 
     def _linears(self) -> None:
         layers, experts = self.model.layers, self.model.layers.experts
@@ -68,19 +115,20 @@ class _Rules:
             "mlp": 1 if by_token and self.family in ("deepseek_v32", "glm_moe_dsa") else self.tp,
             "shared": 1 if (by_token and self.family != "glm4_moe") or (spread and cuts_block) else self.tp,
         }
-        for linear in (*layers.linears, *(layers.draft_linears if self.flags.speculative else ())):
+        drafting = self.flags.speculative or self.flags.draft_method or self.drafts
+        for linear in (*layers.linears, *(layers.draft_linears if drafting else ())):
             if linear.name != "wk":  # always bf16
                 max_m = max(self.tokens, _PREFIX_WORKSPACE) if linear.name == "kv_b_proj" else self.tokens
                 sharding.add_linear(self.found, self.model, linear, ranks[linear.role], max_m, swept=False)
 
-        backend, reason = self._backend(self.flags.dense_backend, "linear_backend"), None
-        if backend not in ("auto", "deep_gemm"):
+        backend, reason = self._dense_backend(), None
+        if backend in _OWN_BLOCK_GEMM:
             reason = f"--linear-backend is {backend}"
         elif not self.model.computes_in_bf16(self.flags.dtype):
             reason = "the model does not compute in bfloat16"
         elif block == 32:
             reason = "vLLM does not give DeepGEMM 32-wide blocks"
-        elif backend == "auto" and self._off_by_default():
+        elif backend != "deep_gemm" and self._off_by_default():
             reason = "vLLM turns DeepGEMM off for Qwen3.5 on Blackwell, unless VLLM_USE_DEEP_GEMM=1"
         if reason and self.found.calls:
             self.found.calls.clear()
@@ -97,32 +145,37 @@ class _Rules:
             self.env.switch("VLLM_USE_DEEP_GEMM", False) or self.env.switch("VLLM_MOE_USE_DEEP_GEMM", False)
         )
         dispatched = self.flags.expert_parallel and self.flags.dp > 1
-        return bool(
-            asked or self.batched or (dispatched and self.a2a == "deepep_high_throughput" and self.gpu.blackwell)
-        )
+        # The backends that come before it do not run on capability 12, nor with DeepEP on Blackwell.
+        unopposed = self.gpu.major == 12 or (dispatched and self.a2a == "deepep_high_throughput" and self.gpu.blackwell)
+        return asked or self.batched or unopposed
 
     def _expert_width(self, experts: Experts, ranks: int) -> int:
         """Where a split cuts a block, vLLM pads for a backend that was named, or else gives Triton finer blocks."""
         quantization, remedy = self.model.quantization, "Add --enable-expert-parallel."
-        if quantization.method != "fp8" or quantization.block != 128 or experts.fp4:
+        if quantization.method not in ("fp8", "online") or quantization.block != 128 or experts.fp4:
             return sharding.expert_width(self.model, experts, ranks, remedy, quantization.block)
-        if self._backend(self.flags.moe_backend, "moe_backend") == "auto":
+        if quantization.method == "fp8" and self._backend(self.flags.moe_backend, "moe_backend") == "auto":
             return sharding.expert_width(self.model, experts, ranks, remedy, _FINEST_BLOCK)
         return -(-sharding.expert_width(self.model, experts, ranks, remedy, 1) // 128) * 128
 
     def _experts(self, experts: Experts) -> None:
         ranks = self.tp * self.replicas
         ep = ranks if self.flags.expert_parallel else 1
-        slots = experts.count + count_in(
-            self.flags.eplb, "num_redundant_experts", self.flags.redundant, "--eplb-config"
-        )
+        slots = experts.count + _count(self.flags.eplb, "num_redundant_experts", self.flags.redundant, "--eplb-config")
         width = self._expert_width(experts, ranks // ep)
         weights = sharding.expert_weights(self.model, experts, width)
         if "mega_moe" in self._backend(self.flags.moe_backend, "moe_backend"):
             self.found.not_covered.append("the MegaMoE kernel")
             return
         for precision in self.model.quantization.expert_precisions(experts):
-            if precision == "bf16" or self.model.quantization.block != 128 or not self._uses_deep_gemm(precision):
+            if precision == "other" and "deep_gemm" in self._backend(self.flags.moe_backend, "moe_backend"):
+                description = self.model.quantization.description
+                self.found.not_covered.append(f"the routed experts of a model that is {description}; record them")
+            elif (
+                precision in ("bf16", "other")
+                or self.model.quantization.block != 128
+                or not self._uses_deep_gemm(precision)
+            ):
                 self.found.elsewhere.append("the routed experts: they need 128-wide blocks and --moe-backend deep_gemm")
             elif precision == "fp8" and width % 128:
                 self.found.elsewhere.append(
@@ -145,7 +198,7 @@ class _Rules:
         max_m = sharding.contiguous_max_m(self.tokens * self.replicas * top_k, 1, groups)
         for psum in (False, True):  # its warm-up passes an index for each row; serving, each group's end
             shape = Shape(
-                sharding.grouped_kind(precision, "contiguous"), n, k, groups, psum=psum, fitted=self.gpu.blackwell
+                sharding.grouped_kind(precision, "contiguous"), n, k, groups, psum=psum, fitted=not self.gpu.hopper
             )
             self.found.add(layer, shape, max_m, role="experts")
 
@@ -157,11 +210,11 @@ class _Rules:
         bf16 = dtype == "bfloat16" or (dtype == "auto" and self.gpu.blackwell and self.family != "glm_moe_dsa")
         style, layer = "vllm-bf16" if bf16 else "vllm", "self_attn.indexer"
         self.found.add(layer, Shape("logits", indexer.heads, indexer.head_dim, style=style), self.tokens)
-        together = 1 + count_in(self.flags.speculative, "num_speculative_tokens", 0, "--speculative-config")
-        requests = self.flags.requests or (1024 if self.gpu.memory_gib >= 70 else 256)
-        page = 32 if self.flags.page == 32 else 64
-        # Hopper takes 1, 2 or 4 tokens a request; anything else, and all on Blackwell, goes token by token.
-        for tokens in [count for count in (1, 2, 4) if count <= together] if self.gpu.hopper else [1]:
+        together, requests = 1 + self.drafts, self.flags.most_requests(self.gpu)
+        page = 32 if self.flags.page == 32 and self.gpu.major != 12 else 64
+        # The tokens of a request that a kernel takes together. Any other count goes token by token.
+        native = (1, 2, 4) if self.gpu.hopper else (1,) if self.gpu.blackwell else (1, 2)
+        for tokens in [count for count in native if count <= together]:
             rows = min(self.tokens, requests * (together if tokens == 1 else 1))
             for kind in ("paged_logits", "paged_metadata"):
                 shape = Shape(kind, indexer.heads, indexer.head_dim, tokens, page=page, style=style)
