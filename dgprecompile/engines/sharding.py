@@ -56,6 +56,11 @@ def add_linear(found: CallSet, model: Model, linear: Linear, ranks: int, max_m: 
         found.add(linear.path, shape, max_m * linear.rows_per_token, swept, linear.role)
 
 
+def explain_no_linears(found: CallSet, model: Model) -> None:
+    if model.quantization.block and not (found.calls or any(map(model.quantization.covers, model.layers.linears))):
+        found.elsewhere.append("the dense GEMMs: the quantization config leaves them all out")
+
+
 def expert_width(model: Model, experts: Experts, ranks: int, remedy: str, block: int) -> int:
     """One rank's share of an expert. The engine refuses FP8 experts that are not whole multiples of `block`."""
     width = divide(experts.width, ranks, "the experts' width", remedy)

@@ -5,6 +5,7 @@ Nothing can interrupt a match in a thread of ours, so a pattern that might take 
 
 import json
 import re
+import signal
 import subprocess
 import sys
 import time
@@ -73,9 +74,9 @@ class Patterns:
         if new := [text for text in texts if text not in self._known]:
             hits: set[str] = set()
             for pattern in self._plain:
-                for first in range(0, len(new), 256):
+                for first in range(0, len(new), 64):
                     start = time.thread_time()
-                    hits.update(filter(pattern.match, new[first : first + 256]))
+                    hits.update(filter(pattern.match, new[first : first + 64]))
                     self._spend(time.thread_time() - start, [pattern.pattern])
             if self._risky:
                 hits.update(self._in_a_child(new))
@@ -88,6 +89,9 @@ class Patterns:
             done = subprocess.run([sys.executable, "-I", "-S", "-c", _CHILD], input=job, capture_output=True, text=True)
         except OSError as error:
             raise SetupError(f"cannot start Python to match the config's patterns: {error}. Try again.") from None
+        if done.returncode not in (0, -signal.SIGPROF):
+            said = done.stderr.strip()[-200:] or f"status {done.returncode}"
+            raise SetupError(f"the Python that matched the config's patterns failed ({said}). Try again.")
         hits, seconds = json.loads(done.stdout) if done.returncode == 0 else ([], MAX_SECONDS)
         self._spend(seconds, self._risky)
         return list(hits)

@@ -15,7 +15,7 @@ _BLOCKS_OF_128 = "FP8 in blocks of 128 x 128"
 _MODELOPT_BLOCKS = ("FP8_PB_WO", "FP8_BLOCK_SCALES")
 
 # What else an engine calls a module, for a config that was written against that engine.
-_RENAMES = (
+_RENAMES: tuple[dict[str, str], ...] = (
     {},
     {"self_attn": "attn", "mlp": "ffn", "wqkv_a": "fused_wqa_wkv"},
     {"fused_qkv_a_proj": "fused_qkv_a_proj_with_mqa"},

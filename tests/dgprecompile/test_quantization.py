@@ -11,7 +11,7 @@ from dgprecompile.models.builtin import BUILT_IN
 from dgprecompile.models.source import load_config
 from tests.dgprecompile.configs import BLOCK_FP8, DEEPEP, OTHER_MODELS, TOY, V3, found, write
 from tests.dgprecompile.test_models import DOWN, OUT, QKV, UP, WIDE, compressed
-from tests.dgprecompile.test_rules import B200, QWEN, V4, calls, reach
+from tests.dgprecompile.test_rules import B200, GLM, QWEN, V4, calls, reach
 
 pytestmark = pytest.mark.quick
 
@@ -84,6 +84,18 @@ def test_a_draft_layer_that_the_checkpoint_leaves_in_bf16(name, tmp_path):
     assert (
         reach("sglang", model, DRAFT).keys() - reach("sglang", "deepseek-ai/DeepSeek-V3", DRAFT).keys() == BF16_EXPERTS
     )
+
+
+def test_a_draft_layer_that_the_flags_leave_in_bf16():
+    assert reach("sglang", GLM, f"{DRAFT} --speculative-draft-model-quantization unquant").keys() > {
+        f"{kind}:4096x6144x32" for kind in ("masked", "bf16_masked")
+    }
+
+
+def test_an_empty_plan_accounts_for_dense_gemms_that_are_left_out(tmp_path):
+    model = write(tmp_path, BUILT_IN[QWEN], quantization_config={**BLOCK_FP8, "ignored_layers": ["self_attn"]})
+    with pytest.raises(InputError, match="leaves them all out; the routed experts"):
+        plan(model, engine="vllm", gpu="h200")
 
 
 def test_sglang_gives_deep_gemm_per_tensor_experts_as_blocks(tmp_path):

@@ -249,3 +249,18 @@ def test_capability_12_under_vllm(tmp_path):
     assert "contiguous:512x7168x256 (psum, fitted alignment)" in reach("vllm", V3, "-tp 8", SM120)
     assert calls("vllm", write(tmp_path, OTHER_MODELS["Qwen3.5-35B"]), "", SM120).calls == []
     assert reach("vllm", V3, "-tp 8", replace(SM120, minor=1, memory_gib=119))["normal:2112x7168"] == 2048
+
+
+@pytest.mark.parametrize(
+    ("engine", "flags", "phrase"),
+    [
+        ("sglang", "--enable-dsa-fp4-indexer", "FP4 indexer"),
+        ("sglang", "--dcp-size 8", "query projection"),
+        ("sglang", "--speculative-algorithm EAGLE --speculative-adaptive", "other draft lengths"),
+        ("vllm", "--attention-config.indexer_kv_dtype mxfp4", "FP4 indexer"),
+        ("vllm", "-dcp 8", "query projection"),
+    ],
+)
+def test_what_the_rules_do_not_know_is_listed(engine, flags, phrase):
+    [line] = calls(engine, GLM, f"-tp 8 {flags}", B200).not_covered
+    assert phrase in line

@@ -42,7 +42,9 @@ def mixtures(deployment: Deployment[SglangFlags], layout: Layout) -> list[Mixtur
         return [own]
 
     draft = own._replace(a2a=flags.draft_a2a or layout.a2a, runner=flags.draft_runner or runner)
-    if model.quantization.method == "modelopt_fp4":  # such checkpoints keep the draft layer in BF16
+    if flags.draft_quantization == "unquant":
+        draft = draft._replace(model=model._replace(quantization=UNQUANTIZED), precisions=["bf16"])
+    elif model.quantization.method == "modelopt_fp4":  # such checkpoints keep the draft layer in BF16
         converted = (
             model.layers.family in DEEPSEEK
             and draft.runner == "deep_gemm"

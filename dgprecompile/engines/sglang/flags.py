@@ -63,10 +63,12 @@ class SglangFlags(Flags):
     draft_top_k: int | None = flag("--speculative-eagle-topk")
     adaptive: bool = flag("--speculative-adaptive", False)
     draft_model: str | None = flag("--speculative-draft-model-path --speculative-draft-model")
+    draft_quantization: str | None = flag("--speculative-draft-model-quantization")
     draft_a2a: str | None = flag("--speculative-moe-a2a-backend", choices=_ALL_TO_ALL)
     draft_runner: str | None = flag("--speculative-moe-runner-backend", choices=_RUNNERS)
     quantization: str | None = flag("--quantization")
     dcp: int = flag("--dcp-size --decode-context-parallel-size", 1)
+    fp4_indexer: bool = flag("--enable-dsa-fp4-indexer", False)
     deterministic: bool = flag("--enable-deterministic-inference", False)
     overrides: dict[str, Any] | None = flag("--json-model-override-args")
 

@@ -70,6 +70,8 @@ class _Rules:
             left.append("a separate draft model; bake it too, as a model of its own")
         if flags.dcp > 1 and layers.latent:
             left.append("a query projection that --dcp-size replicates; record it")
+        if flags.fp4_indexer and layers.indexer:
+            left.append("the FP4 indexer's kernels; record them")
         if flags.speculative and flags.adaptive and layers.indexer:
             left.append("the indexer's kernels for other draft lengths of --speculative-adaptive; record them")
 
@@ -114,6 +116,7 @@ class _Rules:
             for linear in (linear for linear in layers.linears if linear.role == "shared"):
                 sharding.add_linear(self.found, mixture.model, linear, ranks, max_m, swept=True)
 
+        sharding.explain_no_linears(self.found, self.model)
         if self.found.calls and (reason := self._why_not_dense()):
             self.found.calls.clear()
             self.found.elsewhere.append(f"the dense GEMMs: {reason}")

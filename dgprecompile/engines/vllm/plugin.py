@@ -16,6 +16,7 @@ from dgprecompile.host.gpu import current_gpu
 
 _WARMUP = "vllm.model_executor.warmup.deep_gemm_warmup"
 _SWEEPS = ("deepgemm_fp8_gemm_nt_warmup", "deepgemm_grouped_fp8_gemm_nt_contiguous_warmup")
+_INDEXER_OPTIONS = ("indexer_logits_dtype", "indexer_kv_dtype", "use_fp4_indexer_cache")
 _READERS = (
     "_deep_gemm_linear_data",
     "_fused_moe_grouped_gemm_may_use_deep_gemm",
@@ -111,5 +112,5 @@ def flags_of(config: Any) -> VllmFlags:
         requests=read("scheduler_config.max_num_seqs"),
         page=read("cache_config.block_size"),
         speculative={"num_speculative_tokens": drafts} if drafts else None,
-        attention={"indexer_logits_dtype": dtype} if (dtype := read("attention_config.indexer_logits_dtype")) else None,
+        attention={name: value for name in _INDEXER_OPTIONS if (value := read(f"attention_config.{name}"))} or None,
     )

@@ -121,6 +121,7 @@ class _Rules:
                 max_m = max(self.tokens, _PREFIX_WORKSPACE) if linear.name == "kv_b_proj" else self.tokens
                 sharding.add_linear(self.found, self.model, linear, ranks[linear.role], max_m, swept=False)
 
+        sharding.explain_no_linears(self.found, self.model)
         backend, reason = self._dense_backend(), None
         if backend in _OWN_BLOCK_GEMM:
             reason = f"--linear-backend is {backend}"
@@ -206,7 +207,10 @@ class _Rules:
         indexer = self.model.layers.indexer
         if indexer is None:
             return
-        dtype = (self.flags.attention or {}).get("indexer_logits_dtype", "auto")
+        options = self.flags.attention or {}
+        if "fp4" in str(options.get("indexer_kv_dtype")) or str(options.get("use_fp4_indexer_cache")) in ("True", "1"):
+            self.found.not_covered.append("the FP4 indexer's kernels; record them")
+        dtype = options.get("indexer_logits_dtype", "auto")
         bf16 = dtype == "bfloat16" or (dtype == "auto" and self.gpu.blackwell and self.family != "glm_moe_dsa")
         style, layer = "vllm-bf16" if bf16 else "vllm", "self_attn.indexer"
         self.found.add(layer, Shape("logits", indexer.heads, indexer.head_dim, style=style), self.tokens)
