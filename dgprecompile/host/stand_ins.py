@@ -29,26 +29,26 @@ def _write(path: Path, nvcc: str, body: str) -> Path:
 def recorder(folder: Path, nvcc: str, placeholder: Path | None = None) -> Path:
     """Notes its arguments beside the source, and writes a placeholder. Only ever for a private cache."""
     fill = f"cat {shlex.quote(str(placeholder))}" if placeholder else "echo placeholder"
-    body = f"""printf '%s\\0' "$@" >"${{source%/*}}/{ARGUMENTS_FILE}"\n{fill} >"$output"\n"""
+    body = f"""printf '%s\\0' "$@" >"${{source%/*}}/{ARGUMENTS_FILE}" && {fill} >"$output"\n"""
     return _write(folder / "record-nvcc", nvcc, body)
 
 
 def monitor(folder: Path, nvcc: str, log: Path, refuse: bool) -> Path:
-    """Adds the kernel's name and template arguments to `log`, then compiles it or refuses to."""
+    """Adds the kernel's name and template arguments to `log`, if it can, then compiles it or refuses to."""
     body = f"""\
 kernel=$(tr -d ' \\n' <"$source" | sed -e 's/.*(&//' -e 's/);.*//' | cut -c 1-2000)
-exec 3<>{shlex.quote(str(log))}
+note() {{ printf '%s\\n' "$1" 2>/dev/null 1<>{shlex.quote(str(log))}; }}
 """
     if refuse:
         body += """\
 message="dgprecompile: refused to compile $kernel, which is not in the cache"
-printf '%s\\n' "$message" >&3
+note "$message"
 printf '%s\\n' "$message"
 exit 1
 """
     else:
         body += """\
-printf '%s\\n' "dgprecompile: compiling $kernel, which is not in the cache" >&3
-exec "$nvcc" "$@" 3>&-
+note "dgprecompile: compiling $kernel, which is not in the cache"
+exec "$nvcc" "$@"
 """
     return _write(folder / MONITOR_NAME, nvcc, body)

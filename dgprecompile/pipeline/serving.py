@@ -1,6 +1,7 @@
 """The environment that `run` gives a server."""
 
 import os
+import shutil
 import subprocess
 import sys
 from contextlib import suppress
@@ -42,12 +43,20 @@ def server_environment(cache: Cache, on_miss: str | None, record: Path | None) -
 def _start_monitor(refuse: bool) -> Path:
     """DeepGEMM swallows its compiler's output, so a relay carries the monitor's lines to our stderr."""
     nvcc, folder = find_toolchain().nvcc, make_scratch_folder("dgprecompile-run-")
+    folder.chmod(0o755)  # the server may become another user
     misses = folder / "misses"
     os.mkfifo(misses)
     monitor = stand_ins.monitor(folder, nvcc, misses, refuse)
     # Opened here, so that no line is lost while the relay starts.
     pipe = os.open(misses, os.O_RDWR)
     command = [sys.executable, "-I", "-S", str(_HERE / "relay.py"), str(os.getpid()), str(folder)]
-    subprocess.run(command, stdin=pipe, stdout=subprocess.DEVNULL, start_new_session=True, check=True)
-    os.close(pipe)
+    try:
+        done = subprocess.run(command, stdin=pipe, stdout=subprocess.DEVNULL, start_new_session=True, check=False)
+    finally:
+        os.close(pipe)
+    if done.returncode != 0:
+        shutil.rmtree(folder)
+        raise SetupError(
+            f"the relay of --on-miss did not start (status {done.returncode}). Check ulimit -u, or leave --on-miss out."
+        )
     return monitor
