@@ -13,13 +13,16 @@ FROM base AS bake
 ARG MODEL=deepseek-ai/DeepSeek-V3
 ARG GPU=h200
 ARG FLAGS="--tp 8"
-RUN set -f && python3 -m dgprecompile bake --engine sglang --model "$MODEL" --gpu "$GPU" $FLAGS
+# FLAGS is split at spaces, except inside {JSON} and 'single quotes'. No shell expands it.
+RUN printf %s "$FLAGS" | grep -oP "('[^']*'|(\{([^{}]|(?2))*\})|\S)+" | tr -d "'" \
+    | xargs -d '\n' python3 -m dgprecompile bake --engine sglang --model "$MODEL" --gpu "$GPU"
 
 FROM base
 ARG MODEL=deepseek-ai/DeepSeek-V3
 ARG GPU=h200
 ARG FLAGS="--tp 8"
 COPY --from=bake /opt/deep_gemm /opt/deep_gemm
-RUN set -f && python3 -m dgprecompile verify --engine sglang --model "$MODEL" --gpu "$GPU" $FLAGS
+RUN printf %s "$FLAGS" | grep -oP "('[^']*'|(\{([^{}]|(?2))*\})|\S)+" | tr -d "'" \
+    | xargs -d '\n' python3 -m dgprecompile verify --engine sglang --model "$MODEL" --gpu "$GPU"
 # The plugin loads the kernels at launch, in place of SGLang's sweep, which would write to the cache.
 ENV DGPRECOMPILE=1

@@ -2,12 +2,12 @@
 
 import os
 import re
-import shlex
 import shutil
 import sys
 import sysconfig
 from pathlib import Path
 
+import pytest
 import yaml
 
 from tests.dgprecompile.configs import TOY, write
@@ -50,9 +50,30 @@ def shell(script, folder, **env):
     return run("sh", "-ec", script, cwd=folder, env={"PATH": path, "PYTHONPATH": ROOT, **env}).ok()
 
 
+def dockerfile_commands():
+    text = (ROOT / "scripts" / "Dockerfile").read_text().replace("\\\n", "")
+    return re.findall(r"^RUN (.*-m dgprecompile .*)", text, re.MULTILINE)
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ("", []),
+        ('--tp 8  --a {"b":1} * $(id)', ["--tp", "8", "--a", '{"b":1}', "*", "$(id)"]),
+        ('--a {"b": {"c": [1, 2]}} --d={"e": "f g"}', ["--a", '{"b": {"c": [1, 2]}}', '--d={"e": "f g"}']),
+        ("""--a '{"b": 1}' --c 'd e'""", ["--a", '{"b": 1}', "--c", "d e"]),
+    ],
+)
+@pytest.mark.quick
+def test_the_dockerfile_keeps_json_in_its_flags_whole(flags, words, tmp_path):
+    for command in dockerfile_commands():
+        echo = command.replace("python3 -m dgprecompile", "printf '%s\\n'")
+        assert shell(echo, tmp_path, MODEL="m", GPU="g", FLAGS=flags).out.splitlines()[7:] == words
+
+
 def test_the_dockerfiles_commands(tmp_path):
-    commands = re.findall(r"^RUN (.*-m dgprecompile .*)", (ROOT / "scripts" / "Dockerfile").read_text(), re.MULTILINE)
-    assert [shlex.split(command)[6] for command in commands] == ["bake", "verify"]
+    commands = dockerfile_commands()
+    assert [re.search(r"-m dgprecompile (\w+)", command)[1] for command in commands] == ["bake", "verify"]
     for command in commands:
         shell(
             command,
