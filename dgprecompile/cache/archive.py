@@ -4,16 +4,14 @@ import gzip
 import hashlib
 import io
 import json
-import os
 import re
 import tarfile
-import uuid
 import zlib
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import BinaryIO
 
 from dgprecompile.cache import entries
-from dgprecompile.cache.files import explained, write_file
 from dgprecompile.cache.manifests import FILE_NAME, Manifest, sources_of
 from dgprecompile.cache.store import Cache
 from dgprecompile.core.errors import BakeError, InputError
@@ -34,26 +32,33 @@ class Contents:
     entries: dict[str, dict[str, bytes]] = field(default_factory=dict)
     manifests: list[Manifest] = field(default_factory=list)
 
+    def lacking(self) -> int:
+        """How many of the manifests' kernels are not here. A shard rightly lacks those of the others."""
+        return len(sources_of(self.manifests).keys() - self.entries.keys())
+
 
 def collect(cache: Cache) -> Contents:
     """Every entry, DeepGEMM's own included. A damaged cache is refused rather than shipped."""
     manifests, unusable = cache.manifests()
     for path, problem in unusable.items():
         raise BakeError(f"{path} {problem}. Bake again, or run `dgprecompile prune`.")
-    contents = Contents(manifests=manifests)
+    contents = Contents(manifests=list({manifest.file_name: manifest for manifest in manifests}.values()))
+    sources = sources_of(manifests)
     for entry in cache.reachable_names():
         folder = cache.locate(entry)
-        health, files = entries.examine(folder)
+        health, files = entries.examine(folder, sources.get(entry))
+        if health.state == "missing":  # pruned meanwhile
+            continue
         if not health.usable:
-            raise BakeError(f"{folder} is damaged: {health.reason or 'gone'}. Bake again to repair it, or delete it.")
+            raise BakeError(f"{folder} is damaged: {health.reason}. Bake again to repair it, or delete it.")
         contents.entries[entry] = files if health.state == "sound" else entries.with_checksum(entry, files)
     if not contents.entries and not manifests:
         raise BakeError(f"{cache.root} holds no kernels. Bake first, or name the cache with --cache-dir.")
     return contents
 
 
-def write(contents: Contents, file: Path) -> str:
-    """Returns the archive's SHA-256. With no times or owners in it, the same contents give the same bytes."""
+def pack(contents: Contents) -> bytes:
+    """With no times or owners in it, the same contents give the same bytes."""
     members = {
         f"cache/{entry}/{name}": data for entry, files in contents.entries.items() for name, data in files.items()
     }
@@ -68,18 +73,10 @@ def write(contents: Contents, file: Path) -> str:
             member = tarfile.TarInfo(name)
             member.size, member.mode = len(data), 0o644
             tar.addfile(member, io.BytesIO(data))
-    partial = file.with_name(f".{file.name}.{uuid.uuid4().hex[:8]}")
-    with explained(file):
-        try:
-            write_file(partial, packed.getvalue())
-            partial.replace(file)
-        finally:
-            if os.path.lexists(partial):
-                partial.unlink()
-    return hashlib.sha256(packed.getvalue()).hexdigest()
+    return packed.getvalue()
 
 
-def _unpack(file: Path, limit: int) -> dict[str, bytes]:
+def _unpack(file: Path | BinaryIO, limit: int) -> dict[str, bytes]:
     # Reading all of the stream checks gzip's own checksum, and bounds tar's headers along with the files.
     plain = io.BytesIO()
     with gzip.open(file) as stream:
@@ -93,6 +90,8 @@ def _unpack(file: Path, limit: int) -> dict[str, bytes]:
         for member in tar:
             if member.type != tarfile.REGTYPE or member.issparse():
                 raise InputError(f"holds {member.name!r}, a link or other special file; expected plain files")
+            if not 0 <= member.size <= limit:
+                raise InputError(f"gives {member.name!r} a size of {member.size} bytes")
             if (member.name != _INDEX and not _MEMBER.fullmatch(member.name)) or member.name in members:
                 raise InputError(f"holds {member.name!r}; expected cache entries and manifests, each once")
             stored = tar.extractfile(member)
@@ -130,14 +129,23 @@ def _check(members: dict[str, bytes]) -> Contents:
     return contents
 
 
-def read(file: Path, limit: int = MAX_BYTES) -> Contents:
+def read(file: Path | BinaryIO, limit: int = MAX_BYTES) -> Contents:
     """Check all of an archive. Nothing is written, and no name in it is ever used as a path unchecked."""
     try:
         return _check(_unpack(file, limit))
     except InputError as refusal:
         problem = str(refusal)
-    except (gzip.BadGzipFile, EOFError, zlib.error, tarfile.TarError, ValueError) as error:
+    except (
+        gzip.BadGzipFile,
+        EOFError,
+        zlib.error,
+        tarfile.TarError,
+        ValueError,
+        OverflowError,
+        RecursionError,
+    ) as error:
         problem = f"is cut off, or is not a .tar.gz ({error})"
     except OSError as error:
         problem = f"cannot be read: {error.strerror}"
-    raise InputError(f"{file} {problem}. Nothing was imported; make the archive again with `dgprecompile export`.")
+    name = file if isinstance(file, Path) else "the standard input"
+    raise InputError(f"{name} {problem}. Nothing was imported; make the archive again with `dgprecompile export`.")

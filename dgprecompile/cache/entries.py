@@ -72,13 +72,14 @@ def judge(entry: str, files: Mapping[str, bytes], source_digest: str | None = No
         return Health("native")
     try:
         record = json.loads(files[CHECKSUM_FILE])
-        if record["format"] > CHECKSUM_FORMAT:
-            return Health("sound")  # a later release's: leave it be
+        # A later format is checked like ours: the number itself may be what is damaged.
+        if record["format"] > CHECKSUM_FORMAT and not {"entry", "sha256"} <= record.keys():
+            return Health("corrupt", f"{CHECKSUM_FILE} has format {record['format']}, which this release cannot check")
         if record["entry"] != entry:
             return Health("corrupt", f"holds the files of {record['entry']}")
-        for name in sorted({"kernel.cu", "kernel.cubin", *record["sha256"]}):
+        for name in sorted({"kernel.cu", "kernel.cubin", *record["sha256"].keys()}):
             if name not in files or hashlib.sha256(files[name]).hexdigest() != record["sha256"][name]:
                 return Health("corrupt", f"{name} does not match its checksum")
-    except (ValueError, KeyError, TypeError, RecursionError):
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
         return Health("corrupt", f"{CHECKSUM_FILE} is damaged")
     return Health("sound")

@@ -39,9 +39,29 @@ def sync_folder(path: Path) -> None:
     os.close(descriptor)
 
 
+def write_through(path: Path, data: bytes) -> None:
+    """A plain file is replaced whole or not at all. A link, FIFO or device stays what it is."""
+    target = Path(os.path.realpath(path))
+    # A descriptor's link, such as /dev/fd/3, may lead to a file that has no name.
+    if os.path.lexists(target) != target.is_file() or (path.exists() and not target.exists()):
+        with path.open("wb") as stream:
+            stream.write(data)
+        return
+    partial = target.with_name(f".{target.name[:50]}.{os.urandom(4).hex()}")
+    try:
+        write_file(partial, data)
+        partial.replace(target)
+    finally:
+        if os.path.lexists(partial):
+            partial.unlink()
+
+
 def size_of(path: Path) -> int:
-    files = [Path(folder, name) for folder, _, names in os.walk(path) for name in names]
-    return sum(file.lstat().st_size for file in files or [path] if os.path.lexists(file))
+    size = 0
+    for file in [Path(folder, name) for folder, _, names in os.walk(path) for name in names] or [path]:
+        with suppress(FileNotFoundError):  # another process removed it
+            size += file.lstat().st_size
+    return size
 
 
 def _allow(path: Path, mode: int) -> None:
@@ -52,12 +72,16 @@ def _allow(path: Path, mode: int) -> None:
 
 
 @contextmanager
-def explained(place: Path) -> Iterator[None]:
+def explained(place: Path | str) -> Iterator[None]:
     """Turn a failed write into a message that says what to do."""
     try:
         yield
     except OSError as error:
-        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        if error.errno in (errno.EAGAIN, errno.ENOMEM, errno.EMFILE):
+            raise  # the process's limits, and no fault of the place
+        if error.errno == errno.EPIPE:
+            remedy = "The program that was reading it has stopped; see its own error."
+        elif error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             remedy = "Free some room and run again; finished kernels are kept."
         else:
             remedy = "Choose a folder that this user can write to, or run as the folder's owner."

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from dgprecompile.cache.entries import Health
 from dgprecompile.cache.files import size_of
-from dgprecompile.cache.manifests import Manifest, sources_of
+from dgprecompile.cache.manifests import Manifest, NewerFormatError, sources_of
 from dgprecompile.cache.store import Cache
 
 
@@ -19,6 +19,9 @@ class Holdings:
 
     def count(self, *states: str) -> int:
         return sum(health.state in states for health in self.health.values())
+
+    def damaged_manifests(self) -> int:
+        return sum(not isinstance(problem, NewerFormatError) for problem in self.unusable_manifests.values())
 
 
 def holdings(cache: Cache) -> Holdings:

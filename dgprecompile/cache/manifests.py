@@ -5,12 +5,14 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
-from dgprecompile.core.fingerprint import Fingerprint, digest
+from dgprecompile.core.errors import SetupError
+from dgprecompile.core.fingerprint import KNOWN_VARIABLES, Fingerprint, digest
 from dgprecompile.core.kernels import KernelMap
 from dgprecompile.core.warmup import MSet, Shape
+from dgprecompile.engines import find_library
 
 FORMAT = 1
 FILE_NAME = re.compile(r"[0-9a-f]{16}-[0-9a-f]{16}\.json")
@@ -31,6 +33,8 @@ class Manifest:
     fingerprint: Fingerprint
     deployment: str  # for people: the engine, model and flags that first asked for it
     maps: tuple[KernelMap, ...]
+    # Other programs' variables in its file. They may be secrets, so their values are dropped as it is read.
+    withheld: tuple[str, ...] = field(default=(), compare=False)
 
     @property
     def file_name(self) -> str:
@@ -48,6 +52,8 @@ class Manifest:
             "deployment": self.deployment,
             "shapes": [each.to_json() for each in sorted(self.maps, key=lambda each: each.shape)],
         }
+        if unlisted := sorted(self.fingerprint.variables.keys() - KNOWN_VARIABLES):
+            body["also_read"] = unlisted  # for a reader that has no DeepGEMM to ask
         return json.dumps({**body, "sha256": digest(body)}, sort_keys=True, indent=1).encode() + b"\n"
 
     @classmethod
@@ -55,16 +61,37 @@ class Manifest:
         """Raises ValueError, with a phrase that says what is wrong."""
         try:
             body = json.loads(data)
-            if body["format"] > FORMAT:
+            # If the checksum fits our format, then only the number is damaged.
+            checksum = body.pop("sha256", None)
+            if body["format"] > FORMAT and checksum != digest({**body, "format": FORMAT}):
                 raise NewerFormatError(f"has format {body['format']}, and this release reads {FORMAT}: upgrade")
-            if body.pop("sha256") != digest(body):
+            if checksum != digest(body):
                 raise ValueError
             maps = tuple(KernelMap.from_json(each) for each in body["shapes"])
-            return cls(Fingerprint(**body["environment"]), body["deployment"], maps)
+            made = Fingerprint(**body["environment"])
+            _check_types(made, body["deployment"], maps)
+            listed = {*KNOWN_VARIABLES, *body.get("also_read", ())}
+            kept = {name: value for name, value in made.variables.items() if name in listed or _read_here(name)}
+            withheld = tuple(name for name in made.variables if name not in kept)
+            return cls(replace(made, variables=kept), body["deployment"], maps, withheld)
         except NewerFormatError:
             raise
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
             raise ValueError("is damaged") from None
+
+
+def _check_types(made: Fingerprint, deployment: object, maps: tuple[KernelMap, ...]) -> None:
+    """A checksum shows that nothing changed, not that the writer made sense."""
+    texts = [made.deep_gemm, made.deep_gemm_digest, made.jit, made.install_path, made.nvcc, made.architecture]
+    if not all(isinstance(text, str) for text in (*texts, deployment, *sources_of(maps).values())):
+        raise TypeError
+
+
+def _read_here(variable: str) -> bool:
+    try:
+        return find_library(None).reads(variable)
+    except SetupError:
+        return False
 
 
 def sources_of(finds: Iterable[KernelMap | Manifest]) -> dict[str, str]:

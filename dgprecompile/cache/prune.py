@@ -1,20 +1,25 @@
 """Removes what no server needs. It touches only cache entries and files of our own."""
 
+import os
 import re
 import shutil
 import time
 import uuid
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from dgprecompile.cache import entries
 from dgprecompile.cache.files import explained, size_of
-from dgprecompile.cache.manifests import NewerFormatError, sources_of
+from dgprecompile.cache.manifests import Manifest, NewerFormatError, sources_of
+from dgprecompile.cache.staging import PRUNING, in_use
 from dgprecompile.cache.store import Cache, list_folder
-from dgprecompile.cache.writer import Writer, in_use
+from dgprecompile.cache.writer import Writer
 from dgprecompile.core.errors import BakeError
 
 _ABANDONED_SECONDS = 3600
+# Ends the name of a damaged manifest that was set aside. Until it is baked again, any kernel may be one of its own.
+_SET_ASIDE = ".damaged"
 _DEEP_GEMM_FILES = {*entries.FILES, "kernel.ptx", "kernel.sass"}
 _DEEP_GEMM_TEMPORARY = re.compile(r"[0-9]+(-[0-9a-f]+)+")
 
@@ -35,45 +40,69 @@ def _children(folder: Path) -> list[Path]:
     return [] if folder.is_symlink() else [folder / name for name in list_folder(folder)]
 
 
-def find_leftovers(cache: Cache, unused: bool) -> list[Leftover]:
-    found: dict[Path, str] = {}
-    running = [path for path in _children(cache.staging_folder) if in_use(path)]
-    found.update(
-        (path, "left by a bake that was stopped") for path in _children(cache.staging_folder) if path not in running
-    )
+def prune(cache: Cache, unused: bool, dry_run: bool) -> list[Leftover]:
+    """Returns what was removed, or would be."""
+    spare, leftovers = _unused_kernels(cache) if unused else [], _leftovers(cache)
+    if dry_run:
+        return leftovers + spare
+    with explained(cache.root):
+        for leftover in leftovers:
+            _remove(leftover.path, cache)
+        if spare:
+            with Writer(cache, pruning=True) as writer:
+                spare = _unused_kernels(cache)  # again, now that new writers wait for us
+                for leftover in spare:
+                    # Half an entry is fatal to the old JIT, so each one leaves in one rename.
+                    with suppress(FileNotFoundError):
+                        leftover.path.rename(writer.folder / uuid.uuid4().hex)
+    return leftovers + spare
+
+
+def _leftovers(cache: Cache) -> list[Leftover]:
+    found = {path: "left by a bake that was stopped" for path in _children(cache.staging_folder) if not in_use(path)}
     found.update((path, "damaged, and set aside") for path in _children(cache.quarantine_folder))
     for path in _children(cache.root / "tmp"):
-        ours = _DEEP_GEMM_TEMPORARY.fullmatch(path.name) and _only_kernel_files(path)
-        if ours and time.time() - path.stat().st_mtime > _ABANDONED_SECONDS:
-            found[path] = "left by a compile of DeepGEMM's that was stopped"
-
-    manifests, unusable = cache.manifests()
-    damaged = [path for path, problem in unusable.items() if type(problem) is ValueError]
-    found.update((path, "a damaged manifest") for path in damaged if path.parent == cache.manifests_folder)
-    if unused:
-        if running:
-            raise BakeError(
-                f"a bake is running in {cache.root}, and its kernels have no manifest yet. Try again later."
-            )
-        for path, problem in unusable.items():
-            remedy = "" if isinstance(problem, NewerFormatError) else " Bake again, or prune without --unused first."
-            raise BakeError(f"cannot tell which kernels are needed: {path} {problem}.{remedy}")
-        needed = sources_of(manifests)
-        spare = (cache.entries_folder / name for name in cache.entry_names() if name not in needed)
-        found.update((path, "no manifest needs it") for path in spare if _only_kernel_files(path))
-    return [Leftover(path, reason, size_of(path)) for path, reason in found.items()]
+        with suppress(FileNotFoundError):  # the compile has just finished
+            ours = _DEEP_GEMM_TEMPORARY.fullmatch(path.name) and _only_kernel_files(path)
+            if ours and time.time() - path.stat().st_mtime > _ABANDONED_SECONDS:
+                found[path] = "left by a compile of DeepGEMM's that was stopped"
+    files = Cache(cache.root).manifest_files()
+    found.update((path, "a damaged manifest") for path, problem in files.items() if type(problem) is ValueError)
+    for path in _children(cache.manifests_folder):
+        if path.suffix == _SET_ASIDE and isinstance(files.get(path.with_suffix("")), Manifest):
+            found[path] = "a damaged manifest that has been baked again"
+    return [Leftover(path, reason, size_of(path)) for path, reason in found.items() if os.path.lexists(path)]
 
 
-def remove(cache: Cache, leftovers: list[Leftover]) -> None:
-    unused = [leftover.path for leftover in leftovers if leftover.path.parent == cache.entries_folder]
-    with explained(cache.root):
-        for path in (leftover.path for leftover in leftovers if leftover.path not in unused):
-            if path.is_dir() and not path.is_symlink():
+def _unused_kernels(cache: Cache) -> list[Leftover]:
+    # In this order: whoever published a listed entry is either still running, or has saved its manifest.
+    names = cache.entry_names()
+    if any(in_use(path) for path in _children(cache.staging_folder) if path.suffix != PRUNING):
+        raise BakeError(f"a bake is running in {cache.root}, and its kernels have no manifest yet. Try again later.")
+    files = cache.manifest_files()
+    problems = {path: found for path, found in files.items() if isinstance(found, Exception)}
+    for path in _children(cache.manifests_folder):
+        if path.suffix == _SET_ASIDE and path.with_suffix("") not in files:
+            problems[path] = ValueError("is damaged")
+    for path, problem in problems.items():
+        remedy = " Bake its deployment again, or delete that file if its kernels may go."
+        raise BakeError(
+            f"cannot tell which kernels are needed: {path} {problem}."
+            + ("" if isinstance(problem, NewerFormatError) else remedy)
+        )
+    needed = sources_of(found for found in files.values() if isinstance(found, Manifest))
+    spare = (cache.entries_folder / name for name in names if name not in needed)
+    return [Leftover(path, "no manifest needs it", size_of(path)) for path in spare if _only_kernel_files(path)]
+
+
+def _remove(path: Path, cache: Cache) -> None:
+    """A bake's watchdog, or another prune, may be removing the same files."""
+    while os.path.lexists(path):
+        with suppress(FileNotFoundError):
+            if path.parent == cache.manifests_folder and path.suffix != _SET_ASIDE:
+                path.replace(path.with_name(path.name + _SET_ASIDE))
+            elif path.is_dir() and not path.is_symlink():
                 shutil.rmtree(path)
             else:
-                path.unlink(missing_ok=True)
-        if unused:
-            # Half an entry is fatal to the old JIT, so each one leaves in one rename.
-            with Writer(cache) as writer:
-                for path in unused:
-                    path.rename(writer.folder / uuid.uuid4().hex)
+                path.unlink()
+            return

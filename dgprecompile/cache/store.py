@@ -4,7 +4,7 @@ cache/ENTRY/                DeepGEMM's own layout: only finished entries
 dgprecompile/manifests/     what each bake found
 dgprecompile/staging/       files on their way in, a folder for each running bake
 dgprecompile/quarantine/    damaged entries that were set aside
-dgprecompile/lock
+dgprecompile/lock           names the bake whose turn it is
 """
 
 from __future__ import annotations
@@ -74,27 +74,35 @@ class Cache:
     def inspect(self, sources: Mapping[str, str | None]) -> dict[str, Health]:
         return {entry: entries.inspect(self.locate(entry), source) for entry, source in sources.items()}
 
-    def manifests(self, prefix: str = "") -> tuple[list[Manifest], dict[Path, Exception]]:
-        """Those whose names start with `prefix`, and the files among them that cannot be used."""
-        found = []
-        unusable: dict[Path, Exception] = {}
+    def manifest_files(self, prefix: str = "") -> dict[Path, Manifest | Exception]:
+        """Those whose names start with `prefix`: each one's contents, or why it cannot be used."""
+        found: dict[Path, Manifest | Exception] = {}
         for folder in (cache.manifests_folder for cache in (self, *self.others)):
             for name in list_folder(folder):
                 if name.startswith(prefix) and FILE_NAME.fullmatch(name):
                     try:
-                        found.append(Manifest.from_bytes((folder / name).read_bytes()))
+                        found[folder / name] = Manifest.from_bytes((folder / name).read_bytes())
                     except FileNotFoundError:
                         continue
                     except (OSError, ValueError) as problem:
-                        unusable[folder / name] = problem
-        return found, unusable
+                        found[folder / name] = problem
+        return found
+
+    def manifests(self, prefix: str = "") -> tuple[list[Manifest], dict[Path, Exception]]:
+        """Those whose names start with `prefix`, and the files among them that cannot be used."""
+        files = self.manifest_files(prefix)
+        unusable = {path: found for path, found in files.items() if isinstance(found, Exception)}
+        return [found for found in files.values() if isinstance(found, Manifest)], unusable
 
     def known(self, fingerprint: Fingerprint, requests: Mapping[Shape, MSet]) -> dict[Shape, KernelMap]:
         """As much of each request as bakes under the same fingerprint have already discovered."""
-        exact = self.manifests(key_for(fingerprint, requests))[0]
         maps = {shape: KernelMap(shape) for shape in requests}
-        for manifest in exact[:1] or self.manifests(fingerprint.key)[0]:
-            for found in manifest.maps if manifest.fingerprint == fingerprint else ():
-                if found.shape in maps and requests[found.shape] - maps[found.shape].ms:
-                    maps[found.shape] |= found.within(requests[found.shape])
+        # The likeliest files first. One with withheld variables has a name that no fingerprint leads to.
+        for prefix in (key_for(fingerprint, requests), fingerprint.key, ""):
+            for manifest in self.manifests(prefix)[0]:
+                for found in manifest.maps if manifest.fingerprint == fingerprint else ():
+                    if found.shape in maps and requests[found.shape] - maps[found.shape].ms:
+                        maps[found.shape] |= found.within(requests[found.shape])
+            if not any(ms - maps[shape].ms for shape, ms in requests.items()):
+                break
         return maps

@@ -12,6 +12,7 @@ import click
 from dgprecompile.cli import cache_commands, output, plan_commands, run_command
 from dgprecompile.core import __version__
 from dgprecompile.core.errors import DgprecompileError, InputError, SetupError
+from dgprecompile.host.resources import shortages_explained
 
 
 @click.group(
@@ -52,12 +53,14 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
             args[:2] = args[1], "--json"
         else:
             args.insert(0, "bake")
+    output.open_closed_streams()
     output.start_logging()
     for number in (signal.SIGINT, signal.SIGTERM):
         if signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, _stop)
     try:
-        sys.exit(_cli.main(args or ["--help"], prog_name="dgprecompile", standalone_mode=False) or 0)
+        with shortages_explained():
+            sys.exit(_cli.main(args or ["--help"], prog_name="dgprecompile", standalone_mode=False) or 0)
     except click.ClickException as error:
         output.fail(InputError(f"{error.format_message()} See `dgprecompile --help`."), as_json)
     except DgprecompileError as error:

@@ -1,32 +1,41 @@
 """status, doctor, prune, export and import."""
 
+import hashlib
+import logging
+import os
 import shutil
+import sys
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import click
 
+from dgprecompile.cache.files import explained, write_through
 from dgprecompile.cache.holdings import Holdings, holdings
 from dgprecompile.cache.manifests import Manifest
 from dgprecompile.cli import options, output, picture
-from dgprecompile.core.errors import SetupError
-from dgprecompile.core.gpus import KNOWN
-from dgprecompile.engines import choose_engine, find_stack
+from dgprecompile.core.errors import InputError, SetupError
+from dgprecompile.engines import choose_engine
 from dgprecompile.pipeline.folders import caches_elsewhere, open_cache
+from dgprecompile.pipeline.targets import reasons_to_miss
 from dgprecompile.planning.planner import choose_gpu
+
+log = logging.getLogger(__name__)
 
 
 def _describe(manifest: Manifest, held: Holdings, engine: str) -> dict[str, Any]:
     try:
-        differences = find_stack(engine, KNOWN["h200"]).fingerprint.differences(manifest.fingerprint, gpu=False)
-    except SetupError:
-        differences = []
+        differences, unchecked = reasons_to_miss(engine, manifest.fingerprint), None
+    except SetupError as error:
+        differences, unchecked = [], str(error).partition(". ")[0]
     states = [held.health[entry].state for entry in manifest.sources]
     return {
         "deployment": manifest.deployment,
         "environment": asdict(manifest.fingerprint),
         "differences": differences,
+        "unchecked": unchecked,
+        "withheld": list(manifest.withheld),
         "kernels": len(states),
         "missing": states.count("missing"),
         "corrupt": states.count("corrupt"),
@@ -43,6 +52,10 @@ def _draw(manifest: Manifest, described: dict[str, Any], held: Holdings) -> None
     )
     for difference in described["differences"]:
         output.say(f"  will not be hit here: {difference}")
+    if described["unchecked"]:
+        output.say(f"  not compared with this machine: {described['unchecked']}")
+    if manifest.withheld:
+        output.say(f"  its file holds the value of {', '.join(manifest.withheld)}; bake again to remove that")
     names = max((len(str(each.shape)) for each in manifest.maps), default=0)
     width = min(96, max(24, shutil.get_terminal_size().columns - names - 16))
     top = max((each.ms.last for each in manifest.maps), default=1)
@@ -67,6 +80,7 @@ def status(cache_dir: str | None, engine: str | None, as_json: bool) -> int:
     if as_json:
         counts = {"kernels": kernels, "missing": missing, "corrupt": corrupt, "unclaimed": len(held.unclaimed)}
         details = {"bytes": held.size, "bakes": bakes, "problems": problems, "elsewhere": elsewhere}
+        counts["damaged_manifests"] = held.damaged_manifests()
         output.print_json({"cache_dir": cache.root, **counts, **details})
     else:
         output.say(
@@ -79,7 +93,7 @@ def status(cache_dir: str | None, engine: str | None, as_json: bool) -> int:
             output.say(f"\n{picture.LEGEND}")
         output.bullets("To be repaired by a bake", problems, most=8)
         output.bullets("Elsewhere", elsewhere)
-    return 1 if missing or corrupt else 0
+    return 1 if missing or corrupt or held.damaged_manifests() else 0
 
 
 @click.command()
@@ -106,12 +120,10 @@ def doctor(gpu: str | None, cache_dir: str | None, engine: str | None, as_json: 
 @options.cache
 def prune(unused: bool, dry_run: bool, cache_dir: str | None, engine: str | None, as_json: bool) -> None:
     """Remove what stopped bakes and repairs left behind."""
-    from dgprecompile.cache.prune import find_leftovers, remove
+    from dgprecompile.cache import prune as pruning
 
     cache = open_cache(cache_dir, engine)
-    leftovers = find_leftovers(cache, unused)
-    if not dry_run:
-        remove(cache, leftovers)
+    leftovers = pruning.prune(cache, unused, dry_run)
     size = sum(leftover.size for leftover in leftovers)
     if as_json:
         found = {"removed": 0 if dry_run else len(leftovers), "bytes": size, "items": list(map(asdict, leftovers))}
@@ -124,37 +136,63 @@ def prune(unused: bool, dry_run: bool, cache_dir: str | None, engine: str | None
 
 
 @click.command()
-@click.argument("file", type=click.Path(dir_okay=False, readable=False, path_type=Path))
+@click.argument("file", type=click.Path(dir_okay=False, readable=False, allow_dash=True))
 @options.cache
-def export(file: Path, cache_dir: str | None, engine: str | None, as_json: bool) -> None:
-    """Write the cache to one .tar.gz."""
+def export(file: str, cache_dir: str | None, engine: str | None, as_json: bool) -> None:
+    """Write the cache to one .tar.gz. With - it goes to stdout, and the report to stderr."""
     from dgprecompile.cache import archive
 
     cache = open_cache(cache_dir, engine)
     contents = archive.collect(cache)
-    checksum, kernels = archive.write(contents, file), len(contents.entries)
-    if as_json:
-        found = {"kernels": kernels, "manifests": len(contents.manifests), "bytes": file.stat().st_size}
-        output.print_json({"cache_dir": cache.root, "file": file, **found, "sha256": checksum})
+    packed, kernels, piped = archive.pack(contents), len(contents.entries), _is_stdout(file)
+    if piped:
+        _write_to_stdout(packed)
     else:
-        output.say(f"Wrote {output.counted(kernels, 'kernel')} to {file} ({output.size(file.stat().st_size)}).")
+        with explained(file):
+            write_through(Path(file), packed)
+    if missing := contents.lacking():
+        log.warning(
+            "the archive lacks %s that its manifests name. That is right for a shard; otherwise bake again first.",
+            output.counted(missing, "kernel"),
+        )
+    if as_json:
+        found = {"kernels": kernels, "missing": missing, "manifests": len(contents.manifests), "bytes": len(packed)}
+        checksum = hashlib.sha256(packed).hexdigest()
+        output.print_json({"cache_dir": cache.root, "file": Path(file), **found, "sha256": checksum}, err=piped)
+    else:
+        output.say(f"Wrote {output.counted(kernels, 'kernel')} to {file} ({output.size(len(packed))}).", err=piped)
+
+
+def _is_stdout(file: str) -> bool:
+    """Also under a name such as /dev/stdout."""
+    return file == "-" or (os.path.exists(file) and os.path.samestat(os.stat(file), os.fstat(1)))
+
+
+def _write_to_stdout(packed: bytes) -> None:
+    if sys.__stdout__ is None or os.isatty(1):
+        found = "closed" if sys.__stdout__ is None else "a terminal"
+        raise InputError(f"stdout is {found}; expected a pipe or a file for the archive. Redirect it, or name a file.")
+    with explained("stdout"), open(1, "wb", closefd=False) as stream:
+        stream.write(packed)
 
 
 @click.command("import")
-@click.argument("files", nargs=-1, required=True, type=click.Path(readable=False, path_type=Path), metavar="FILE...")
+@click.argument("files", nargs=-1, required=True, type=click.Path(readable=False, allow_dash=True), metavar="FILE...")
 @click.option("--force", is_flag=True, help="Import even what this DeepGEMM and nvcc would not hit.")
 @options.cache
 def import_archives(
-    files: tuple[Path, ...], force: bool, cache_dir: str | None, engine: str | None, as_json: bool
+    files: tuple[str, ...], force: bool, cache_dir: str | None, engine: str | None, as_json: bool
 ) -> None:
-    """Check archives from `export`, and add their kernels to the cache."""
+    """Check archives from `export`, and add their kernels to the cache. - reads one from stdin."""
     from dgprecompile.cache import archive
     from dgprecompile.pipeline import importing
 
     cache = open_cache(cache_dir, engine)
-    archives = [archive.read(file) for file in files]
+    if files.count("-") > 1 or ("-" in files and sys.stdin.isatty()):
+        raise InputError("- stands for one archive on stdin. Give it once, and pipe the archive in.")
+    archives = [archive.read(sys.stdin.buffer if file == "-" else Path(file)) for file in files]
     for file, contents in zip(files, archives, strict=True) if not force else ():
-        importing.check_compatible(contents, str(file))
+        importing.check_compatible(contents, "the archive on stdin" if file == "-" else file)
     done = importing.publish(cache, archives)
     if as_json:
         output.print_json({"cache_dir": cache.root, **done._asdict()})

@@ -8,12 +8,12 @@ import sys
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, NoReturn
 
 import click
 
-from dgprecompile.core.errors import DgprecompileError
+from dgprecompile.core.errors import BakeError, DgprecompileError, SetupError
 from dgprecompile.core.progress import Progress
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
@@ -26,18 +26,46 @@ def plain(text: str) -> str:
     return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
+def open_closed_streams() -> None:
+    """Otherwise the next file to be opened takes a closed stream's number, and what is printed with it."""
+    for number, name in enumerate(("stdin", "stdout", "stderr")):
+        if getattr(sys, name) is None:
+            _silence(number)
+            setattr(sys, name, os.fdopen(number, "w" if number else "r", closefd=False))
+
+
+def _silence(number: int) -> None:
+    null = os.open(os.devnull, os.O_RDWR)
+    if null != number:
+        os.dup2(null, number)
+        os.close(null)
+    os.set_inheritable(number, True)
+
+
+def _echo(text: str, err: bool) -> None:
+    """A lost result is a failure. A lost log line is no reason to stop the work."""
+    try:
+        click.echo(text, err=err)
+    except OSError as error:
+        _silence(2 if err else 1)  # or Python fails again as it flushes at exit
+        if not err:
+            kind = BakeError if isinstance(error, BrokenPipeError) else SetupError
+            raise kind(f"cannot write the result to stdout: {error.strerror}. Check where stdout leads.") from None
+
+
 def say(text: str = "", err: bool = False) -> None:
-    click.echo(plain(text), err=err)
+    _echo(plain(text), err)
 
 
-def print_json(data: dict[str, Any]) -> None:
-    click.echo(json.dumps(data, indent=2, default=os.fspath))
+def print_json(data: dict[str, Any], err: bool = False) -> None:
+    _echo(json.dumps(data, indent=2, default=os.fspath), err)
 
 
 def fail(error: DgprecompileError, as_json: bool) -> NoReturn:
     say(f"dgprecompile: error: {error}", err=True)
     if as_json:
-        print_json({"error": str(error), "exit_status": error.exit_status})
+        with suppress(DgprecompileError):
+            print_json({"error": str(error), "exit_status": error.exit_status})
     sys.exit(error.exit_status)
 
 
@@ -90,6 +118,7 @@ def progress() -> Iterator[Progress]:
     def draw(stage: str, done: int, total: int) -> None:
         from tqdm import tqdm
 
+        tqdm.monitor_interval = 0  # no thread of its own, which a process limit would refuse
         with lock:
             if stage not in bars:
                 layout = "{desc:<8} {percentage:3.0f}%|{bar}| {n}/{total} {unit} [{elapsed}]"

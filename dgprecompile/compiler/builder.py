@@ -91,8 +91,9 @@ class Builder:
         with self._changed:
             heapq.heappush(self._queue, (stage, -size, next(self._order), task))
             if len(self._threads) < self._jobs and not self._closing:
-                self._threads.append(threading.Thread(target=self._work, daemon=True))
-                self._threads[-1].start()
+                thread = threading.Thread(target=self._work, daemon=True)
+                thread.start()
+                self._threads.append(thread)  # one that could not start cannot be joined
             self._changed.notify_all()
 
     def _work(self) -> None:

@@ -8,7 +8,23 @@ import re
 from dataclasses import asdict, dataclass
 from typing import Any
 
-# DeepGEMM's variables that change no kernel and no key. Any other one is taken to.
+# What the supported builds read, after DG_ or DJ_. Other programs use these prefixes too, also for secrets.
+KNOWN_VARIABLES = frozenset(
+    prefix + name
+    for prefix in ("DG_", "DJ_")
+    for name in re.findall(
+        r"\w+",
+        """
+        JIT_CACHE_DIR JIT_CHECK_NO_LOCAL_MEMORY JIT_CHECK_NO_SPILLS JIT_CPP_STANDARD JIT_DEBUG JIT_NVCC_COMPILER
+        JIT_PTXAS_CHECK JIT_PTXAS_VERBOSE JIT_USE_RUNTIME_API JIT_WITH_LINEINFO COMM_KERNEL_DEBUG MEGA_MOE_TILES
+        NVFP4_MOE_BATCHED_SF_PULLS NVFP4_MOE_BLOCK_K NVFP4_MOE_BLOCK_M NVFP4_MOE_COMPACT_DISPATCH
+        NVFP4_MOE_DECODE_SHAPED NVFP4_MOE_SHARED_FULL_K SM90_FP8_SWAP_AB USE_FP4_ACTS USE_FP8_COMBINE USE_MXF4_KIND
+        USE_NVIDIA_TOOLS
+        """,
+    )
+)
+
+# DeepGEMM's variables that change no kernel and no key. Any other one that it reads is taken to.
 HARMLESS_VARIABLE = re.compile(
     r"D[GJ]_(JIT_(CACHE_DIR|NVCC_COMPILER|USE_NVRTC|PRINT_\w+|DUMP_\w+)|PRINT_CONFIGS|USE_\w*CUBLASLT\w*)"
 )

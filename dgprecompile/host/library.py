@@ -2,12 +2,14 @@
 
 import hashlib
 import importlib.util
+import os
 import re
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 
 from dgprecompile.core.errors import SetupError
+from dgprecompile.core.fingerprint import KNOWN_VARIABLES
 from dgprecompile.core.jits import NEW_JIT, OLD_JIT, Jit
 
 # Each sgl-deep-gemm wheel is built against one torch.
@@ -27,6 +29,10 @@ class Library:
     jit: Jit
     digest: str  # of its native code, its own headers and the Python that holds its defaults
 
+    def reads(self, variable: str) -> bool:
+        """Whether this is one of DeepGEMM's own variables, and not another program's."""
+        return variable in KNOWN_VARIABLES or _spells(Path(self.folder), variable)
+
     def torch_problem(self) -> str | None:
         found, wanted = torch_version(), _TORCH_FOR.get(self.version) if self.module == "deep_gemm" else None
         if found is None:
@@ -39,6 +45,20 @@ class Library:
                 f"Install that torch, or the sgl-deep-gemm that goes with yours."
             )
         return None
+
+
+@lru_cache
+def _spells(folder: Path, variable: str) -> bool:
+    """Finds the variables of a build that is newer than our list, as strings in its code."""
+    name = os.fsencode(variable)
+    strings = [b"\0" + name + b"\0", b'"' + name + b'"', b"'" + name + b"'"]
+    if name[3:].startswith(b"JIT_"):  # the new JIT adds the prefix as it runs
+        strings.append(b"\0" + name[3:] + b"\0")
+    # A compiler may store a long name in pieces of 16 bytes.
+    if len(name) >= 16 and not any(known.startswith(variable[:16]) for known in KNOWN_VARIABLES):
+        strings.append(name[:16])
+    files = (file.read_bytes() for file in (*folder.glob("*.so"), *folder.glob("*.py")))
+    return any(string in data for data in files for string in strings)
 
 
 def package_folder(name: str) -> Path | None:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
 import tempfile
 import threading
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,9 @@ from dgprecompile.core.errors import BakeError, SetupError
 
 # The watchdog's input ends when we close it or die.
 _WATCHDOG = 'read -r _; kill -9 "-$1" 2>/dev/null; shift; rm -rf -- "$@" 2>/dev/null || { sleep 1; rm -rf -- "$@"; }'
+
+# A compiler that fills the disk deletes its files as it fails, so a disk with less than this counts as full.
+_LEAST_ROOM = 32 << 20
 
 
 def shell_safe(path: str | Path) -> bool:
@@ -67,11 +71,16 @@ class ChildProcesses:
             "stderr": subprocess.DEVNULL,
             "env": {"PATH": os.environ.get("PATH", "") + os.pathsep + os.defpath},
         }
-        self._anchor = subprocess.Popen(["/bin/sh", "-c", "read -r _"], **quiet, **_in_group(0))
-        arguments = ["watchdog", *map(str, (self._anchor.pid, self.folder, *also_remove))]
-        self._watchdog: subprocess.Popen[Any] = subprocess.Popen(
-            ["/bin/sh", "-c", _WATCHDOG, *arguments], **quiet, start_new_session=True
-        )
+        with ExitStack() as undo:
+            # The watchdog cannot do this where no process can be started.
+            undo.callback(shutil.rmtree, self.folder, ignore_errors=True)
+            self._anchor = subprocess.Popen(["/bin/sh", "-c", "read -r _"], **quiet, **_in_group(0))
+            undo.callback(self._anchor.communicate)
+            arguments = ["watchdog", *map(str, (self._anchor.pid, self.folder, *also_remove))]
+            watchdog = subprocess.Popen(["/bin/sh", "-c", _WATCHDOG, *arguments], **quiet, start_new_session=True)
+            undo.callback(watchdog.communicate, b"\n")
+            undo.callback(self.kill)
+            self._undo = undo.pop_all()
 
     def start(
         self, command: Sequence[str | Path], env: Mapping[str, str] | None = None, **options: Any
@@ -97,7 +106,13 @@ class ChildProcesses:
     def __enter__(self) -> ChildProcesses:
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self.kill()
-        self._watchdog.communicate(b"\n")
-        self._anchor.communicate()
+    def __exit__(self, _: object, error: BaseException | None, traceback: object) -> None:
+        with self._undo:
+            # Children report a full disk in many ways, or not at all.
+            if isinstance(error, Exception) and not str(error).startswith("cannot write to"):
+                disk = shutil.disk_usage(self.folder.parent)
+                if disk.total and disk.free < _LEAST_ROOM:
+                    raise SetupError(
+                        f"no space is left in {self.folder.parent}, where the compilers work: {disk.free >> 10} KiB "
+                        "is free. Free some room, or set TMPDIR to a larger folder. Finished kernels are kept."
+                    ) from error

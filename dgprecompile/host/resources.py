@@ -1,12 +1,21 @@
-"""How many compilers this process may really run: affinity and container limits count."""
+"""What this process may really use, where affinity and container limits count, and what to say when it runs out."""
 
+import errno
 import math
 import os
+import re
+import resource
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+
+from dgprecompile.core.errors import DgprecompileError, SetupError
 
 _BYTES_PER_JOB = 600 << 20
 _BYTES_FOR_DISCOVERY = 1 << 30
+
+# What Python, shells and compilers say when they cannot start a process or a thread.
+_NO_PROCESS = re.compile(r"(?i)Resource temporarily unavailable|can't start new thread|cannot v?fork")
 
 
 def default_jobs(cgroups: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> int:
@@ -19,9 +28,46 @@ def default_jobs(cgroups: Path = Path("/sys/fs/cgroup"), membership: Path = Path
         )
         if len(quota) == 2 and min(quota) > 0:
             cores = min(cores, math.ceil(quota[0] / quota[1]))
-        if limit := _numbers(folder / "memory.max") or _numbers(folder / "memory.limit_in_bytes"):
-            memory = min(memory, limit[0] - _unreclaimable(folder))
+        # Past memory.high nothing is killed, but everything crawls.
+        for name in ("memory.max", "memory.high", "memory.limit_in_bytes"):
+            if limit := _numbers(folder / name):
+                memory = min(memory, limit[0] - _unreclaimable(folder))
     return max(1, min(cores, (memory - _BYTES_FOR_DISCOVERY) // _BYTES_PER_JOB))
+
+
+@contextmanager
+def shortages_explained() -> Iterator[None]:
+    """A limit shows as a failure of whichever step happens to reach it. This names the limit instead."""
+    try:
+        yield
+    except (DgprecompileError, OSError, RuntimeError, MemoryError) as error:
+        code = getattr(error, "errno", None)
+        if isinstance(error, MemoryError) or code == errno.ENOMEM:
+            raise SetupError(
+                f"ran out of memory (ulimit -v is {_limit(resource.RLIMIT_AS, 1024)}). Raise that or the container's "
+                "limit, or ask for less at once: fewer --jobs, or smaller archives and recordings."
+            ) from None
+        if _NO_PROCESS.search(str(error)):
+            raise out_of_processes() from None
+        if code == errno.EMFILE:
+            limit = _limit(resource.RLIMIT_NOFILE)
+            raise SetupError(f"cannot open another file (ulimit -n is {limit}). Raise that, or lower --jobs.") from None
+        if isinstance(error, OSError) and code in (errno.ENOSPC, errno.EDQUOT):
+            place = error.filename or "a file"
+            raise SetupError(f"cannot write to {place}: {error.strerror}. Free some room, or set TMPDIR.") from None
+        raise
+
+
+def out_of_processes() -> SetupError:
+    return SetupError(
+        f"cannot start another process or thread (ulimit -u is {_limit(resource.RLIMIT_NPROC)}). "
+        "Raise that or the container's pids limit, or lower --jobs. Finished kernels are kept."
+    )
+
+
+def _limit(kind: int, unit: int = 1) -> str:
+    soft = resource.getrlimit(kind)[0]
+    return "unlimited" if soft == resource.RLIM_INFINITY else str(soft // unit)
 
 
 def _read(file: Path) -> str:
@@ -42,7 +88,9 @@ def _numbers(file: Path) -> list[int]:
 def _unreclaimable(folder: Path) -> int:
     """The group's usage less its file cache, which a model's weights fill and the kernel gives back."""
     stats = dict(line.split() for line in _read(folder / "memory.stat").splitlines() if len(line.split()) == 2)
-    return sum(int(stats.get(name, 0)) for name in ("anon", "shmem", "total_rss", "total_shmem"))
+    # Version 1 has `shmem` too, as a part of `total_shmem`.
+    names = ("total_rss", "total_shmem") if "total_rss" in stats else ("anon", "shmem")
+    return sum(int(stats.get(name, 0)) for name in names)
 
 
 def _cgroup_folders(root: Path, membership: Path) -> Iterator[Path]:

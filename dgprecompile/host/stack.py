@@ -18,14 +18,19 @@ class Stack(NamedTuple):
 
 
 def stack_with(library: Library, gpu: Gpu) -> Stack:
-    toolchain, jit = find_toolchain(), library.jit
-    toolchain.require(gpu, jit)
+    toolchain = find_toolchain()
+    toolchain.require(gpu, library.jit)
+    return Stack(library, toolchain, gpu, fingerprint_of(library, toolchain, gpu))
+
+
+def fingerprint_of(library: Library, toolchain: Toolchain, gpu: Gpu) -> Fingerprint:
+    jit = library.jit
     variables = {
         name: value
         for name, value in sorted(os.environ.items())
-        if name.startswith(("DG_", "DJ_")) and not HARMLESS_VARIABLE.fullmatch(name)
+        if name.startswith(("DG_", "DJ_")) and not HARMLESS_VARIABLE.fullmatch(name) and library.reads(name)
     }
-    fingerprint = Fingerprint(
+    return Fingerprint(
         deep_gemm=library.version,
         deep_gemm_digest=library.digest,
         jit=jit.name,
@@ -36,4 +41,3 @@ def stack_with(library: Library, gpu: Gpu) -> Stack:
         variables=variables,
         revision=REVISION,
     )
-    return Stack(library, toolchain, gpu, fingerprint)

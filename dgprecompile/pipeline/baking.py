@@ -29,7 +29,7 @@ class BakeResult:
     compiled: int
     cached: int
     repaired: int  # damaged entries among those compiled
-    adopted: int  # entries among those cached that DeepGEMM had written itself
+    adopted: int  # entries among those cached that DeepGEMM had written itself, and that now have a checksum
     loadable: int  # kernels whose smallest call fits the memory budget
     seconds: float
     cache_dir: Path
@@ -83,7 +83,7 @@ def bake(
         e: found.health[e] for found in inspections for e, source in found.sources.items() if options.owns(source)
     }
     native = [entry for entry in health if health[entry].state == "native" and entry not in compiled]
-    _tidy(cache, inspections, native)
+    adopted = _tidy(cache, inspections, native)
     loadable = set()
     for found in inspections:
         for shape, kernels in found.maps.items():
@@ -98,7 +98,7 @@ def bake(
         compiled=len(compiled),
         cached=len(health) - len(compiled),
         repaired=len(repaired),
-        adopted=len(native),
+        adopted=adopted,
         loadable=len(loadable & health.keys()),
         seconds=round(time.monotonic() - started, 3),
         cache_dir=cache.root,
@@ -115,9 +115,10 @@ def complete(cache: Cache, targets: list[BakeTarget], options: Options) -> Baked
     inspections, whole = check()
     if whole:
         return Baked(inspections)
-    from dgprecompile.cache.writer import bake_lock
+    from dgprecompile.cache.lock import bake_lock
+    from dgprecompile.host.resources import shortages_explained
 
-    with bake_lock(cache):
+    with shortages_explained(), bake_lock(cache):
         inspections, whole = check()
         return Baked(inspections) if whole else _build(cache, inspections, options)
 
@@ -181,17 +182,21 @@ def _build(cache: Cache, before: list[Inspection], options: Options) -> Baked:
                     )
             for manifest in found.manifests():
                 writer.save(manifest)
+        writer.remove_withheld_values()
     return Baked(after, frozenset(builder.compiled), frozenset(damaged))
 
 
-def _tidy(cache: Cache, inspections: list[Inspection], native: list[str]) -> None:
-    """Note what a complete cache is now used for. A read-only one works without."""
+def _tidy(cache: Cache, inspections: list[Inspection], native: list[str]) -> int:
+    """Note what a complete cache is now used for; a read-only one works without. Returns how many it adopted."""
     unsaved = [m for found in inspections for m in found.manifests() if not cache.manifests(m.file_name)[0]]
+    # Only the first root is ever written to.
+    native, adopted = [entry for entry in native if cache.locate(entry).parent == cache.entries_folder], 0
     if unsaved or native:
         from dgprecompile.cache.writer import Writer
 
         with suppress(SetupError), Writer(cache) as writer:
-            for entry in native:
-                writer.adopt(entry)
+            adopted = sum(writer.adopt(entry) for entry in native)
             for manifest in unsaved:
                 writer.save(manifest)
+            writer.remove_withheld_values()
+    return adopted

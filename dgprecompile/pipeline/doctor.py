@@ -15,6 +15,7 @@ from dgprecompile.engines import ENGINES, find_library, find_stack
 from dgprecompile.host.gpu import present_gpu
 from dgprecompile.host.library import torch_version
 from dgprecompile.host.processes import ChildProcesses, shell_safe
+from dgprecompile.host.resources import shortages_explained
 from dgprecompile.host.toolchain import find_toolchain, host_compiler
 from dgprecompile.pipeline.folders import caches_elsewhere
 
@@ -27,7 +28,8 @@ class Check(NamedTuple):
 
 def _attempt(name: str, check: Callable[[], str]) -> Check:
     try:
-        return Check(name, "ok", check())
+        with shortages_explained():
+            return Check(name, "ok", check())
     except DgprecompileError as error:
         return Check(name, "failed", str(error))
 

@@ -6,9 +6,8 @@ from typing import NamedTuple
 from dgprecompile.cache.archive import Contents
 from dgprecompile.cache.store import Cache
 from dgprecompile.cache.writer import Writer
-from dgprecompile.core import gpus
 from dgprecompile.core.errors import SetupError
-from dgprecompile.engines import find_stack
+from dgprecompile.pipeline.targets import reasons_to_miss
 
 log = logging.getLogger(__name__)
 
@@ -26,11 +25,10 @@ def check_compatible(contents: Contents, name: str) -> None:
         log.warning("%s has no manifest, so nothing says which DeepGEMM and nvcc it is for", name)
         return
     try:
-        here = find_stack(None, gpus.KNOWN["h200"]).fingerprint
+        nearest = min((reasons_to_miss(None, manifest.fingerprint) for manifest in contents.manifests), key=len)
     except SetupError:
         log.warning("DeepGEMM or nvcc is missing, so %s is not checked against them; run `verify` where they are", name)
         return
-    nearest = min((here.differences(manifest.fingerprint, gpu=False) for manifest in contents.manifests), key=len)
     if nearest:
         raise SetupError(
             f"{name} would not be hit here ({'; '.join(nearest)}). Nothing was imported. "

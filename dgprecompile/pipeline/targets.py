@@ -6,12 +6,15 @@ from typing import NamedTuple
 from dgprecompile.cache.entries import Health
 from dgprecompile.cache.manifests import Manifest, sources_of
 from dgprecompile.cache.store import Cache
-from dgprecompile.core.errors import InputError
+from dgprecompile.core.errors import InputError, SetupError
+from dgprecompile.core.fingerprint import Fingerprint
+from dgprecompile.core.gpus import KNOWN
 from dgprecompile.core.kernels import KernelMap
 from dgprecompile.core.plan import Plan
 from dgprecompile.core.warmup import MSet, Shape
-from dgprecompile.engines import find_stack
-from dgprecompile.host.stack import Stack
+from dgprecompile.engines import find_library, find_stack
+from dgprecompile.host.stack import Stack, fingerprint_of
+from dgprecompile.host.toolchain import find_toolchain
 
 
 class BakeTarget(NamedTuple):
@@ -48,6 +51,17 @@ def inspect_cache(cache: Cache, target: BakeTarget, maps: dict[Shape, KernelMap]
     """Check the files of the kernels in `maps`, or else of those that the manifests know."""
     maps = cache.known(target.stack.fingerprint, target.requests) if maps is None else maps
     return Inspection(target, maps, cache.inspect(sources_of(maps.values())))
+
+
+def reasons_to_miss(engine: str | None, baked: Fingerprint) -> list[str]:
+    """Why this machine would not hit a bake, whatever its GPU. Raises SetupError if it lacks DeepGEMM or nvcc."""
+    gpu = KNOWN["h200"]
+    reasons = fingerprint_of(find_library(engine), find_toolchain(), gpu).differences(baked, gpu=False)
+    try:
+        find_stack(engine, gpu)
+    except SetupError as unfit:
+        return reasons or [str(unfit)]
+    return reasons
 
 
 def as_list(plans: Plan | Iterable[Plan]) -> list[Plan]:

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
+from dgprecompile.cache.manifests import Manifest
 from dgprecompile.cache.store import Cache
 from dgprecompile.core.errors import SetupError
 from dgprecompile.core.plan import Plan
@@ -13,10 +14,10 @@ from dgprecompile.core.warmup import MSet, Shape
 from dgprecompile.discovery.driver import discover
 from dgprecompile.host.gpu import present_gpu
 from dgprecompile.host.processes import ChildProcesses
-from dgprecompile.host.resources import default_jobs
+from dgprecompile.host.resources import default_jobs, shortages_explained
 from dgprecompile.pipeline.folders import CacheDir, caches_elsewhere, open_cache
 from dgprecompile.pipeline.gpu_check import errors_on_gpu
-from dgprecompile.pipeline.targets import BakeTarget, as_list, group, inspect_cache
+from dgprecompile.pipeline.targets import BakeTarget, Inspection, as_list, group, inspect_cache
 
 # Right results differ from fp32 by bf16's rounding, about 0.002.
 TOLERANCE = 0.01
@@ -69,7 +70,7 @@ def verify(
     # DeepGEMM looks the entries up itself, through links: a miss would otherwise write into the real cache.
     usable = {e: cache.locate(e) for e, health in cache.inspect(dict.fromkeys(names)).items() if health.usable}
     for target in targets:
-        with ChildProcesses() as children:
+        with shortages_explained(), ChildProcesses() as children:
             maps = discover(
                 children, target.stack, target.requests, jobs or default_jobs(), progress=progress, present=usable
             )
@@ -81,7 +82,7 @@ def verify(
                     if not health.usable:
                         problems.setdefault(entry, f"{entry} ({shape}, M = {m}): {health.reason or 'missing'}")
             if any(health.state == "missing" for health in inspection.health.values()):
-                differences += _differences(cache, target)
+                differences += _misleading_manifests(cache, inspection) or _differences(cache, target)
             if on_gpu and not problems:
                 for entry, error in errors_on_gpu(children, cache, inspection).items():
                     checked.add(entry)
@@ -100,6 +101,26 @@ def verify(
         seconds=round(time.monotonic() - started, 3),
         cache_dir=cache.root,
     )
+
+
+def _misleading_manifests(cache: Cache, found: Inspection) -> list[str]:
+    """A bake trusts a manifest's list of kernels, so it never builds one that the list lacks."""
+    lines = []
+    for path, manifest in cache.manifest_files().items():
+        if isinstance(manifest, Manifest) and manifest.fingerprint == found.target.stack.fingerprint:
+            lacking = {
+                entry
+                for listed in manifest.maps
+                if listed.shape in found.maps
+                for entry, (m, _) in found.maps[listed.shape].within(listed.ms).first_calls().items()
+                if m in listed.ms and entry not in listed.sources and not found.health[entry].usable
+            }
+            if lacking:
+                lines.append(
+                    f"{path} does not list {len(lacking)} of the kernels that its Ms need, so a bake would skip "
+                    "them: delete that file before you bake"
+                )
+    return lines
 
 
 def _differences(cache: Cache, target: BakeTarget) -> list[str]:

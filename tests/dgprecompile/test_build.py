@@ -168,6 +168,14 @@ def test_unforeseen_ptx_is_not_split(text):
         ({"cpu,cpuacct/cpu.cfs_quota_us": "400000", "cpu,cpuacct/cpu.cfs_period_us": "100000"}, 4),
         ({"memory.max": 4 << 30, "memory.stat": f"anon {1 << 30}\nfile {2 << 30}"}, 3),
         ({"memory/memory.limit_in_bytes": 1 << 29}, 1),
+        ({"memory.max": "max", "memory.high": 4 << 30}, 5),
+        (
+            {
+                "memory/memory.limit_in_bytes": 100 << 30,
+                "memory/memory.stat": f"rss 0\nshmem {50 << 30}\ntotal_rss 0\ntotal_shmem {50 << 30}",
+            },
+            64,
+        ),
     ],
 )
 @pytest.mark.quick

@@ -1,0 +1,72 @@
+"""The folders in which running processes show that they are changing a cache."""
+
+import fcntl
+import json
+import os
+import socket
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import BinaryIO
+
+import psutil
+
+from dgprecompile.cache.store import Cache, list_folder
+
+PRUNING = ".prune"  # ends the name of a folder whose owner is removing kernels
+
+# Another host's locks and processes may be invisible here, so its staging counts as in use for this long.
+_STALE_SECONDS = 24 * 3600
+_STARTING_SECONDS = 60
+
+
+def claim(owner: BinaryIO) -> None:
+    """The lock goes first: nobody tries the lock of an empty file, so this never has to wait."""
+    with suppress(OSError):
+        fcntl.flock(owner, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    started = psutil.Process().create_time()
+    record = {"host": socket.gethostname(), "pid": os.getpid(), "started": started, "pid_space": _pid_space()}
+    owner.write(json.dumps(record).encode())
+
+
+def _pid_space() -> str:
+    return os.path.realpath("/proc/self/ns/pid").rpartition("/")[2]
+
+
+def _age(staging: Path) -> float | None:
+    try:
+        return time.time() - staging.stat().st_mtime
+    except OSError:
+        return None
+
+
+def in_use(staging: Path) -> bool:
+    """Whether a running process may own this staging folder."""
+    if (age := _age(staging)) is None:
+        return False
+    try:
+        with (staging / "owner").open("rb") as stream:
+            owner = json.load(stream)
+            elsewhere = owner["host"] != socket.gethostname()
+            try:
+                fcntl.flock(stream, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            except BlockingIOError:
+                return True
+            except OSError:  # no locks here, so go by the process, unless it is another container's
+                elsewhere |= owner.get("pid_space", _pid_space()) != _pid_space()
+        if elsewhere:
+            return age < _STALE_SECONDS
+        process = psutil.Process(owner["pid"])
+        return bool(abs(process.create_time() - owner["started"]) < 2 and process.status() != psutil.STATUS_ZOMBIE)
+    except psutil.NoSuchProcess:
+        return False
+    except (OSError, ValueError, KeyError, TypeError, psutil.Error):
+        return age < _STARTING_SECONDS
+
+
+def wait_for_pruners(cache: Cache) -> None:
+    """A writer and a pruner each make their folder before they look for the other's, so one always sees the other."""
+    deadline = time.monotonic() + _STARTING_SECONDS
+    for folder in (cache.staging_folder / name for name in list_folder(cache.staging_folder) if name.endswith(PRUNING)):
+        while in_use(folder) and (_age(folder) or 0) < _STARTING_SECONDS and time.monotonic() < deadline:
+            time.sleep(0.01)
