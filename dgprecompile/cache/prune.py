@@ -43,8 +43,13 @@ def _children(folder: Path) -> list[Path]:
 def prune(cache: Cache, unused: bool, dry_run: bool) -> list[Leftover]:
     """Returns what was removed, or would be."""
     spare, leftovers = _unused_kernels(cache) if unused else [], _leftovers(cache)
+    telling = [
+        Leftover(path, f"holds the value of {', '.join(found.withheld)}; a copy without it is kept", size_of(path))
+        for path, found in Cache(cache.root).manifest_files().items()
+        if isinstance(found, Manifest) and found.withheld
+    ]
     if dry_run:
-        return leftovers + spare
+        return leftovers + spare + telling
     with explained(cache.root):
         for leftover in leftovers:
             _remove(leftover.path, cache)
@@ -55,7 +60,10 @@ def prune(cache: Cache, unused: bool, dry_run: bool) -> list[Leftover]:
                     # Half an entry is fatal to the old JIT, so each one leaves in one rename.
                     with suppress(FileNotFoundError):
                         leftover.path.rename(writer.folder / uuid.uuid4().hex)
-    return leftovers + spare
+        if telling:
+            with Writer(cache) as writer:
+                writer.remove_withheld_values()
+    return leftovers + spare + telling
 
 
 def _leftovers(cache: Cache) -> list[Leftover]:

@@ -55,7 +55,7 @@ def _draw(manifest: Manifest, described: dict[str, Any], held: Holdings) -> None
     if described["unchecked"]:
         output.say(f"  not compared with this machine: {described['unchecked']}")
     if manifest.withheld:
-        output.say(f"  its file holds the value of {', '.join(manifest.withheld)}; bake again to remove that")
+        output.say(f"  its file holds the value of {', '.join(manifest.withheld)}; `prune` removes that")
     names = max((len(str(each.shape)) for each in manifest.maps), default=0)
     width = min(96, max(24, shutil.get_terminal_size().columns - names - 16))
     top = max((each.ms.last for each in manifest.maps), default=1)

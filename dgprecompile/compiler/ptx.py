@@ -55,8 +55,10 @@ def split(ptx: str, count: int) -> list[str] | None:
     entries = {}
     for start, end in zip(starts, [*(start.start() for start in starts[1:]), len(ptx)], strict=True):
         text = ptx[start.start() : end]
+        if _DECLARATION.search(text, 1):
+            return None
         text = text[: text.rfind("}") + 1] + "\n"
-        if "{" not in text or text.count("{") != text.count("}") or _DECLARATION.search(text, 1):
+        if "{" not in text or text.count("{") != text.count("}"):
             return None
         entries[start[1]] = text
 

@@ -114,5 +114,6 @@ class ChildProcesses:
                 if disk.total and disk.free < _LEAST_ROOM:
                     raise SetupError(
                         f"no space is left in {self.folder.parent}, where the compilers work: {disk.free >> 10} KiB "
-                        "is free. Free some room, or set TMPDIR to a larger folder. Finished kernels are kept."
+                        "is free. Free some room, or set TMPDIR to a larger folder. Finished kernels are kept. "
+                        f"What failed: {str(error).partition('. ')[0][:300]}"
                     ) from error

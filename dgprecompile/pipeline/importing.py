@@ -26,8 +26,9 @@ def check_compatible(contents: Contents, name: str) -> None:
         return
     try:
         nearest = min((reasons_to_miss(None, manifest.fingerprint) for manifest in contents.manifests), key=len)
-    except SetupError:
-        log.warning("DeepGEMM or nvcc is missing, so %s is not checked against them; run `verify` where they are", name)
+    except SetupError as error:
+        cause = str(error).partition(". ")[0]
+        log.warning("%s is not checked against DeepGEMM and nvcc (%s); run `verify` where they are", name, cause)
         return
     if nearest:
         raise SetupError(

@@ -3,11 +3,13 @@
 import gzip
 import json
 import os
+import random
 import shutil
 import stat
 import subprocess
 import sys
 import tarfile
+import time
 from dataclasses import replace
 
 import pytest
@@ -101,6 +103,8 @@ def test_a_stored_secret_is_neither_shown_nor_shipped(tiny, tmp_path):
         assert "hunter2" not in done.out + done.err and "DG_API_KEY" in done.out
     cli("export", tmp_path / "out", "--cache-dir", tiny).ok()
     assert gzip.decompress((tmp_path / "out").read_bytes()) == gzip.decompress(ARCHIVE.read_bytes())
+    assert "hunter2" not in cli("prune", "--unused", "--cache-dir", tiny).ok().out
+    assert not has_secret(tiny) and archive.collect(Cache(tiny)) == archive.read(ARCHIVE)
 
 
 def test_a_manifest_with_a_secret_saves_discovery_and_is_then_cleaned(baked_here, tmp_path):
@@ -180,19 +184,18 @@ while True:
 @pytest.mark.quick
 def test_prune_spares_running_writers(options, tiny):
     """Each round starts with kernels that no manifest names, as a killed bake leaves them."""
-    contents, cache = archive.read(ARCHIVE), Cache(tiny)
+    contents, cache, chance = archive.read(ARCHIVE), Cache(tiny), random.Random(0)
     command = [sys.executable, "-c", PRUNE_FOR_EVER, tiny, *options]
-    with (
-        open(os.devnull, "w") as null,
-        subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, stderr=null) as pruner,
-    ):
+    with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as pruner:
         try:
-            for _ in range(150):
+            for _ in range(100):
+                assert os.read(pruner.stdout.fileno(), 1 << 16)  # a prune has ended, and the next begins
                 manifest_of(tiny).unlink()
-                assert os.read(pruner.stdout.fileno(), 1 << 16)
+                time.sleep(chance.uniform(0, 0.003))
                 with Writer(cache) as writer:
                     for entry, files in contents.entries.items():
                         writer.publish(entry, files)
+                    time.sleep(0.003)
                     writer.save(contents.manifests[0])
                 assert os.read(pruner.stdout.fileno(), 1 << 16)
                 assert len(entries(tiny)) == 2
