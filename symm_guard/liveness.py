@@ -6,7 +6,10 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+from symm_guard.connections import hosted_port, most_connected
 from symm_guard.ranks import World, host_id
+
+_SECONDS_BETWEEN_COUNTS = 2
 
 
 def _pid_space() -> str:
@@ -31,6 +34,7 @@ class Watch:
         self._world, self._silence, self._space = world, silence, _pid_space()
         self._beats = 0
         self._heard: dict[int, tuple[int, float]] = {}
+        self._port, self._counted, self._short = hosted_port(), time.monotonic(), 0
 
     def beat(self) -> None:
         self._beats += 1
@@ -39,9 +43,9 @@ class Watch:
     def lost_neighbour(self) -> str | None:
         rank, size, store = self._world
         for other in {(rank - 1) % size, (rank + 1) % size}:
-            if not store.check([f"beat/{other}"]):
+            if (beat := store.get(f"beat/{other}")) is None:
                 continue  # it has not come yet
-            beats, space, pid = json.loads(store.get(f"beat/{other}"))
+            beats, space, pid = json.loads(beat)
             if space and space == self._space and not _running(pid):
                 return f"rank {other} died"
             if self._heard.get(other, (None,))[0] != beats:
@@ -49,3 +53,19 @@ class Watch:
             elif time.monotonic() - self._heard[other][1] > self._silence:
                 return f"rank {other} has been silent for {self._silence:g} s, and is taken to be dead"
         return None
+
+    def lost_before_coming(self) -> str | None:
+        """A rank that is only late keeps its connection to the store."""
+        if self._port is None or time.monotonic() - self._counted < _SECONDS_BETWEEN_COUNTS:
+            return None
+        _, size, store = self._world
+        absent = [rank for rank in range(size) if not store.has(f"beat/{rank}")]
+        if not absent:
+            self._port = None
+            return None
+        connected, self._counted = most_connected(self._port), time.monotonic()
+        # The system's table can skip a line while it changes, so one short count is not enough.
+        self._short = self._short + 1 if connected is not None and connected < size else 0
+        if self._short < 3:
+            return None
+        return f"rank {' or '.join(map(str, absent[:16]))} died before it made this call"

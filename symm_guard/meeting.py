@@ -3,6 +3,7 @@
 No collective is called. Even a gloo barrier allocates on the GPU, inside whatever pool is active.
 """
 
+import math
 import os
 import re
 import tempfile
@@ -10,11 +11,13 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, TypeVar, overload
 
 from symm_guard import ranks
 from symm_guard.errors import PeerError
 from symm_guard.liveness import Watch
+from symm_guard.turns import turn
 
 T = TypeVar("T")
 
@@ -26,8 +29,9 @@ class NodeJob:
     """Starts `work` on the first rank of each node, in a thread unless `background` is false.
 
     Every rank of the default process group makes a NodeJob, in the same order, and calls `wait`.
-    `local_rank` overrides how the first rank is found. With no process group, each process runs `work`
-    in turn under a file lock, so `work` should look first whether anything is left to do.
+    `local_rank` overrides how the first rank is found; on a node where none is 0, the lowest rank works.
+    With no process group, each process runs `work` in turn under a file lock, so `work` should look first
+    whether anything is left to do.
     """
 
     def __init__(
@@ -46,16 +50,16 @@ class NodeJob:
         plain = re.sub(r"\W", "_", name)
         self._lock_file = lock_file or os.path.join(tempfile.gettempdir(), f"symm_guard-{os.getuid()}-{plain}.lock")
         self._error: BaseException | None = None
+        self._wait_error: BaseException | None = None
+        self._deadline = math.inf
         self._over = threading.Event()
-        self._watcher: threading.Thread | None = None
-        self._world = ranks.join(name)
+        self._world = ranks.join(name, timeout)
         if self._world is not None:
+            self._world.store.patience = min(timeout, silence)
             watch = Watch(self._world, silence)
-            with ranks.store_errors():
-                ranks.announce_host(self._world)
-                watch.beat()
-            self._watcher = threading.Thread(target=self._watch, args=(watch,), name="symm_guard-watch", daemon=True)
-            self._watcher.start()
+            ranks.announce_host(self._world)
+            watch.beat()
+            threading.Thread(target=self._watch, args=(watch,), name="symm_guard-watch", daemon=True).start()
         self._worker = threading.Thread(target=self._lead, name="symm_guard-work", daemon=True) if background else None
         if self._worker:
             self._worker.start()
@@ -68,18 +72,26 @@ class NodeJob:
         """Wait for every node's work, run `then` on this rank, and wait until every rank has run its own.
 
         The rank on which something failed raises that error. All others raise PeerError, as they do
-        when a rank dies or the time-out, which starts now, runs out.
+        when a rank dies or the time-out, which starts now, runs out. A second call waits for nobody: it
+        raises the same error, or runs its own `then`.
         """
-        deadline = time.monotonic() + self._timeout
+        if self._wait_error is not None:
+            raise self._wait_error
+        if self._over.is_set():
+            return then()
+        self._deadline = time.monotonic() + self._timeout
+        if self._world is not None:
+            self._world.store.deadline = self._deadline
         try:
             if self._worker is None:
                 self._lead()
-            self._await("ready", deadline)
+            self._await("ready")
             result = then()
             self._arrive("done")
-            self._await("done", deadline)
+            self._await("done")
             return result
         except BaseException as error:
+            self._wait_error = error
             self._announce(error)
             raise
         finally:
@@ -88,7 +100,9 @@ class NodeJob:
     def _lead(self) -> None:
         try:
             if self._world is None:
-                self._work_under_lock()
+                with turn(Path(self._lock_file), self._timeout):
+                    self._work()
+                self.worked = True
             elif self._is_first(self._world):
                 self._work()
                 self.worked = True
@@ -98,50 +112,40 @@ class NodeJob:
             self._announce(error)
 
     def _is_first(self, world: ranks.World) -> bool:
-        if self._local_rank is not None:
-            return self._local_rank == 0
-        first = ranks.first_by_torchrun()
-        with ranks.store_errors():
-            return ranks.first_by_host(world, self._timeout) if first is None else first
-
-    def _work_under_lock(self) -> None:
-        from filelock import FileLock, Timeout
-
-        lock = FileLock(self._lock_file)
-        try:
-            lock.acquire(self._timeout, poll_interval=0.01)
-        except Timeout:
-            raise PeerError(f"another process has held {self._lock_file} for over {self._timeout:g} s.") from None
-        try:
-            self._work()
-            self.worked = True
-        finally:
-            lock.release()
+        first = ranks.first_by_torchrun() if self._local_rank is None else self._local_rank == 0
+        if first is None:
+            first = ranks.first_by_host(world, self._timeout)
+        leader = f"leader/{ranks.machine_id()}"
+        if first:
+            world.store.set(leader)
+        self._arrive("chosen")
+        if first or world.store.has(leader):
+            return first
+        # A group may hold only some of a node's ranks, and the work must be done there all the same.
+        self._await("chosen")
+        return not world.store.has(leader) and ranks.first_by_host(world, self._timeout)
 
     def _arrive(self, stage: str) -> None:
         if self._world is not None:
-            with ranks.store_errors():
-                self._world.store.set(f"{stage}/{self._world.rank}", "")
-                if self._world.store.add(f"count/{stage}", 1) == self._world.size:
-                    self._world.store.set(stage, "")
+            self._world.store.set(f"{stage}/{self._world.rank}")
+            if self._world.store.add(f"count/{stage}", 1) == self._world.size:
+                self._world.store.set(stage)
 
     def _reached(self, stage: str) -> bool:
         if self._world is None:
             return self.worked
-        with ranks.store_errors():
-            if self._world.store.check([stage]):
-                return True
-            failure = self._world.store.get("failed").decode() if self._world.store.check(["failed"]) else None
-        if failure is not None:
+        if self._world.store.has(stage):
+            return True
+        if (failure := self._world.store.get("failed")) is not None:
             raise self._error or PeerError(failure)
         return False
 
-    def _await(self, stage: str, deadline: float) -> None:
+    def _await(self, stage: str) -> None:
         pause = 0.0005
         while not self._reached(stage):
             if self._error is not None:
                 raise self._error
-            if time.monotonic() > deadline:
+            if time.monotonic() > self._deadline:
                 raise PeerError(
                     f"gave up after {self._timeout:g} s of waiting for {self._late(stage)}. "
                     "Raise the time-out if the work needs longer."
@@ -152,8 +156,9 @@ class NodeJob:
     def _late(self, stage: str) -> str:
         if self._world is None:
             return "this process's work"
-        with ranks.store_errors():
-            late = [rank for rank in range(self._world.size) if not self._world.store.check([f"{stage}/{rank}"])]
+        _, size, store = self._world
+        stage = stage if store.has("chosen") else "chosen"  # the others are only waiting for these
+        late = [rank for rank in range(size) if not store.has(f"{stage}/{rank}")]
         return f"rank {', '.join(map(str, late[:16]))}"
 
     def _announce(self, cause: BaseException | str) -> None:
@@ -161,26 +166,27 @@ class NodeJob:
         if self._world is not None:
             own = f"rank {self._world.rank} failed: {type(cause).__name__}: {cause}"
             with suppress(RuntimeError):
-                self._world.store.compare_set("failed", "", cause if isinstance(cause, str) else own[:4000])
+                self._world.store.set_once("failed", cause if isinstance(cause, str) else own[:4000])
 
     def _watch(self, watch: Watch) -> None:
         with suppress(RuntimeError):  # a store that is gone shows in `wait`
             while not self._over.wait(_BEAT_SECONDS):
                 watch.beat()
-                if lost := watch.lost_neighbour():
+                if lost := watch.lost_neighbour() or watch.lost_before_coming():
                     self._announce(lost)
 
     def _leave(self) -> None:
         self._over.set()
-        if self._world is None or self._watcher is None:
+        if self._world is None:
             return
-        self._watcher.join(_LINGER_SECONDS)
+        self._world.store.deadline = time.monotonic()  # the outcome is known, so nothing is worth a long wait
         # Rank 0 usually hosts the store, and must not take it away before the others have read the outcome.
         with suppress(RuntimeError):
             self._arrive("left")
             deadline = time.monotonic() + _LINGER_SECONDS
-            while self._world.rank == 0 and not self._world.store.check(["left"]) and time.monotonic() < deadline:
+            while self._world.rank == 0 and not self._world.store.has("left") and time.monotonic() < deadline:
                 time.sleep(0.001)
+        self._world.store.close()
 
 
 def run_once_per_node(

@@ -4,13 +4,13 @@ import os
 import socket
 import time
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, suppress
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from symm_guard.errors import PeerError, SymmGuardError
+from symm_guard.store import Store
 
 _CONNECT_TIME = timedelta(seconds=20)
 
@@ -20,21 +20,10 @@ _uses: Counter[str] = Counter()
 class World(NamedTuple):
     rank: int
     size: int
-    store: Any  # a torch.distributed.Store whose keys are this use's alone
+    store: Store  # its keys are this use's alone
 
 
-@contextmanager
-def store_errors() -> Iterator[None]:
-    try:
-        yield
-    except PeerError:
-        raise
-    except RuntimeError as error:
-        reason = str(error).partition("\n")[0][:200]
-        raise PeerError(f"the process group's store is gone, so the rank that hosts it has died ({reason}).") from None
-
-
-def join(name: str) -> World | None:
+def join(name: str, timeout: float) -> World | None:
     """Keys for the next use of `name`, which every rank must reach equally often. None without peers."""
     import torch.distributed as dist
 
@@ -44,23 +33,30 @@ def join(name: str) -> World | None:
 
     _uses[name] += 1
     prefix = f"symm_guard/{name}/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{_uses[name]}"
-    # A connection of our own: the server's may sit in a blocking call for as long as NCCL starts.
     theirs: Any = dist.distributed_c10d._get_default_store()
-    patience = theirs.timeout
-    with store_errors():
+
+    def connect() -> Any:
+        """A connection of our own: the server's may sit in a blocking call for as long as NCCL starts."""
+        patience = theirs.timeout
         theirs.check([prefix])  # fails at once if its host is dead, where connecting would retry
         theirs.set_timeout(_CONNECT_TIME)
         try:
-            store = theirs.clone()
+            return PrefixStore(prefix, theirs.clone())
         finally:
             theirs.set_timeout(patience)
-    return World(dist.get_rank(), dist.get_world_size(), PrefixStore(prefix, store))
+
+    return World(dist.get_rank(), dist.get_world_size(), Store(connect, timeout))
 
 
 def host_id() -> str:
     with suppress(OSError):
         return f"{socket.gethostname()}/{Path('/proc/sys/kernel/random/boot_id').read_text().strip()}"
     return socket.gethostname()
+
+
+def machine_id() -> str:
+    """The same in all of a node's containers, whatever their host names."""
+    return host_id().rpartition("/")[2]
 
 
 def first_by_torchrun() -> bool | None:
@@ -78,13 +74,15 @@ def announce_host(world: World) -> None:
 
 def first_by_host(world: World, timeout: float) -> bool:
     """Whether no lower rank is on this host. Every rank must have called `announce_host`, or be about to."""
-    ours, deadline = host_id().encode(), time.monotonic() + timeout
+    ours, deadline = host_id(), time.monotonic() + timeout
     for rank in reversed(range(world.rank)):
-        while not world.store.check([f"host/{rank}"]):
+        while (theirs := world.store.get(f"host/{rank}")) is None:
+            if failure := world.store.get("failed"):
+                raise PeerError(failure)
             if time.monotonic() > deadline:
                 raise PeerError(f"rank {rank} did not come within {timeout:g} s. Every rank must make this call.")
             time.sleep(0.005)
-        if world.store.get(f"host/{rank}") == ours:
+        if theirs == ours:
             return False
     return True
 
@@ -99,9 +97,10 @@ def is_first_rank_on_node(local_rank: int | None = None, timeout: float = 600) -
         return local_rank == 0
     if (first := first_by_torchrun()) is not None:
         return first
-    world = join("first")
+    world = join("first", timeout)
     if world is None:
         return True
-    with store_errors():
+    with closing(world.store):
+        world.store.deadline = time.monotonic() + timeout
         announce_host(world)
         return first_by_host(world, timeout)

@@ -54,6 +54,47 @@ def leader_goes_wrong(place, how, which):
     symm_guard.NodeJob(work, timeout=2 if how == "is slow" else 50, silence=3).wait()
 
 
+def store_is_frozen(place, when):
+    dist.barrier()
+    if when == "before the call":
+        os.kill(os.getpid(), signal.SIGSTOP) if place.rank == 0 else time.sleep(1)
+    symm_guard.run_once_per_node(lambda: os.kill(os.getpid(), signal.SIGSTOP), timeout=2)
+
+
+def one_does_not_come(place, how):
+    symm_guard.run_once_per_node(lambda: None)
+    dist.barrier()
+    if place.rank == 1:
+        os.kill(os.getpid(), signal.SIGKILL) if how == "dead" else time.sleep(8)
+    return symm_guard.run_once_per_node(lambda: None)
+
+
+def no_local_rank_0(place):
+    on_hosts_of_their_own(place)
+    return symm_guard.run_once_per_node(lambda: None, local_rank=1 - place.local + 4 * place.node)
+
+
+def wait_twice(place):
+    good, bad = symm_guard.NodeJob(lambda: None), symm_guard.NodeJob(lambda: 1 / 0)
+    seen = [good.wait(lambda: 1)]
+    for _ in range(2):
+        try:
+            bad.wait()
+        except Exception as error:
+            seen.append(str(error))
+        if place.rank == 0:
+            return seen  # and takes the store with it
+        time.sleep(0.5)
+    return [*seen, good.wait(lambda: 2)]
+
+
+def error_is_not_utf_8(place):
+    def work():
+        raise ValueError(os.fsdecode(b"bad \xff name"))
+
+    symm_guard.run_once_per_node(work, timeout=10)
+
+
 def follower_fails_afterwards(place):
     def then():
         if place.rank == place.size - 1:

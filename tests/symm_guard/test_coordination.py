@@ -1,7 +1,10 @@
+import os
 import sys
 
 import pytest
 
+from symm_guard import PeerError
+from symm_guard.turns import turn
 from tests.support import program, run
 
 
@@ -33,6 +36,50 @@ def test_a_leaders_end_reaches_every_rank(how, leader, own, others, tmp_path):
         assert outcomes.pop(leader) == own
     for outcome in outcomes:
         assert outcome["error"].startswith("PeerError") and others in outcome["error"]
+
+
+@pytest.mark.parametrize("when", ["before the call", "in the work"])
+def test_a_frozen_store_does_not_stop_the_time_out(when, tmp_path):
+    frozen, other = ranks("store_is_frozen", 2, 1, tmp_path, when)
+    assert frozen == {"frozen": True} and "store has not answered" in other["error"]
+
+
+def test_a_rank_that_dies_before_its_call_is_noticed(tmp_path):
+    error = {"error": "PeerError: rank 1 died before it made this call"}
+    assert ranks("one_does_not_come", 3, 1, tmp_path, "dead") == [error, {"died": 9}, error]
+
+
+def test_a_late_rank_is_not_taken_for_dead(tmp_path):
+    assert [each["result"] for each in ranks("one_does_not_come", 3, 1, tmp_path, "late")] == [True, False, False]
+
+
+def test_a_node_with_no_local_rank_0_still_does_the_work(tmp_path):
+    assert [each["result"] for each in ranks("no_local_rank_0", 4, 2, tmp_path)] == [False, True, True, False]
+
+
+def test_a_second_wait_repeats_the_outcome(tmp_path):
+    failure = "rank 0 failed: ZeroDivisionError: division by zero"
+    assert ranks("wait_twice", 2, 1, tmp_path) == [
+        {"result": [1, "division by zero"]},
+        {"result": [1, failure, failure, 2]},
+    ]
+
+
+def test_an_error_that_is_not_utf_8_reaches_every_rank(tmp_path):
+    assert ranks("error_is_not_utf_8", 2, 1, tmp_path) == [
+        {"error": "ValueError: bad \udcff name"},
+        {"error": "PeerError: rank 0 failed: ValueError: bad \\udcff name"},
+    ]
+
+
+@pytest.mark.quick
+def test_the_file_lock_names_its_holder_and_keeps_a_users_contents(tmp_path):
+    lock, mine = tmp_path / "lock", tmp_path / "mine"
+    with turn(lock, 0), pytest.raises(PeerError, match=f"process {os.getpid()} on"), turn(lock, 0):
+        pass
+    mine.write_text("notes")
+    with turn(mine, 0):
+        assert mine.read_text() == "notes"
 
 
 def test_a_failure_after_the_work_reaches_every_rank(tmp_path):
