@@ -1,118 +1,130 @@
-"""Kills bakes at random moments, and checks what each one leaves behind.
+"""Kills commands at random moments, and checks what each one leaves behind.
 
-python -m scripts.stress_kills [--kills 50] [--seed 0]
+python -m scripts.stress_kills [--kills 1000] [--compiling 30] [--seed 0]
+
+`--compiling` of the kills hit a bake that discovers and compiles, with the real DeepGEMM and nvcc. The rest go
+evenly to import, export, prune --unused, and a bake that only adopts entries and replaces a manifest.
 """
 
-from __future__ import annotations
-
-import json
 import os
 import random
+import shutil
 import signal
-import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections import Counter
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import click
-import psutil
 
-from dgprecompile.cache.store import Cache
+from dgprecompile.cache import archive
+from dgprecompile.cache.entries import CHECKSUM_FILE
+from dgprecompile.core.errors import InputError
+from scripts.stress_support import PLAN, Command, Reference, cpu_seconds, damage_in, strays
 
-OPTIONS = ("--shape=normal:512x1024", "--shape=masked:256x512x2", "--max-m=200", "--gpu=h200", "--engine=sglang")
 SIGNALS = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT)
-
-
-def _command(cache: Path) -> list[str]:
-    return [sys.executable, "-m", "dgprecompile", *OPTIONS, f"--cache-dir={cache}", "--json"]
-
-
-def processes_under(scratch: Path) -> list[str]:
-    """Every child of a bake has the scratch folder in its environment."""
-    found = []
-    for process in psutil.process_iter():
-        with suppress(psutil.Error):
-            if process.environ().get("TMPDIR", "").startswith(str(scratch)):
-                found.append(" ".join(process.cmdline()))
-    return found
+CHEAP = ("import", "export", "prune", "adopting bake")
 
 
 def _entries(cache: Path) -> dict[str, int]:
-    return {entry.name: entry.stat().st_ino for entry in cache.glob("cache/*")}
+    return {entry.name: entry.stat().st_ino for entry in cache.glob("cache/*") if "spare" not in entry.name}
 
 
-def kill_once(cache: Path, number: signal.Signals, is_time: Callable[[float], bool]) -> tuple[bool, list[str]]:
-    """Returns whether the bake was still running, and what is wrong afterwards."""
-    with tempfile.TemporaryDirectory() as folder:
-        scratch, started = Path(folder), time.monotonic()
-        bake = subprocess.Popen(
-            _command(cache),
-            env={**os.environ, "TMPDIR": folder},
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.PIPE,
-            start_new_session=True,
-            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # background jobs inherit it ignored
-        )
-        while bake.poll() is None and not is_time(time.monotonic() - started):
-            time.sleep(0.005)
+def kill_once(
+    cache: Path, arguments: Sequence[str | Path], number: signal.Signals, is_time: Callable[[float], bool]
+) -> tuple[bool, list[str]]:
+    """Returns whether the command was still running, and what is wrong afterwards."""
+    with tempfile.TemporaryDirectory() as scratch:
+        command = Command(cache, *arguments, env={"TMPDIR": scratch})
+        started = time.monotonic()
+        while command.poll() is None and not is_time(seconds := time.monotonic() - started):
+            time.sleep(0.0005 if seconds < 0.5 else 0.01)
         finished = _entries(cache)
-        if bake.poll() is None:
+        if command.poll() is None:
             # A terminal sends Ctrl-C to the whole group; the others go to the one process.
-            (os.killpg if number == signal.SIGINT else os.kill)(bake.pid, number)
-        said = bake.communicate(timeout=30)[1].decode()
-        deadline = time.monotonic() + 2
-        while (processes_under(scratch) or any(scratch.iterdir())) and time.monotonic() < deadline:
-            time.sleep(0.05)
-        problems = [f"still running: {line}" for line in processes_under(scratch)]
-        problems += [f"left behind: {path}" for path in scratch.iterdir()]
-    health = Cache(cache).inspect(dict.fromkeys(_entries(cache)))
-    problems += [f"{entry} is {found.state}" for entry, found in health.items() if found.state != "sound"]
-    problems += [f"{entry} was lost" for entry, inode in finished.items() if _entries(cache).get(entry) != inode]
-    problems += [f"{path} {problem}" for path, problem in Cache(cache).manifests()[1].items()]
-    if "Traceback" in said or bake.returncode not in (0, -number):
-        problems.append(f"status {bake.returncode}: {said}")
-    return bake.returncode != 0, problems
+            (os.killpg if number == signal.SIGINT else os.kill)(command.pid, number)
+        problems = command.problems(-number) + strays(Path(scratch))
+    kept = _entries(cache)
+    problems += [f"{entry} was lost" for entry, inode in finished.items() if kept.get(entry) != inode]
+    return command.status != 0, problems + damage_in(cache)
 
 
-def finish(cache: Path) -> list[str]:
-    """A last bake compiles exactly what is still missing."""
-    kept = len(_entries(cache))
-    report = json.loads(subprocess.run(_command(cache), capture_output=True, check=True).stdout)
-    return (
-        []
-        if report["cached"] == kept and len(_entries(cache)) == report["kernels"]
-        else [f"kept {kept}, then {report}"]
-    )
+def _prepare(kind: str, cache: Path, reference: Reference) -> list[str | Path]:
+    """Sets the scene, and returns the command."""
+    if kind == "compiling bake":
+        return ["bake", *PLAN]
+    if kind == "import":
+        return ["import", reference.archive]
+    shutil.copytree(reference.cache, cache)
+    if kind == "export":
+        return ["export", shutil.copy(reference.archive, cache / "out.tar.gz")]
+    for entry in reference.entries:
+        (cache / "cache" / entry / CHECKSUM_FILE).unlink()
+    if kind == "adopting bake":
+        return ["bake", *PLAN, "--max-m=31"]
+    for index in range(8):
+        for place in (cache / "cache", cache / "dgprecompile" / "quarantine"):
+            shutil.copytree(cache / "cache" / min(reference.entries), place / f"spare.{index:032x}")
+    return ["prune", "--unused"]
+
+
+def _aftermath(kind: str, cache: Path, reference: Reference) -> list[str]:
+    if kind == "export":
+        try:
+            archive.read(cache / "out.tar.gz")
+        except InputError as error:
+            return [str(error)]
+    # A manifest is written last, so with one there all kernels must be.
+    return reference.lost(cache) if kind in CHEAP[1:] or any(cache.glob("dgprecompile/manifests/*")) else []
+
+
+def _trial(
+    kind: str, folder: Path, reference: Reference, number: signal.Signals, moment: float, published: int | None = None
+) -> tuple[bool, list[str], float]:
+    """Kills at `moment`, or when so many kernels are `published`. Also returns how long the command had run."""
+    cache, ran = folder / "cache", 0.0
+
+    def is_time(seconds: float) -> bool:
+        nonlocal ran
+        ran = seconds
+        return seconds >= moment if published is None else len(_entries(cache)) >= published
+
+    killed, problems = kill_once(cache, _prepare(kind, cache, reference), number, is_time)
+    problems += _aftermath(kind, cache, reference)
+    shutil.rmtree(cache, ignore_errors=True)
+    return killed, problems, ran
 
 
 @click.command(help=__doc__)
-@click.option("--kills", default=50)
+@click.option("--kills", default=1000)
+@click.option("--compiling", default=30)
 @click.option("--seed", default=0)
-def main(kills: int, seed: int) -> None:
-    chance, failures, done = random.Random(seed), 0, 0
-    with tempfile.TemporaryDirectory() as folder:
-        started = time.monotonic()
-        finish(Path(folder, "whole"))
-        length, total = time.monotonic() - started, len(_entries(Path(folder, "whole")))
-        while done < kills:
-            cache = Path(tempfile.mkdtemp(dir=folder))
-            number, moment = SIGNALS[done % 3], chance.uniform(0.3, length)
-            # Kernels are published in the last part of a bake, so half of the kills aim there.
-            published = chance.randint(1, total) if done % 2 else total + 1
-
-            def is_time(seconds: float, at: float = moment, count: int = published, cache: Path = cache) -> bool:
-                return len(_entries(cache)) >= count if count <= total else seconds >= at
-
-            killed, problems = kill_once(cache, number, is_time)
-            kept = len(_entries(cache))
-            problems += finish(cache) if kept and done % 5 == 0 else []
-            done, failures = done + killed, failures + bool(problems)
-            if killed or problems:
-                click.echo(f"{done:3} {number.name:8} {kept}/{total} kernels kept  {'; '.join(problems) or 'ok'}")
-    click.echo(f"{done} kills, {failures} with a problem")
+def main(kills: int, compiling: int, seed: int) -> None:
+    chance, failures, done = random.Random(seed), 0, Counter[str]()
+    kinds = [*(CHEAP[index % len(CHEAP)] for index in range(kills - compiling)), *["compiling bake"] * compiling]
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        reference = Reference(folder)
+        lengths = {kind: _trial(kind, folder, reference, signal.SIGKILL, float("inf"))[2] for kind in set(kinds)}
+        for index, kind in enumerate(kinds):
+            number, killed = SIGNALS[index % len(SIGNALS)], False
+            while not killed:
+                # Kernels are published in the last part of a bake, so a third of its kills aim there.
+                aimed = kind == "compiling bake" and chance.random() < 1 / 3
+                published = chance.randint(1, len(reference.entries)) if aimed else None
+                moment = chance.uniform(0, lengths[kind])
+                killed, problems, ran = _trial(kind, folder, reference, number, moment, published)
+                # The span follows the load, and stays a little longer than the command.
+                lengths[kind] = lengths[kind] * 1.02 if killed else max(ran, lengths[kind] / 2)
+                failures += bool(problems)
+                if problems:
+                    click.echo(f"{kind}, {number.name}: {'; '.join(problems)}")
+            done[kind] += 1
+            if done.total() % 100 == 0:
+                click.echo(f"{done.total()} of {kills}", err=True)
+    click.echo(f"{done.total()} kills {dict(done)}, {failures} with a problem; {cpu_seconds():.0f} CPU seconds")
     sys.exit(1 if failures else 0)
 
 

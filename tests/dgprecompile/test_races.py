@@ -6,27 +6,32 @@ import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
 
 from dgprecompile.cache.store import Cache
-from scripts import stress_kills
-from tests.support import SMALL, TINY, entries, environment, in_a_mount, run, snapshot
+from scripts import stress_kills, stress_support
+from tests.support import SMALL, TINY, cli, entries, environment, in_a_mount, run, snapshot
 
 
 def test_kills_leave_no_bad_entry_and_no_compiler(tmp_path):
     def compiling(seconds):
-        return any("cicc" in line for line in stress_kills.processes_under(Path(os.environ.get("TMPDIR", "/tmp"))))
+        return any("cicc" in line for line in stress_support.processes_under(tmp_path))
 
     moments = {
         signal.SIGINT: lambda seconds: seconds > 1,  # in discovery
         signal.SIGKILL: compiling,
         signal.SIGTERM: lambda seconds: len(entries(tmp_path)) >= 1,
     }
-    for number, is_time in moments.items():
-        assert stress_kills.kill_once(tmp_path, number, is_time) == (True, [])
-    assert entries(tmp_path) and stress_kills.finish(tmp_path) == []
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("tempfile.tempdir", str(tmp_path))
+        for number, is_time in moments.items():
+            assert stress_kills.kill_once(tmp_path, ["bake", *SMALL], number, is_time) == (True, [])
+    kept = len(entries(tmp_path))
+    report = cli(*SMALL, "--cache-dir", tmp_path, "--json").ok().json
+    assert (report["cached"], report["kernels"]) == (kept, len(entries(tmp_path))) and kept
 
 
 @pytest.mark.parametrize("locks", ["work", "do nothing"])
@@ -62,6 +67,27 @@ def test_a_full_disk(tmp_path):
     done = in_a_mount(tmp_path / "disk", "-t tmpfs -o size=24k none", script).ok()
     assert done.out.startswith("status 3\n1 shape, 2 kernels") and "repaired" not in done.out
     assert "No space left on device" in done.err and "Traceback" not in done.err
+
+
+def test_a_full_temporary_folder(tmp_path):
+    script = f'TMPDIR="$CACHE" "$PYTHON" -m dgprecompile {" ".join(TINY)} --cache-dir {tmp_path}/jit'
+    in_a_mount(tmp_path / "disk", "-t tmpfs -o size=16k none", script).failed(3, "no space is left in", "TMPDIR")
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="needs root, to become a user with no other processes")
+@pytest.mark.parametrize("limit", [1, 2, 4])
+def test_a_process_limit_is_named(limit):
+    # The interpreter may be in root's home.
+    reading = ["--inh-caps=+dac_override", "--ambient-caps=+dac_override"]
+    user = ["setpriv", f"--reuid={50000 + os.getpid() % 10000}", *reading]
+    if not shutil.which("setpriv") or run(*user, "true").status:
+        pytest.skip("needs setpriv")
+    with tempfile.TemporaryDirectory() as name:
+        (folder := Path(name)).chmod(0o777)
+        bake = [sys.executable, "-B", "-m", "dgprecompile", *TINY, "--cache-dir", folder / "jit"]
+        done = run("prlimit", f"--nproc={limit}", *user, *bake, env={"TMPDIR": folder})
+        done.failed(3, f"cannot start another process or thread (ulimit -u is {limit})")
+        assert not list(folder.glob("dgprecompile-*"))
 
 
 def test_a_read_only_cache(cache):
