@@ -1,7 +1,7 @@
 """The GPUs that kernels are baked for."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from dgprecompile.core.errors import InputError, SetupError
@@ -19,9 +19,14 @@ class Architecture(NamedTuple):
 
 _HOPPER = Architecture((12, 3), "sm_90a", "sm90_fp8_gemm_1d2d", 50, 227, 79)
 _BLACKWELL = Architecture((12, 9), "sm_100f", "sm100_fp8_fp4_gemm_1d1d", 126, 227, 178)
+_SM120 = Architecture((12, 9), "sm_120f", "sm120_fp8_fp4_gemm_1d1d", 128, 99, 95)
 
 # By compute capability: those that DeepGEMM runs on.
-_ARCHITECTURES = {(9, 0): _HOPPER, (10, 0): _BLACKWELL, (10, 3): _BLACKWELL}
+_ARCHITECTURES = {
+    (9, 0): _HOPPER,
+    **dict.fromkeys([(10, 0), (10, 3), (10, 7)], _BLACKWELL),
+    **dict.fromkeys([(12, 0), (12, 1)], _SM120),
+}
 
 
 @dataclass(frozen=True)
@@ -32,6 +37,7 @@ class Gpu:
     num_sms: int
     memory_gib: int  # the engines' default chunk size goes by it
     cuda_name: str = ""  # engines choose tuned kernels by it
+    arm_host: bool = False  # it comes only with an aarch64 CPU
 
     @property
     def spec(self) -> str:
@@ -49,7 +55,7 @@ class Gpu:
     @property
     def architecture(self) -> Architecture:
         if not self.supported:
-            raise SetupError(f"DeepGEMM does not run on the {self.name} ({self.spec}); expected Hopper or Blackwell.")
+            raise SetupError(f"DeepGEMM does not run on the {self.name} ({self.spec}); expected Hopper or later.")
         return _ARCHITECTURES[self.major, self.minor]
 
     @property
@@ -64,22 +70,55 @@ class Gpu:
 _GPUS = (
     Gpu("h100", 9, 0, 132, 79, "NVIDIA H100 80GB HBM3"),
     Gpu("h100-pcie", 9, 0, 114, 79, "NVIDIA H100 PCIe"),
+    Gpu("h100-nvl", 9, 0, 132, 93, "NVIDIA H100 NVL"),
     Gpu("h200", 9, 0, 132, 139, "NVIDIA H200"),
+    Gpu("h200-nvl", 9, 0, 132, 139, "NVIDIA H200 NVL"),
+    Gpu("gh200", 9, 0, 132, 95, "NVIDIA GH200 480GB", arm_host=True),
     Gpu("h800", 9, 0, 132, 79, "NVIDIA H800"),
+    Gpu("h800-pcie", 9, 0, 114, 79, "NVIDIA H800 PCIe"),
     Gpu("h20", 9, 0, 78, 95, "NVIDIA H20"),
+    Gpu("h20-3e", 9, 0, 78, 140, "NVIDIA H20-3e"),
     Gpu("b200", 10, 0, 148, 178, "NVIDIA B200"),
+    Gpu("gb200", 10, 0, 152, 184, "NVIDIA GB200", arm_host=True),
+    Gpu("b300", 10, 3, 148, 267, "NVIDIA B300 SXM6 AC"),
+    Gpu("gb300", 10, 3, 152, 276, "NVIDIA GB300", arm_host=True),
+    Gpu("vera-rubin", 10, 7, 212, 278, "NVIDIA VR NVL72", arm_host=True),
+    Gpu("rtx-pro-6000", 12, 0, 188, 95, "NVIDIA RTX PRO 6000 Blackwell Server Edition"),
+    Gpu("rtx-5090", 12, 0, 170, 31, "NVIDIA GeForce RTX 5090"),
+    Gpu("gb10", 12, 1, 48, 119, "NVIDIA GB10", arm_host=True),
 )
 KNOWN = {gpu.name: gpu for gpu in _GPUS}
 
+# Editions that differ only in the name that CUDA reports.
+_EDITIONS = {
+    "NVIDIA GH200 120GB": "gh200",
+    "NVIDIA GH200 144G HBM3e": "gh200",
+    "NVIDIA RTX PRO 6000 Blackwell Workstation Edition": "rtx-pro-6000",
+    "NVIDIA RTX PRO 6000 Blackwell Max-Q Workstation Edition": "rtx-pro-6000",
+}
+
+
+def _letters(name: str) -> str:
+    """Kubernetes' labels have hyphens where nvidia-smi has spaces, and people leave out the brand."""
+    return re.sub(r"nvidia|geforce|[\s_-]", "", name.lower())
+
+
+_BY_LETTERS = {
+    **{_letters(name): gpu for gpu in _GPUS for name in (gpu.name, gpu.cuda_name)},
+    **{_letters(name): replace(KNOWN[short], cuda_name=name) for name, short in _EDITIONS.items()},
+    **{f"{short}sxm": KNOWN[short] for short in ("h100", "h200", "h800")},
+}
+
 
 def parse(text: str) -> Gpu:
+    if known := _BY_LETTERS.get(_letters(text)):
+        return known
     name = text.strip().lower().replace("_", "-")
-    if name in KNOWN:
-        return KNOWN[name]
     spec = re.fullmatch(r"sm-?([0-9]{1,2})([0-9])[af]?:([0-9]{1,3})", name)
     if spec and (architecture := _ARCHITECTURES.get((int(spec[1]), int(spec[2])))) and int(spec[3]) >= 2:
         return Gpu(name, int(spec[1]), int(spec[2]), int(spec[3]), architecture.memory_gib)
+    architectures = ", ".join(f"sm{major}{minor}" for major, minor in _ARCHITECTURES)
     raise InputError(
-        f"--gpu is {text!r}; expected one of {', '.join(KNOWN)}, or an architecture (sm90, sm100 or sm103) "
-        "with its SM count, such as sm90:114."
+        f"--gpu is {text!r}; expected one of {', '.join(KNOWN)}, the name that nvidia-smi prints for one of them, "
+        f"or an architecture ({architectures}) with its SM count, such as sm90:114."
     )

@@ -13,7 +13,7 @@ def current_gpu() -> Gpu:
     import torch
 
     found = torch.cuda.get_device_properties(torch.cuda.current_device())
-    return Gpu(found.name, found.major, found.minor, found.multi_processor_count, found.total_memory >> 30)
+    return Gpu(found.name, found.major, found.minor, found.multi_processor_count, found.total_memory >> 30, found.name)
 
 
 def present_gpu() -> Gpu | None:
@@ -37,9 +37,11 @@ def present_gpu() -> Gpu | None:
             or nvml.nvmlDeviceGetName(device, name, len(name))
             or nvml.nvmlDeviceGetCudaComputeCapability(device, ctypes.byref(major), ctypes.byref(minor))
             or nvml.nvmlDeviceGetNumGpuCores(device, ctypes.byref(cores))
-            or nvml.nvmlDeviceGetMemoryInfo(device, memory)
         ):
             return None
-        return Gpu(name.value.decode(), major.value, minor.value, cores.value // _CORES_PER_SM, memory[0] >> 30)
+        if nvml.nvmlDeviceGetMemoryInfo(device, memory):  # a GPU that shares the host's memory reports none
+            memory[0] = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        title = name.value.decode()
+        return Gpu(title, major.value, minor.value, cores.value // _CORES_PER_SM, memory[0] >> 30, title)
     finally:
         nvml.nvmlShutdown()
