@@ -11,10 +11,27 @@ from dgprecompile.core.errors import InputError
 from dgprecompile.core.plan import Plan
 from dgprecompile.core.sizes import parse_size
 from dgprecompile.engines import ENGINES
+from dgprecompile.engines.command import is_command, read_command
+from dgprecompile.engines.secrets import hidden_in_errors
 from dgprecompile.planning.mlists import MODES
-from dgprecompile.planning.planner import plan
+from dgprecompile.planning.planner import plan_each
 
 Command = TypeVar("Command", bound=Callable[..., Any])
+
+
+class TakesServer(click.Command):
+    """Takes a server's flags among its own options, or the server's whole command."""
+
+    ignore_unknown_options = True
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        own = args.index("--") if "--" in args else len(args)
+        command = args[own + 1 :] if is_command(args[own + 1 :]) else None
+        rest = super().parse_args(ctx, args[:own] if command else args)
+        if not command and is_command(flags := ctx.params.get("flags") or ()) and read_command(flags).engine:
+            command, ctx.params["flags"] = list(flags), ()
+        ctx.params["command"] = command
+        return rest
 
 
 def _parse_shard(text: str) -> tuple[int, int]:
@@ -40,6 +57,12 @@ engine = click.option(
 gpu = click.option(
     "--gpu", metavar="NAME", help="h100, h200, h20, b200, sm90:114, ... Default: the GPU present, else H100/H200."
 )
+gpus = click.option(
+    "--gpu",
+    multiple=True,
+    metavar="NAME",
+    help="h100, h200, b200, gb300, sm90:114, ...; repeatable. Default: the GPU present, else H100/H200.",
+)
 cache_dir = click.option("--cache-dir", metavar="DIR", help="Default: the folder that the engine reads.")
 cache = combine(cache_dir, engine, as_json)
 shard = click.option(
@@ -57,7 +80,7 @@ work = combine(
 coverage = combine(
     click.option("--shape", "shapes", multiple=True, metavar="KIND:NxK[xGROUPS]", help="Add a shape; repeatable."),
     click.option("--replay", multiple=True, metavar="FILE", help="Add the calls of a recording; repeatable."),
-    gpu,
+    gpus,
     click.option(
         "--mode", type=click.Choice(MODES), default="full", help="Every M (the default), or a sample above 1024."
     ),
@@ -67,12 +90,12 @@ coverage = combine(
 deployment = combine(
     click.option("--model", metavar="MODEL", help="A folder, a config file or a Hub id."),
     click.option("--revision", metavar="REV", help="The Hub revision."),
-    click.option("--deployments", metavar="FILE", help="A TOML file of models, flags and GPUs, in place of --model."),
+    click.option("--deployments", metavar="FILE", help="A TOML file or Kubernetes YAML, in place of --model."),
     coverage,
     click.option("--allow-empty", is_flag=True, help="Accept a model that makes no DeepGEMM calls."),
     work,
     cache,
-    click.argument("flags", nargs=-1, type=click.UNPROCESSED, metavar="[SERVER FLAGS]"),
+    click.argument("flags", nargs=-1, type=click.UNPROCESSED, metavar="[SERVER FLAGS | -- COMMAND]"),
 )
 
 
@@ -81,12 +104,15 @@ def take_work(given: dict[str, Any]) -> dict[str, Any]:
     return {"jobs": given.pop("jobs"), "batch": not given.pop("no_batch"), "memory_budget": given.pop("memory_budget")}
 
 
-def make_plans(deployments: str | None, **options: Any) -> list[Plan]:
+@hidden_in_errors()
+def make_plans(
+    deployments: str | None, on_skip: Callable[[str], None] = lambda why: None, **options: Any
+) -> list[Plan]:
     if deployments is None:
-        return [plan(**options)]
+        return plan_each(**options)
     from dgprecompile.planning.fleet import read_fleet
 
-    own = [options.pop(name) for name in ("model", "flags", "shapes", "replay", "revision")]
+    own = [options.pop(name) for name in ("model", "flags", "command", "shapes", "replay", "revision")]
     if any(own):
         raise InputError("--deployments names its own models, flags and shapes. Move the others into that file.")
-    return read_fleet(Path(deployments), options)
+    return read_fleet(Path(deployments), options, on_skip)

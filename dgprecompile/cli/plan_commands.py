@@ -8,31 +8,38 @@ import click
 
 from dgprecompile.cache.manifests import key_for
 from dgprecompile.cli import options, output
+from dgprecompile.cli.plan_text import doubts, harmless_flags, joined, show
 from dgprecompile.core.errors import SetupError
 from dgprecompile.core.fingerprint import digest
 from dgprecompile.core.plan import Plan
 from dgprecompile.host.processes import shell_safe
-from dgprecompile.pipeline import baking
+from dgprecompile.pipeline import baking, cautions
+from dgprecompile.pipeline.folders import cache_for
 from dgprecompile.pipeline.targets import group
 
 log = logging.getLogger(__name__)
 
-_SERVER_FLAGS = {"ignore_unknown_options": True}
-
-
-def _joined(plans: list[Plan], field: str) -> list[str]:
-    return list(dict.fromkeys(line for plan in plans for line in getattr(plan, field)))
+_NOTES = ("not_covered", "ignored_flags", "unchecked")
 
 
 def run_bake(plans: list[Plan], cache_dir: str | None, **settings: Any) -> baking.BakeResult:
-    if ignored := _joined(plans, "ignored_flags"):
-        log.info("ignored, since they change no kernel: %s", " ".join(ignored))
-    for line in _joined(plans, "not_covered"):
+    if harmless := harmless_flags(plans):
+        log.info("ignored, since they change no kernel: %s", " ".join(harmless))
+    for line in doubts(plans):
+        log.warning("unchecked: %s", line)
+    for line in joined(plans, "not_covered"):
         log.warning("not covered: %s", line)
     if not any(plan.shapes for plan in plans):
         log.info("there are no DeepGEMM calls, so there is nothing to bake")
+    cautions.require_kernels(plans)
+    for line in cautions.other_host(plans):
+        log.warning("%s", line)
     with output.progress() as progress:
-        return baking.bake(plans, cache_dir, progress=progress, **settings)
+        return baking.bake(plans, cache_for(plans, cache_dir).setting, progress=progress, **settings)
+
+
+def notes(plans: list[Plan]) -> dict[str, list[str]]:
+    return {name: joined(plans, name) for name in _NOTES}
 
 
 def summary(result: baking.BakeResult) -> str:
@@ -46,22 +53,23 @@ def summary(result: baking.BakeResult) -> str:
     )
 
 
-@click.command(context_settings=_SERVER_FLAGS)
+@click.command(cls=options.TakesServer)
 @options.deployment
 @options.shard
 def bake(cache_dir: str | None, as_json: bool, shard: tuple[int, int], **deployment: Any) -> None:
     """Compile every kernel that the cache lacks, and repair damaged ones."""
     work = options.take_work(deployment)
-    plans, memory_budget = options.make_plans(**deployment), work["memory_budget"]
+    skipped: list[str] = []
+    plans, memory_budget = options.make_plans(**deployment, on_skip=skipped.append), work["memory_budget"]
+    for line in cautions.unexpanded_tildes(plans, cache_dir):
+        log.warning("%s", line)
     result = run_bake(plans, cache_dir, shard=shard, **work)
     if not shell_safe(result.cache_dir):
         log.warning(
             "hits work in this folder, but on a miss DeepGEMM hands its path to a shell unquoted; prefer a plain one"
         )
     if as_json:
-        output.print_json(
-            {**asdict(result), **{name: _joined(plans, name) for name in ("not_covered", "ignored_flags")}}
-        )
+        output.print_json({**asdict(result), **notes(plans), "skipped": skipped})
         return
     output.say(summary(result))
     if memory_budget is not None:
@@ -77,66 +85,45 @@ def _cache_key(plans: list[Plan]) -> str | None:
     return f"dgprecompile-{digest(keys)[:32]}"
 
 
-def _show(described: dict[str, Any], plan: Plan, budget: int | None) -> None:
-    spec = "" if plan.gpu.name == plan.gpu.spec else f" ({plan.gpu.spec})"
-    output.say(f"{plan.deployment}, on {plan.gpu.name}{spec}\n")
-    rows = [["layer", "kind", "N", "K", "groups", "M range", "warmup memory", "at launch", ""]]
-    for planned, shape in zip(plan.shapes, described["shapes"], strict=True):
-        notes = [planned.shape.options]
-        if shape["m_count"] != shape["max_m"]:
-            notes.append(f"{shape['m_count']} Ms")
-        if budget is not None and shape["loadable_max_m"] < shape["max_m"]:
-            notes.append(f"over budget from M = {shape['loadable_max_m'] + 1}")
-        weightless = shape["kind"] == "recorded" and shape["k"] == 1
-        rows.append(
-            [
-                ", ".join(layer.removeprefix("self_attn.") for layer in planned.layers),
-                shape["kind"],
-                *("" if weightless else str(shape[key]) for key in ("n", "k", "groups")),
-                "as seen" if weightless and shape["max_m"] == 1 else f"{shape['min_m']}..{shape['max_m']}",
-                *(output.size(shape[key]) for key in ("memory_bytes", "load_bytes")),
-                ", ".join(note for note in notes if note),
-            ]
-        )
-    if plan.shapes:
-        output.table(rows, right=range(2, 8))
-    else:
-        output.say("No DeepGEMM calls.")
-    output.say()
-    if not plan.not_covered:
-        output.say("Not covered: nothing.")
-    output.bullets("Not covered", plan.not_covered)
-    output.bullets("Not run by DeepGEMM", plan.not_deep_gemm)
-    if plan.ignored_flags:
-        output.say(f"Ignored flags: {' '.join(plan.ignored_flags)}")
-
-
-@click.command("plan", context_settings=_SERVER_FLAGS)
+@click.command("plan", cls=options.TakesServer)
 @options.deployment
 @options.shard
-def show_plan(cache_dir: str | None, as_json: bool, **deployment: Any) -> None:
+@click.option("--kernels", is_flag=True, help="Also count the kernels and those cached, and estimate the bake's time.")
+def show_plan(cache_dir: str | None, kernels: bool, as_json: bool, **deployment: Any) -> None:
     """Show the shapes and Ms that the server will call, and a key for CI caches."""
-    memory_budget = options.take_work(deployment)["memory_budget"]
-    index, shards = deployment.pop("shard")
-    plans = options.make_plans(**deployment)
-    described, key = [plan.to_json(memory_budget) for plan in plans], _cache_key(plans)
+    work, (index, shards) = options.take_work(deployment), deployment.pop("shard")
+    skipped: list[str] = []
+    plans = options.make_plans(**deployment, on_skip=skipped.append)
+    key, counts = _cache_key(plans), {}
     if key and shards > 1:
         key += f"-{index}of{shards}"
-    if as_json and deployment["deployments"] is None:
-        output.print_json({**described[0], "cache_key": key})
-    elif as_json:
-        shapes = [shape for plan in described for shape in plan["shapes"]]
-        output.print_json(
-            {"shapes": shapes, "not_covered": _joined(plans, "not_covered"), "deployments": described, "cache_key": key}
+    if kernels:
+        from dgprecompile.pipeline.counting import count_kernels
+
+        cautions.require_kernels(plans)
+        with output.progress() as progress:
+            settings = baking.Options(work["jobs"], work["batch"], (index, shards), progress)
+            counts = count_kernels(plans, cache_dir, settings)._asdict()
+    if as_json:
+        described = [plan.to_json(work["memory_budget"]) for plan in plans]
+        # Several GPUs of one deployment keep the keys that one has.
+        report = {} if deployment["deployments"] else described[-1]
+        if deployment["deployments"] or len(plans) > 1:
+            shapes = [shape for plan in described for shape in plan["shapes"]]
+            report = {**report, "shapes": shapes, **notes(plans), "deployments": described, "skipped": skipped}
+        output.print_json({**report, "cache_key": key, **counts})
+        return
+    for plan in plans:
+        show(plan, work["memory_budget"])
+    if counts:
+        output.say(
+            f"{output.counted(counts['kernels'], 'kernel')}, {counts['cached']} cached. "
+            f"A bake would take about {counts['estimated_seconds']:.0f} seconds here."
         )
-    else:
-        for plan, description in zip(plans, described, strict=True):
-            _show(description, plan, memory_budget)
-            output.say()
-        output.say(f"Cache key: {key or 'unknown here, since it depends on DeepGEMM and nvcc'}")
+    output.say(f"Cache key: {key or 'unknown here, since it depends on DeepGEMM and nvcc'}")
 
 
-@click.command(context_settings=_SERVER_FLAGS)
+@click.command(cls=options.TakesServer)
 @options.deployment
 @click.option("--on-gpu", is_flag=True, help="Also run each kernel on the GPU, against a torch reference.")
 def verify(cache_dir: str | None, on_gpu: bool, as_json: bool, **deployment: Any) -> int:
@@ -144,11 +131,19 @@ def verify(cache_dir: str | None, on_gpu: bool, as_json: bool, **deployment: Any
     from dgprecompile.pipeline import verifying
 
     jobs = options.take_work(deployment)["jobs"]
-    plans = options.make_plans(**deployment)
+    skipped: list[str] = []
+    plans = options.make_plans(**deployment, on_skip=skipped.append)
+    cautions.require_kernels(plans)
+    for line in cautions.other_host(plans):
+        log.warning("%s", line)
     with output.progress() as progress:
-        result = verifying.verify(plans, cache_dir, jobs=jobs, on_gpu=on_gpu, progress=progress)
+        folder = cache_for(plans, cache_dir).setting
+        result = verifying.verify(plans, folder, jobs=jobs, on_gpu=on_gpu, progress=progress)
+    tildes = cautions.unexpanded_tildes(plans, cache_dir)
     if as_json:
-        output.print_json({**asdict(result), "not_covered": _joined(plans, "not_covered")})
+        output.print_json(
+            {**asdict(result), "problems": [*tildes, *result.problems], **notes(plans), "skipped": skipped}
+        )
         for line in result.differences:
             log.info("%s", line)
     else:
@@ -157,10 +152,13 @@ def verify(cache_dir: str | None, on_gpu: bool, as_json: bool, **deployment: Any
         output.say(f"{kernels}: {result.missing} missing, {result.corrupt} corrupt{checked}. Cache: {result.cache_dir}")
         output.bullets("Kernels", result.problems, most=8)
         output.bullets("What differs from the bake", result.differences)
-        output.bullets("Not covered", _joined(plans, "not_covered"))
+        output.bullets("Not covered", joined(plans, "not_covered"))
+        output.bullets("Unchecked", doubts(plans))
         if result.missing or result.corrupt:
             output.say("Run `dgprecompile bake` with the same options, in the server's environment.")
-    return 0 if result.ok else 1
+    for line in tildes:
+        log.error("%s", line)
+    return 0 if result.ok and not tildes else 1
 
 
 COMMANDS = (bake, show_plan, verify)

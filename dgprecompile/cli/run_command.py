@@ -2,22 +2,33 @@
 
 import logging
 import os
+import shlex
 import shutil
 import signal
 import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
 import click
 
-from dgprecompile.cli import options, output
-from dgprecompile.cli.plan_commands import run_bake, summary
-from dgprecompile.core.errors import InputError
+from dgprecompile.cache.store import Cache
+from dgprecompile.cli import options, output, plan_text
+from dgprecompile.cli.plan_commands import notes, run_bake, summary
+from dgprecompile.core.errors import DgprecompileError, InputError
+from dgprecompile.core.plan import Plan
 from dgprecompile.engines import choose_engine
+from dgprecompile.engines.command import ServerCommand, read_command
+from dgprecompile.engines.secrets import hidden_in_errors, hide, hide_in_command
+from dgprecompile.engines.shell import ASSIGNMENT, UNKNOWN_VALUE
 from dgprecompile.models.families import UnknownArchitectureError
-from dgprecompile.pipeline.folders import open_cache
-from dgprecompile.planning.planner import plan
+from dgprecompile.pipeline.cautions import unexpanded_tildes
+from dgprecompile.pipeline.folders import cache_of_server
+from dgprecompile.planning.given_variables import for_the_cache
+from dgprecompile.planning.server import RemoteModelError
 from dgprecompile.tracing.recording import prepare
 
 log = logging.getLogger(__name__)
@@ -26,52 +37,133 @@ log = logging.getLogger(__name__)
 @click.command(context_settings={"allow_interspersed_args": False})
 @click.option("--on-miss", type=click.Choice(["warn", "error"]), help="Log each later compile, or refuse it.")
 @click.option("--record", metavar="FILE", help="Note each distinct DeepGEMM call of every rank in this file.")
+@click.option("--keep-going", is_flag=True, help="Start the server even if the bake fails.")
+@click.option("--dry-run", is_flag=True, help="Show what would be baked and run, and do neither.")
 @click.option("--model", metavar="MODEL", help="A config to plan from, in place of the command's model.")
+@click.option("--allow-empty", is_flag=True, expose_value=False, help="Always so here; accepted as `bake` does.")
 @options.coverage
 @options.work
 @options.cache
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED, metavar="-- SERVER COMMAND")
-def run(command: tuple[str, ...], model: str | None, engine: str | None, as_json: bool, **coverage: Any) -> None:
+@hidden_in_errors()
+def run(command: tuple[str, ...], keep_going: bool, dry_run: bool, as_json: bool, **given: Any) -> None:
     """Bake what a server's command needs, point the engine at the cache, and become the server."""
-    from dgprecompile.engines.command import read_command
     from dgprecompile.pipeline.serving import check_cache_path, server_environment
 
-    on_miss, record, cache_dir = (coverage.pop(name) for name in ("on_miss", "record", "cache_dir"))
-    work = options.take_work(coverage)
-    program = shutil.which(command[0])
-    if program is None:
-        raise InputError(f"found no program {command[0]!r}; expected the server's command after `--`. Check PATH.")
-    server = read_command(command, engine)
-    engine = choose_engine(engine or server.engine).name
-    cache = open_cache(cache_dir, engine)
-    check_cache_path(cache)
-    if record is not None:
-        prepare(Path(record))
+    on_miss, record, cache_dir, engine = (given.pop(name) for name in ("on_miss", "record", "cache_dir", "engine"))
+    work, record = options.take_work(given), None if record is None else Path(record)
+    # No shell is there to read a leading NAME=VALUE.
+    assignments = list(takewhile(ASSIGNMENT.match, command))
+    assigned, words = dict(word.split("=", 1) for word in assignments), command[len(assignments) :]
+    program = shutil.which(words[0], path=assigned.get("PATH")) if words else None
+    if program is None and not (dry_run and words):
+        name = hide_in_command(words or command)[0]
+        raise InputError(f"found no program {name!r}; expected the server's command after `--`. Check PATH.")
 
-    def make_plans(with_model: bool) -> list[Any]:
-        if with_model and (model or server.flags):
-            flags = server.without_model() if model else server.flags
-            return [plan(model, flags, engine=engine, allow_empty=True, **coverage)]
-        given = coverage["shapes"] or coverage["replay"]
-        return [plan(engine=engine, allow_empty=True, **coverage)] if given else []
+    report: dict[str, Any] = {"kernels": 0, "compiled": 0, "cached": 0, "seconds": 0.0, "cache_dir": None}
+    cache, environment = None, dict(os.environ)
+    with _survived(keep_going and not dry_run, report):
+        server = _read(command, engine)
+        engine = choose_engine(server.engine or engine).name
+        # A script's folder may be known only once it runs.
+        known = {name: value for name, value in server.variables.items() if not UNKNOWN_VALUE.search(value or "")}
+        chosen = cache_of_server(engine, for_the_cache(known), cache_dir)
+        check_cache_path(chosen)
+        cache, report["cache_dir"] = chosen, chosen.root
+        if record is not None and not dry_run:
+            prepare(record)
+        plans = _plans(command, server, engine, given)
+        _check_own_cache(server, engine, cache, plans)
+        if dry_run:
+            _show(plans, cache, command, work["memory_budget"], as_json)
+            return
+        if plans:
+            result = run_bake(plans, cache.setting, **work)
+            log.info("%s", summary(result))
+            report = {**asdict(result), **notes(plans)}
+        else:
+            log.info("nothing is baked for this command. Cache: %s", cache.root)
 
-    try:
-        plans = make_plans(with_model=True)
-    except UnknownArchitectureError:
-        log.warning("the planner does not know this model; record its calls with --record, and pass them to --replay")
-        plans = make_plans(with_model=False)
-    report: dict[str, Any] = {"kernels": 0, "compiled": 0, "cached": 0, "seconds": 0.0, "cache_dir": cache.root}
-    if plans:
-        result = run_bake(plans, cache.setting, **work)
-        log.info("%s", summary(result))
-        report = asdict(result)
-    else:
-        log.info("nothing is baked for this command. Cache: %s", cache.root)
-    environment = server_environment(cache, on_miss, None if record is None else Path(record))
+    failed = "error" in report
+    # A server that must compile for itself has to be allowed to, in a folder that it can write to.
+    if cache is not None and (not failed or _can_write(cache.root)):
+        with _survived(keep_going, report):
+            environment = server_environment(cache, None, None)
+            if failed and record is not None:
+                prepare(record)
+            if on_miss or record is not None:
+                environment = server_environment(cache, "warn" if failed and on_miss else on_miss, record)
     if as_json:
         output.print_json(report)
     sys.stdout.flush()
     # Python ignores these two, and the server would inherit that.
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
-    os.execve(program, command, environment)
+    os.execve(str(program), words, environment | assigned)
+
+
+@contextmanager
+def _survived(keep_going: bool, report: dict[str, Any]) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # a fault of our own must not cost the server either
+        if not keep_going:
+            raise
+        reason = hide(str(error) if isinstance(error, DgprecompileError) else f"{type(error).__name__}: {error}")
+        log.warning("%s The server is started all the same, and compiles what it lacks.", reason)
+        report.setdefault("error", reason)
+
+
+def _can_write(folder: Path) -> bool:
+    nearest = next(place for place in (folder / "cache", folder, *folder.parents) if os.path.lexists(place))
+    return os.path.isdir(nearest) and os.access(nearest, os.W_OK | os.X_OK)
+
+
+def _read(command: Sequence[str], engine: str | None) -> ServerCommand:
+    try:
+        return read_command(command, engine)
+    except InputError as error:  # the shell may well understand it
+        log.warning("the command's script cannot be read: %s", error)
+        return ServerCommand()
+
+
+def _plans(command: Sequence[str], server: ServerCommand, engine: str, given: dict[str, Any]) -> list[Plan]:
+    common = {**given, "engine": engine, "allow_empty": True}
+    try:
+        if server.flags:
+            return options.make_plans(None, **common, command=command)
+        if given["model"]:
+            return options.make_plans(None, **common, env=server.variables)
+    except UnknownArchitectureError:
+        log.warning("the planner does not know this model; record its calls with --record, and pass them to --replay")
+    except RemoteModelError as error:
+        log.warning("%s Or set DGPRECOMPILE=1, and the plugin bakes once the engine has the config.", error)
+    except DgprecompileError as error:
+        # A script or a launcher can change folders, variables and flags in ways that are not seen from here.
+        if not server.indirect or given["model"]:
+            raise
+        log.warning("the server inside this command is not planned: %s", error)
+    return options.make_plans(None, **common | {"model": None}) if given["shapes"] or given["replay"] else []
+
+
+def _check_own_cache(server: ServerCommand, engine: str, cache: Cache, plans: list[Plan]) -> None:
+    """What the command itself sets wins over the environment that it is given."""
+    name = choose_engine(engine).cache_variable
+    if own := server.variables.get(name):
+        tildes = unexpanded_tildes(plans, cache.setting)
+        for line in tildes:
+            log.warning("%s", line)
+        if not tildes and os.path.abspath(own) != cache.setting:
+            log.warning("the command sets %s=%s, so the server will not read %s", name, hide(own), cache.setting)
+
+
+def _show(plans: list[Plan], cache: Cache, command: Sequence[str], budget: int | None, as_json: bool) -> None:
+    shown = hide_in_command(command)
+    if as_json:
+        described = [plan.to_json(budget) for plan in plans]
+        output.print_json({"deployments": described, **notes(plans), "cache_dir": cache.root, "command": shown})
+        return
+    for plan in plans:
+        plan_text.show(plan, budget)
+    output.say(f"Would bake {output.counted(sum(len(plan.shapes) for plan in plans), 'shape')} into {cache.root}")
+    output.say(f"Would run: {shlex.join(shown)}")

@@ -1,7 +1,7 @@
 """The work, as data."""
 
 from bisect import bisect_right
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from dgprecompile.core.gpus import Gpu
@@ -26,6 +26,8 @@ class Plan:
     not_covered: tuple[str, ...] = ()  # DeepGEMM kernels that may still compile while serving
     not_deep_gemm: tuple[str, ...] = ()  # GEMMs that the engine runs elsewhere
     ignored_flags: tuple[str, ...] = ()
+    unchecked: tuple[str, ...] = ()  # why it may be incomplete: the name of an unknown flag, or a sentence
+    cache_variables: tuple[tuple[str, str | None], ...] = field(default=(), repr=False)  # given to the server alone
 
     @property
     def requests(self) -> dict[Shape, MSet]:
@@ -44,6 +46,7 @@ class Plan:
             "not_covered": list(self.not_covered),
             "not_deep_gemm": list(self.not_deep_gemm),
             "ignored_flags": list(self.ignored_flags),
+            "unchecked": list(self.unchecked),
         }
 
     def _describe(self, planned: PlannedShape, budget: int | None) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """What an engine provides, and what it is given."""
 
 import importlib
+import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from enum import IntEnum
@@ -63,6 +64,16 @@ class Engine(Protocol[F]):
     def part(self, name: str) -> Any:
         """A module of its folder: `rules` has `calls_of`, and `plugin` has `patches`. Most runs need neither."""
         return importlib.import_module(f"{type(self).__module__}.{name}")
+
+    def image_command(self, image: str) -> list[str]:
+        """What a container image runs when it is given only arguments, if it is one of this engine's."""
+        return [self.name, "serve"] if image.rpartition("/")[2].startswith(self.flags.known().images) else []
+
+    def release_doubt(self, version: str | None) -> str | None:
+        releases = self.flags.known().releases
+        if version is None or re.split(r"\+|\.post", version)[0] in releases:
+            return None
+        return f"{self.title} {version} is installed, and the rules were checked against {' and '.join(releases)}"
 
     def cache_folder(self, variables: Variables) -> str:
         """The one that the installed release will read."""

@@ -1,18 +1,21 @@
-"""Reads a server's command line: the flags that change DeepGEMM's calls, and the names of the rest."""
+"""Reads a server's flags. Each changes DeepGEMM's calls, is known not to, or is unknown."""
 
 import difflib
 import json
 import logging
+import os
 import re
-import shlex
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from dgprecompile.core.errors import InputError
-from dgprecompile.core.text_files import parse_json_or_file, read_text
+from dgprecompile.core.text_files import parse_json_or_file
 from dgprecompile.engines import ENGINES
 from dgprecompile.engines.engine import Engine, F
+from dgprecompile.engines.flag_words import is_flag, normalised, words_in_config
+from dgprecompile.engines.secrets import hide, is_secret
+from dgprecompile.engines.shell import UNKNOWN_VALUE
 
 log = logging.getLogger(__name__)
 
@@ -22,54 +25,75 @@ OWN_OPTIONS = (
     *("--memory-budget", "--mode", "--no-batch", "--num-sms", "--on-gpu", "--replay", "--shape", "--shard"),
 )
 _UNITS = {"": 1, "k": 10**3, "K": 1 << 10, "m": 10**6, "M": 1 << 20}
+_GIVE_IT = "Write the value in, or set that variable."
 
 
-def _is_flag(token: str) -> bool:
-    return re.match(r"--?[A-Za-z][\w.+-]*(=|$)", token) is not None
-
-
-def _grouped(tokens: Sequence[str]) -> Iterator[tuple[str, list[str]]]:
-    """Each flag with the values that follow it. What comes before any flag has the name ''."""
-    name = ""
-    values: list[str] = []
-    # Flags pasted from a web page may be joined by no-break spaces, at which no shell splits.
-    for token in (part for word in tokens for part in (word.split("\xa0") if word.startswith("-") else [word])):
-        if token.startswith(("\u2013", "\u2014", "\u2212")):
-            raise InputError(f"{token!r} starts with a typographic dash; expected two hyphens. Type the flag again.")
-        if _is_flag(token):
-            yield name, values
-            name, equals, value = token.partition("=")
-            values = [value] if equals else []
-        elif token.strip() not in ("--", "\\", "") or (token == "" and name and not values):
-            values.append(token)
-    yield name, values
+def _spelling(word: str) -> str:
+    return re.split(r"[=.]", word)[0].replace("_", "-")
 
 
 class _Reader:
-    def __init__(self, engine: Engine[Any]) -> None:
-        self.engine, self.table, self.real = engine.name, engine.flags.table(), engine.flags.real()
+    def __init__(self, engine: Engine[Any], folder: Path | None) -> None:
+        self.engine, self.table, self.known, self.folder = (
+            engine.name,
+            engine.flags.table(),
+            engine.flags.known(),
+            folder,
+        )
         self.names: dict[str, str] = {
             spelling: name for name, flag in self.table.items() for spelling in flag.spellings
         }
+        self.words: list[str] = []
         self.values: dict[str, Any] = {}
         self.ignored: list[str] = []
+        self.unchecked: list[str] = []
+        self.absent: dict[str, str] = {}  # flags whose file is not here
+        self.model_at: list[int] = []  # the words that give the model
+        self.spare: list[int] = []  # words that the flag before them does not take
+
+    def real(self, spelling: str) -> list[str]:
+        """The engine's flags that this may be: both engines take any prefix that only one flag has."""
+        for exact in (spelling, spelling.replace("--no-", "--", 1)):
+            if exact in self.names or exact in self.known.values:
+                return [exact]
+        return [other for other in self.known.values if other.startswith(spelling)]
+
+    def takes(self, spelling: str) -> str:
+        counts = {self.known.values.get(other, "unknown") for other in self.real(spelling)}
+        return counts.pop() if len(counts) == 1 else "unknown"
+
+    def switched_off(self, spelling: str) -> str | None:
+        """The switch that this is the opposite of: vLLM has both --no-enable-x and --disable-x."""
+        opposite = spelling.replace("--no-", "--", 1)
+        if opposite == spelling and spelling in self.known.values:
+            opposite = spelling.replace("--disable-", "--enable-", 1)
+        name = None if spelling in self.names else self.names.get(opposite)
+        return name if name and self.table[name].kind == "bool" else None
 
     def resolve(self, spelling: str) -> str | None:
-        """The name of the flag if it matters, None if it does not."""
-        if spelling in self.names:
-            return self.names[spelling]
-        if spelling in self.real or spelling.replace("--no-", "--", 1) in self.real:
-            return None
-        if any(spelling in flag.spellings for other in ENGINES.values() for flag in other.flags.table().values()):
+        """The name of the flag if it matters, None if it does not or is unknown."""
+        if name := self.names.get(spelling) or self.switched_off(spelling):
+            return name
+        real = self.real(spelling)
+        if spelling.startswith("--no-") and len(real) == 1 and real[0] in self.names:
+            real = []
+        if real != [spelling] and any(
+            spelling in flag.spellings for other in ENGINES.values() for flag in other.flags.table().values()
+        ):
             log.warning("%s is not a flag of %s, and is ignored. Is --engine right?", spelling, self.engine)
-            return None
-        # Both engines take any prefix of a flag that only one flag has.
-        longer = {self.names.get(other) for other in self.real if other.startswith(spelling)}
-        if len(longer) == 1:
-            return longer.pop()
+            real = []
+        elif len(names := {self.names.get(other) for other in real}) == 1 and None not in names:
+            return names.pop()
+        elif len(names) != 1 and not spelling.startswith(self.known.launchers):
+            self.refuse_near_miss(spelling)
+        if (len(real) != 1 or real[0] in self.known.unchecked) and not spelling.startswith(self.known.launchers):
+            self.unchecked.append(spelling)
+        return None
+
+    def refuse_near_miss(self, spelling: str) -> None:
         everything = {flag for other in ENGINES.values() for flag in other.flags.real()}
         if spelling in everything:
-            return None
+            return
         candidates = {other.lstrip("-"): other for other in (*sorted(everything), *OWN_OPTIONS, *reversed(self.names))}
         typed = spelling.lstrip("-").lower()
         close = difflib.get_close_matches(typed, candidates, 1, 0.78)
@@ -79,43 +103,95 @@ class _Reader:
             raise InputError(f"{spelling} is not a flag of {self.engine} or of dgprecompile. Did you mean {meant}?")
         if meant == spelling:
             raise InputError(f"{spelling} is an option of dgprecompile that does not apply here. Leave it out.")
-        return None
 
-    def read(self, tokens: Sequence[str]) -> None:
-        for typed, values in _grouped(tokens):
-            if not typed:
-                self.positional(values)
+    def awaits_value(self, flag: str) -> bool:
+        spelling = _spelling(flag)
+        return is_secret(spelling) or (spelling not in self.names and self.takes(spelling) == "one")
+
+    def grouped(self) -> Iterator[tuple[int | None, list[int]]]:
+        """The place of each flag, with those of the values that follow it."""
+        flag, values = None, list[int]()
+        for at, word in enumerate(self.words):
+            # A key may start with a hyphen.
+            is_key = at > 0 and is_secret(self.words[at - 1]) and len(self.real(_spelling(word))) != 1
+            if is_flag(word) and not is_key:
+                yield flag, values
+                flag, values = at, []
+            else:
+                values.append(at)
+        yield flag, values
+
+    def read(self, words: list[str]) -> None:
+        self.words = words
+        for at, places in self.grouped():
+            if at is None:
+                self.positional(places)
                 continue
-            spelling, _, key = typed.partition(".")
-            spelling = spelling.replace("_", "-")
-            negated = spelling.startswith("--no-") and spelling.replace("--no-", "--", 1) in self.names
-            name = self.resolve(spelling.replace("--no-", "--", 1) if negated else spelling)
+            typed, equals, value = words[at].partition("=")
+            spelling = _spelling(typed)
+            name, places = self.resolve(spelling), [at] * bool(equals) + places
+            first = value if equals else words[places[0]] if places else None
             if name is None:
                 self.ignored.append(spelling)
+                self.pass_over(spelling, places, bool(equals))
             elif self.table[name].kind == "bool":
-                said = values.pop(0).lower() if values and values[0].lower() in ("true", "false") else "true"
-                self.values[name] = (said == "true") != negated
-                self.positional(values)
-            elif not values:
+                said = first is not None and first.lower() in ("true", "false")
+                if equals and not said:
+                    raise InputError(f"{spelling} is {value!r}; expected true, false or no value.")
+                negated = self.switched_off(spelling) is not None
+                self.values[name] = (not said or str(first).lower() == "true") != negated
+                self.positional(places[said:])
+            elif first is None:
                 raise InputError(f"{typed} has no value; expected one after it.")
             else:
-                self.store(name, spelling, key, values[0])
-                self.positional(values[1:])
+                text = self.store(name, spelling, typed.partition(".")[2], first)
+                words[places[0]] = f"{typed}={text}" if equals else text
+                self.model_at += [at, places[0]] if name == "model" else []
+                self.positional(places[1:])
 
-    def positional(self, values: list[str]) -> None:
+    def pass_over(self, spelling: str, places: list[int], joined: bool) -> None:
+        takes = "one" if joined else self.takes(spelling)
+        if is_secret(spelling) and takes != "one":
+            return
+        for at in places[takes != "none" :]:
+            if UNKNOWN_VALUE.match(self.words[at]):
+                self.note_unknown(at)
+            elif takes in ("none", "one") and not re.fullmatch(r"(?i)true|false|[-\d.]*", self.words[at]):
+                self.spare.append(at)
+
+    def note_unknown(self, at: int) -> None:
+        found = UNKNOWN_VALUE.match(self.words[at])
+        name = found[0].lstrip("${(`") if found else ""
+        self.unchecked.append(f"the value of {name or 'a substitution'} is not known, nor any flags in it")
+
+    def positional(self, places: list[int]) -> None:
         """`vllm serve` takes the model without a flag."""
-        for value in values:
-            if self.values.setdefault("model", value) != value:
+        for at in places:
+            value = self.words[at]
+            if at and UNKNOWN_VALUE.match(value):
+                self.note_unknown(at)
+            elif self.values.setdefault("model", value) != value:
                 raise InputError(f"found {value!r} where a flag was expected. Check the flag before it, or its quotes.")
+            else:
+                self.model_at.append(at)
 
-    def store(self, name: str, spelling: str, key: str, text: str) -> None:
+    def store(self, name: str, spelling: str, key: str, text: str) -> str:
+        """Returns the value, with a file's path as it was found."""
         flag, values = self.table[name], self.values
-        if flag.kind == "dict":
+        if UNKNOWN_VALUE.search(text) and not text.startswith("{") and name not in ("model", "config"):
+            if flag.kind == "int" or flag.choices:
+                raise InputError(f"{spelling} is {text!r}, whose value is not known here. {_GIVE_IT}")
+            self.unchecked.append(f"the value of {spelling} is not known")
+        if self.folder and not key and (name == "config" or flag.kind == "dict") and os.path.isfile(self.folder / text):
+            text = str(self.folder / text)
+        if flag.kind == "dict" and not key and not re.match(r"\s*([{\['\"]|$)", text) and not os.path.isfile(text):
+            self.absent[flag.spellings[0]] = text
+        elif flag.kind == "dict":
             given = {key.replace("-", "_"): _json_or_text(text)} if key else parse_json_or_file(text, spelling)
             values[name] = {**values.get(name, {}), **given}
         elif flag.kind == "int":
-            number = re.fullmatch(r"([-+]?[0-9_]{1,12}(?:\.[0-9]{1,3}(?=[km]))?)([kKmM]?)", text.strip())
-            value = round(float(number[1].replace("_", "") or 0) * _UNITS[number[2]]) if number else None
+            number = re.fullmatch(r"([-+]?[0-9][0-9_]{0,11}(?:\.[0-9]{1,3}(?=[km]))?)([kKmM]?)", text.strip())
+            value = round(float(number[1].replace("_", "")) * _UNITS[number[2]]) if number else None
             if value is None or not flag.least <= value <= 1 << 31:
                 raise InputError(f"{spelling} is {text!r}; expected a whole number of at least {flag.least}.")
             values[name] = value
@@ -125,8 +201,9 @@ class _Reader:
             if close and text not in flag.choices:
                 raise InputError(f"{spelling} is {text!r}, which {self.engine} does not know. Did you mean {close[0]}?")
             if flag.choices and text not in flag.choices:
-                log.warning("%s %s is unknown here, and is taken not to use DeepGEMM", spelling, text)
+                self.unchecked.append(f"{spelling} {hide(text)} is unknown here, and is taken not to use DeepGEMM")
             values[name] = text
+        return text
 
 
 def _json_or_text(text: str) -> Any:
@@ -136,31 +213,26 @@ def _json_or_text(text: str) -> Any:
         return text
 
 
-def _config_tokens(path: str) -> list[str]:
-    """Both engines take flags from a YAML file too."""
-    import yaml
-
-    try:
-        data = yaml.safe_load(read_text(Path(path), "the server's YAML config"))
-        if not isinstance(data, dict):
-            raise yaml.YAMLError("it is not a mapping")
-        pairs = ((name, value) for name, value in data.items() if value is not None)
-        return [
-            f"--{name}={value if isinstance(value, str) else json.dumps(value, default=str)}" for name, value in pairs
-        ]
-    except (yaml.YAMLError, RecursionError, ValueError, TypeError) as error:
-        reason = " ".join(str(error).split())[:200]
-        raise InputError(f"{path} cannot be read as flags and their values in YAML: {reason}. Correct it.") from None
-
-
-def parse_flags(engine: Engine[F], flags: str | Sequence[str]) -> F:
-    try:
-        tokens = shlex.split(flags) if isinstance(flags, str) else [str(flag) for flag in flags]
-    except ValueError as error:
-        raise InputError(f"cannot split the flags {flags!r}: {error}. Check their quotes.") from None
-    typed, from_file = _Reader(engine), _Reader(engine)
-    typed.read(tokens)
+def parse_flags(
+    engine: Engine[F], flags: str | Sequence[str], folder: Path | None = None, *, needs_model: bool = True
+) -> F:
+    """Files are looked for in `folder` first. If it `needs_model`, a word that no flag takes may be the model."""
+    typed, from_file = _Reader(engine, folder), _Reader(engine, folder)
+    typed.read(normalised(flags, typed.awaits_value))
     if "config" in typed.values:
-        from_file.read(_config_tokens(typed.values["config"]))
+        from_file.read(words_in_config(typed.values["config"]))
+    if needs_model and "model" not in typed.values:
+        typed.positional(typed.spare[:1])
     values = from_file.values | typed.values
-    return engine.flags(**values, typed=tuple(values), ignored=tuple(dict.fromkeys(from_file.ignored + typed.ignored)))
+    for spelling, path in (from_file.absent | typed.absent).items():
+        switch = typed.known.only_with.get(spelling)
+        if switch is None or values.get(typed.names[switch]):
+            raise InputError(f"{spelling} is {path!r}: no such file. Copy it here, or give its JSON in its place.")
+        typed.ignored.append(spelling)
+    return engine.flags(
+        **values,
+        typed=tuple(values),
+        ignored=tuple(dict.fromkeys(from_file.ignored + typed.ignored)),
+        unchecked=tuple(dict.fromkeys(from_file.unchecked + typed.unchecked)),
+        words=tuple(word for at, word in enumerate(typed.words) if at not in typed.model_at),
+    )

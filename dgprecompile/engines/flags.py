@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from dgprecompile.core.errors import InputError
+from dgprecompile.engines.known_flags import KnownFlags, read_known_flags
 
 
 class Flag(NamedTuple):
@@ -36,6 +37,8 @@ class Flags:
     overrides: dict[str, Any] | None = None  # of the model's config
     typed: tuple[str, ...] = ()  # the fields that a command line gave, in its order
     ignored: tuple[str, ...] = ()  # names alone: a value may be a key or a password
+    unchecked: tuple[str, ...] = ()  # flags and values whose effect is not known
+    words: tuple[str, ...] = field(default=(), repr=False)  # all but the model; never shown, since some are keys
 
     @classmethod
     @cache
@@ -44,11 +47,16 @@ class Flags:
         return {f.name: Flag._make((*f.metadata["flag"], str(f.type).split()[0].partition("[")[0])) for f in known}
 
     @classmethod
-    @cache
+    def known(cls) -> KnownFlags:
+        """From the flags.txt beside its class."""
+        return read_known_flags(Path(str(sys.modules[cls.__module__].__file__)).with_suffix(".txt"))
+
+    @classmethod
     def real(cls) -> frozenset[str]:
-        """Every flag that the engine has, from the flags.txt beside its class."""
-        lines = Path(str(sys.modules[cls.__module__].__file__)).with_suffix(".txt").read_text().splitlines()
-        return frozenset(word for line in lines if not line.startswith("#") for word in line.split())
+        """Every flag that the engine has, but for the opposites of the switches in the table."""
+        switches = (spelling for flag in cls.table().values() if flag.kind == "bool" for spelling in flag.spellings)
+        opposites = {name.replace("--enable-", "--disable-", 1) for name in switches if name.startswith("--enable-")}
+        return frozenset(cls.known().values.keys() - opposites)
 
     @property
     def summary(self) -> str:

@@ -1,28 +1,66 @@
 """Which cache is meant. Each entry point resolves that once, here."""
 
 import os
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from dgprecompile.cache.store import Cache
 from dgprecompile.core.errors import InputError, SetupError
 from dgprecompile.core.jits import OLD_JIT
+from dgprecompile.core.plan import Plan
 from dgprecompile.core.variables import Variables
 from dgprecompile.engines import ENGINES, choose_engine, find_library
+from dgprecompile.engines.engine import Engine
+from dgprecompile.engines.shell import UNKNOWN_VALUE
+from dgprecompile.planning.given_variables import server_variables
 
 CacheDir = str | os.PathLike[str] | None
+_Changes = tuple[tuple[str, str | None], ...]
 
 
 def open_cache(cache_dir: CacheDir, *engines: str | None) -> Cache:
     """The folder that was asked for, or else the one that these engines will read. It works without DeepGEMM."""
-    chosen, jit = list(dict.fromkeys(map(choose_engine, engines))), OLD_JIT
+    return _open(cache_dir, [(engine, ()) for engine in engines])
+
+
+def cache_for(plans: Iterable[Plan], cache_dir: CacheDir) -> Cache:
+    """The same for plans, whose servers may have been given variables of their own."""
+    return _open(cache_dir, [(plan.engine, plan.cache_variables) for plan in plans])
+
+
+def cache_of_server(engine: str, variables: _Changes, cache_dir: CacheDir) -> Cache:
+    return _open(cache_dir, [(engine, variables)])
+
+
+def variables_of(plan: Plan) -> Variables:
+    return server_variables(dict(plan.cache_variables))
+
+
+def _folder(engine: Engine[Any], changes: _Changes) -> str:
+    variables = server_variables(dict(changes))
+    folder, home = engine.cache_folder(variables), os.path.expanduser("~")
+    named = any(value and folder.startswith(value) for name, value in variables.items() if "CACHE_" in name)
+    if (theirs := dict(changes).get("HOME")) and not named and Path(folder).is_relative_to(home):
+        folder = os.path.join(theirs, os.path.relpath(folder, home))
+    if changes and UNKNOWN_VALUE.search(folder):
+        raise InputError(
+            f"the server's cache is {folder!r}, with a value that is not known here. Set that variable, "
+            "or name the folder with --cache-dir."
+        )
+    return folder
+
+
+def _open(cache_dir: CacheDir, servers: list[tuple[str | None, _Changes]]) -> Cache:
+    chosen, jit = list(dict.fromkeys((choose_engine(name), changes) for name, changes in servers)), OLD_JIT
     if cache_dir is None:
-        folders = sorted({engine.cache_folder(Variables(os.environ)) for engine in chosen})
+        folders = sorted({_folder(engine, changes) for engine, changes in chosen})
         if len(folders) > 1:
             raise InputError(f"the engines read different caches ({' and '.join(folders)}). Name one with --cache-dir.")
         cache_dir = folders[0]
     with suppress(SetupError):
-        jit = find_library(chosen[0].name).jit
+        jit = find_library(chosen[0][0].name).jit
     return Cache.open(os.fspath(cache_dir), jit)
 
 

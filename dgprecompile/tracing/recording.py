@@ -21,31 +21,51 @@ FORMAT = 1
 MAX_BYTES = 512 << 20
 
 _HEADER = {"format": FORMAT, "about": "DeepGEMM calls, recorded by dgprecompile"}
+_CALL_START = b'{"format":%d,"function":' % FORMAT
+_LONGEST_LINE = 1 << 16
 
 
 class Recording(NamedTuple):
     path: Path
     gpu: str | None
     calls: list[GemmCall]
+    by_gpu: dict[str | None, list[GemmCall]]  # None for calls that name no GPU
 
 
 def prepare(path: Path) -> None:
     """Make the file, or ready an earlier recording for more calls. Any other file is left alone."""
     try:
+        if os.path.exists(path) and not os.path.isfile(path):
+            raise InputError(f"cannot record to {path}: it is not a plain file. Choose one.")
         with path.open("ab+") as stream:
             stream.seek(0)
-            first = stream.readline(1 << 16)
+            first = stream.readline(_LONGEST_LINE)
             if not first:
                 stream.write(line_for(_HEADER))
                 return
-            if not first.startswith(b'{"format":'):
+            start = stream.seek(max(0, stream.seek(0, os.SEEK_END) - _LONGEST_LINE))
+            before, newline, last = stream.read().rpartition(b"\n")
+            cut_off = bool(newline) and _CALL_START.startswith(last[: len(_CALL_START)])
+            if not _is_ours(first) or not (cut_off or _is_ours(last)):
                 raise InputError(f"{path} exists and is not a recording. Choose another file, or delete it.")
-            start = stream.seek(max(0, stream.seek(0, os.SEEK_END) - (1 << 16)))
-            tail = stream.read()
-            if not tail.endswith(b"\n"):
-                stream.truncate(start + tail.rfind(b"\n") + 1)
+            if _is_ours(last):
+                stream.write(b"\n")
+            elif last:
+                stream.truncate(start + len(before) + 1)
     except OSError as error:
         raise InputError(f"cannot record to {path}: {error.strerror}. Choose a file that can be written.") from None
+
+
+def _is_ours(line: bytes) -> bool:
+    """Whether it is a whole line that a recorder wrote."""
+    try:
+        record = json.loads(line)
+        if line.startswith(_CALL_START):
+            recorded.to_shape(record)
+            return True
+    except (ValueError, RecursionError):
+        return False
+    return line.startswith(b"{") and bool(record == _HEADER)
 
 
 def line_for(record: dict[str, Any]) -> bytes:
@@ -54,8 +74,9 @@ def line_for(record: dict[str, Any]) -> bytes:
 
 def read_recording(path: Path) -> Recording:
     lines = read_text(path, "a recording from `dgprecompile run --record`", MAX_BYTES).split("\n")
-    gpu, seen, whole = None, set(), 0
+    seen, whole = set(), 0
     ms: dict[Shape, list[int]] = {}
+    by_gpu: dict[str | None, dict[Shape, list[int]]] = {}
     for number, line in enumerate(lines, 1):
         if not line.strip() or line in seen:  # the ranks make the same calls
             continue
@@ -79,9 +100,25 @@ def read_recording(path: Path) -> Recording:
                 shape, m = recorded.to_shape(record)
                 if m is not None and not 0 <= m <= MAX_M:
                     raise ValueError(f"found M = {m}; expected at most {MAX_M}")
-                ms.setdefault(shape, []).extend([] if m is None else [max(1, m)])
-                gpu = gpu or (record["gpu"] if isinstance(record.get("gpu"), str) else None)
+                gpu = record["gpu"] if isinstance(record.get("gpu"), str) else None
+                for found in (ms, by_gpu.setdefault(gpu or None, {})):
+                    found.setdefault(shape, []).extend([] if m is None else [max(1, m)])
         except ValueError as problem:
             raise InputError(f"{path}, line {number}: {problem}. Delete the line, or record again.") from None
+    first_gpu = next(filter(None, by_gpu), None)
+    return Recording(path, first_gpu, _calls(ms), {gpu: _calls(found) for gpu, found in by_gpu.items()})
+
+
+def _calls(ms: dict[Shape, list[int]]) -> list[GemmCall]:
     sets = {shape: MSet.of(found) for shape, found in ms.items()}
-    return Recording(path, gpu, [GemmCall(recorded.function_of(s), s, m.last, seen=m) for s, m in sets.items()])
+    return [GemmCall(recorded.function_of(shape), shape, seen.last, seen=seen) for shape, seen in sets.items()]
+
+
+def with_sms(call: GemmCall, num_sms: int) -> GemmCall:
+    """A recorded call holds its SM count among its settings, and the indexer's schedule as an argument too."""
+    record = json.loads(call.shape.template)
+    record["settings"]["num_sms"] = num_sms
+    names = recorded.FUNCTIONS[record["function"]].names[: len(record["args"])]
+    if "num_sms" in names:
+        record["args"][names.index("num_sms")] = num_sms
+    return call._replace(shape=recorded.to_shape(record)[0])

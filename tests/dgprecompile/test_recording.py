@@ -2,6 +2,8 @@ import json
 import sys
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from dgprecompile import InputError, plan
 from dgprecompile.discovery.driver import discover
@@ -9,7 +11,7 @@ from dgprecompile.engines import find_stack
 from dgprecompile.host import stand_ins
 from dgprecompile.host.processes import ChildProcesses
 from dgprecompile.tracing.recording import prepare, read_recording
-from tests.support import ROOT, cli, entries, forbidden_nvcc, on, program, real_nvcc
+from tests.support import RELEASED, ROOT, cli, entries, forbidden_nvcc, on, program, real_nvcc
 
 OWN_CALLS = [sys.executable, "-m", "tests.programs.own_calls"]
 EVERY_CALL = [sys.executable, "-m", "tests.programs.every_call"]
@@ -131,6 +133,97 @@ def test_recording_never_overwrites_another_file(tmp_path):
     (tmp_path / "notes").write_text("mine")
     cli("run", "--record", tmp_path / "notes", "--", "true").failed(2, "is not a recording")
     assert (tmp_path / "notes").read_text() == "mine"
+
+
+STORED = (RELEASED / "recording.jsonl").read_bytes()
+HEADER, DENSE, MASKED = STORED.splitlines(keepends=True)[:3]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        b'{"format":"csv","rows":3}',
+        b'{"format":1,"rows":3}\n{"format":1,"rows":4}',
+        b'{"format":1,"function":"mine"}\n',
+        b'{"format":2,"about":"DeepGEMM calls, recorded by dgprecompile"}\n{"format":2',
+        STORED + b"my own note",
+        STORED + b"x" * 70000,
+        DENSE[:40],
+    ],
+    ids=range(7),
+)
+@pytest.mark.quick
+def test_a_file_that_only_looks_like_a_recording_is_left_alone(content, tmp_path):
+    (tmp_path / "file").write_bytes(content)
+    with pytest.raises(InputError, match="is not a recording"):
+        prepare(tmp_path / "file")
+    assert (tmp_path / "file").read_bytes() == content
+
+
+@pytest.mark.parametrize("content", [STORED, HEADER, DENSE], ids=["calls", "header", "no header"])
+@pytest.mark.quick
+def test_a_whole_last_line_without_a_newline_is_kept(content, tmp_path):
+    (tmp_path / "calls").write_bytes(content[:-1])
+    prepare(tmp_path / "calls")
+    assert (tmp_path / "calls").read_bytes() == content
+
+
+@pytest.mark.quick
+def test_a_recording_from_two_gpus_plans_both(tmp_path):
+    calls = tmp_path / "calls"
+    calls.write_bytes(HEADER + DENSE + MASKED.replace(b"sm90:132", b"sm100:148"))
+    plans = cli("plan", "--replay", calls, "--json", env={"CUDA_VISIBLE_DEVICES": ""}).ok().json["deployments"]
+    assert [(made["architecture"], [shape["layers"] for shape in made["shapes"]]) for made in plans] == [
+        ("sm90:132", [["fp8_gemm_nt"]]),
+        ("sm100:148", [["m_grouped_bf16_gemm_nt_masked"]]),
+    ]
+    assert "the calls recorded on sm100:148" in plan(replay=[calls]).not_covered
+
+
+@pytest.mark.quick
+def test_num_sms_applies_to_a_replay(tmp_path):
+    (tmp_path / "calls").write_bytes(DENSE)
+    (tmp_path / "fewer").write_bytes(DENSE + DENSE.replace(b'"settings":{}', b'"settings":{"num_sms":100}'))
+    made = plan(replay=[tmp_path / "calls"], num_sms=[100], gpu="h200")
+    assert [shape.num_sms for shape in made.requests] == [0, 100]
+    assert made.requests == plan(replay=[tmp_path / "fewer"], gpu="h200").requests
+
+
+EVERY_FAMILY = (ROOT / "tests" / "data" / "recording-1.jsonl").read_text().splitlines()
+JSON = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.integers(-1, 300) | st.floats() | st.text(max_size=4),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from(["dtype", "shape", "num_sms"]), inner),
+    max_leaves=5,
+)
+
+
+@given(st.sampled_from(EVERY_FAMILY), st.lists(st.integers(0, 9), min_size=1, max_size=5), JSON)
+@pytest.mark.quick
+def test_any_value_anywhere_in_a_recording_is_planned_or_refused(tmp_path_factory, line, way, value):
+    record = inner = json.loads(line)
+    for step in way:
+        owner, key = inner, (list(inner) if isinstance(inner, dict) else range(len(inner)))[step % len(inner)]
+        inner = owner[key]
+        if not (inner and isinstance(inner, dict | list)):
+            break
+    owner[key] = value
+    path = tmp_path_factory.getbasetemp() / "changed.jsonl"
+    path.write_text(json.dumps(record) + "\n")
+    try:
+        assert plan(replay=[path], gpu="h200", num_sms=[64], max_m=8).to_json()["shapes"]
+    except InputError as error:
+        assert str(error).endswith(".")
+
+
+@given(st.integers(len(HEADER), len(STORED)))
+@pytest.mark.quick
+def test_a_recording_cut_anywhere_keeps_its_whole_lines(tmp_path_factory, length):
+    path = tmp_path_factory.getbasetemp() / "cut.jsonl"
+    path.write_bytes(STORED[:length])
+    before = read_recording(path).calls
+    prepare(path)
+    assert path.read_bytes() == STORED[: STORED.rindex(b"\n", 0, length + 1) + 1]
+    assert read_recording(path).calls == before
 
 
 @pytest.mark.quick

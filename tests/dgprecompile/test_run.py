@@ -1,3 +1,4 @@
+import json
 import signal
 import subprocess
 import sys
@@ -6,7 +7,7 @@ import pytest
 
 from dgprecompile.engines.command import read_command
 from tests.dgprecompile.configs import TOY, write
-from tests.support import cli, entries, run
+from tests.support import ROOT, cli, entries, run
 
 
 @pytest.mark.parametrize(
@@ -22,7 +23,8 @@ from tests.support import cli, entries, run
 )
 @pytest.mark.quick
 def test_the_servers_command_is_read(command, engine, flags):
-    assert read_command(command.split()) == (engine, flags.split())
+    found = read_command(command.split())
+    assert (found.engine, found.flags) == (engine, flags.split())
 
 
 def test_run_bakes_then_becomes_the_server(tmp_path):
@@ -55,3 +57,69 @@ def test_signals_reach_the_server_and_the_monitor_goes_with_it(tmp_path):
 def test_run_refuses_what_cannot_work(tmp_path):
     cli("run", "--", "no-such-server").failed(2, "found no program")
     cli("run", "--cache-dir", tmp_path / "a $(b)", "--", "true").failed(2, "shell")
+
+
+V3 = "deepseek-ai/DeepSeek-V3"
+
+
+@pytest.fixture
+def server(tmp_path):
+    """Stands in for `vllm`, and prints the cache that it is given."""
+    script = tmp_path / "vllm"
+    script.write_text('#!/bin/sh\necho "started $DG_JIT_CACHE_DIR $MINE"\n')
+    script.chmod(0o755)
+    return script
+
+
+@pytest.mark.parametrize(
+    ("model", "env"), [("s3://bucket/model", {}), ("org/only-there", {"VLLM_USE_MODELSCOPE": "True"})]
+)
+@pytest.mark.quick
+def test_a_model_that_only_the_engine_can_fetch(model, env, server, tmp_path):
+    done = cli("run", "--cache-dir", tmp_path, "--", server, "serve", model, env={**env, "HF_HUB_OFFLINE": 1}).ok()
+    assert done.out == f"started {tmp_path} \n" and "DGPRECOMPILE=1" in done.err
+
+
+@pytest.mark.parametrize(
+    ("options", "flags", "folder", "status"),
+    [
+        ([], ["-tp", 3], "jit", 2),
+        ([], [], "jit", 3),
+        (["--on-miss=error"], [], "jit", 3),
+        (["--record", ROOT / "README.md"], [], "jit", 2),
+        ([], [], "a b", 2),
+        ([], [], "vllm/jit", 3),
+    ],
+)
+@pytest.mark.quick
+def test_keep_going_starts_the_server_after_any_failure(options, flags, folder, status, server, tmp_path):
+    words = [*options, "--cache-dir", tmp_path / folder, "--", server, "serve", V3, *flags]
+    no_nvcc = {"CUDA_HOME": tmp_path}
+    assert "started" not in cli("run", *words, env=no_nvcc).failed(status).out
+    done = cli("run", "--keep-going", *words, env=no_nvcc).ok()
+    # A folder that cannot work is not forced on the server.
+    assert done.out == f"started {tmp_path / folder if folder == 'jit' else ''} \n"
+    assert "started all the same" in done.err
+
+
+@pytest.mark.quick
+def test_a_script_that_cannot_be_planned_still_starts(server, tmp_path):
+    done = cli("run", "--cache-dir", tmp_path, "--", "sh", "-c", f"{server} serve {V3} -tp $(echo 8)").ok()
+    assert done.out == f"started {tmp_path} \n" and "is not planned" in done.err
+
+
+@pytest.mark.quick
+def test_leading_variables_reach_the_server(server, tmp_path):
+    done = cli("run", "--allow-empty", "--", "MINE=a b", f"DG_JIT_CACHE_DIR={tmp_path}", server).ok()
+    assert done.out == f"started {tmp_path} a b\n"
+
+
+@pytest.mark.quick
+def test_a_dry_run_shows_all_and_does_nothing(server, tmp_path):
+    words = ["--record", tmp_path / "calls", "--", "env", f"DG_JIT_CACHE_DIR={tmp_path}/jit", server, "serve", V3]
+    words += ["-tp", "8", "--api-key", "hunter2"]
+    text = cli("run", "--dry-run", *words).ok().out
+    assert f"Would bake 8 shapes into {tmp_path}/jit" in text and "-tp 8 --api-key '***'" in text
+    report = json.loads(cli("run", "--dry-run", "--json", *words).ok().out)
+    assert (report["deployments"][0]["deployment"], report["command"][-1]) == (f"vllm: {V3} --tp 8", "***")
+    assert list(tmp_path.iterdir()) == [server]

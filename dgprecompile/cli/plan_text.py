@@ -1,0 +1,56 @@
+"""A plan, for people."""
+
+from dgprecompile.cli import output
+from dgprecompile.core.plan import Plan
+
+
+def joined(plans: list[Plan], field: str) -> list[str]:
+    return list(dict.fromkeys(line for plan in plans for line in getattr(plan, field)))
+
+
+def harmless_flags(plans: list[Plan]) -> list[str]:
+    unchecked = joined(plans, "unchecked")
+    return [flag for flag in joined(plans, "ignored_flags") if flag not in unchecked]
+
+
+def doubts(plans: list[Plan]) -> list[str]:
+    lines, ignored = joined(plans, "unchecked"), joined(plans, "ignored_flags")
+    flags = [line for line in lines if line in ignored]
+    unknown = [f"unknown to the rules, and may change kernels: {' '.join(flags)}"] if flags else []
+    return unknown + [line for line in lines if line not in flags]
+
+
+def show(plan: Plan, budget: int | None) -> None:
+    spec = "" if plan.gpu.name == plan.gpu.spec else f" ({plan.gpu.spec})"
+    output.say(f"{plan.deployment}, on {plan.gpu.name}{spec}\n")
+    rows = [["layer", "kind", "N", "K", "groups", "M range", "warmup memory", "at launch", ""]]
+    for planned, shape in zip(plan.shapes, plan.to_json(budget)["shapes"], strict=True):
+        notes = [planned.shape.options]
+        if shape["m_count"] != shape["max_m"]:
+            notes.append(f"{shape['m_count']} Ms")
+        if budget is not None and shape["loadable_max_m"] < shape["max_m"]:
+            notes.append(f"over budget from M = {shape['loadable_max_m'] + 1}")
+        weightless = shape["kind"] == "recorded" and shape["k"] == 1
+        rows.append(
+            [
+                ", ".join(layer.removeprefix("self_attn.") for layer in planned.layers),
+                shape["kind"],
+                *("" if weightless else str(shape[key]) for key in ("n", "k", "groups")),
+                "as seen" if weightless and shape["max_m"] == 1 else f"{shape['min_m']}..{shape['max_m']}",
+                *(output.size(shape[key]) for key in ("memory_bytes", "load_bytes")),
+                ", ".join(note for note in notes if note),
+            ]
+        )
+    if plan.shapes:
+        output.table(rows, right=range(2, 8))
+    else:
+        output.say("No DeepGEMM calls.")
+    output.say()
+    if not plan.not_covered:
+        output.say("Not covered: nothing known." if plan.unchecked else "Not covered: nothing.")
+    output.bullets("Not covered", plan.not_covered)
+    output.bullets("Not run by DeepGEMM", plan.not_deep_gemm)
+    if plan.ignored_flags:
+        output.say(f"Ignored flags: {' '.join(plan.ignored_flags)}")
+    output.bullets("Unchecked", doubts([plan]))
+    output.say()

@@ -1,0 +1,33 @@
+"""What is known of the flags that an engine's rules do not read: the flags.txt in its folder."""
+
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+
+class KnownFlags(NamedTuple):
+    releases: tuple[str, ...]  # of the engine, that its rules were checked against
+    values: dict[str, str]  # each flag's section: "none", "one", "many" or "unknown"
+    unchecked: frozenset[str]
+    launchers: tuple[str, ...]  # how the flags of other projects' launchers start
+    only_with: dict[str, str]  # a flag whose file matters only with another flag
+    images: tuple[str, ...]  # how the names start of container images whose entry point is `ENGINE serve`
+
+
+@cache
+def read_known_flags(path: Path) -> KnownFlags:
+    sections: dict[str, list[str]] = {}
+    for line in path.read_text().splitlines():
+        if line.startswith("["):
+            words = sections.setdefault(line.strip("[]"), [])
+        elif line and not line.startswith("#"):
+            words += line.split()
+    counts = {flag: name.split()[1] for name, flags in sections.items() if name.startswith("values:") for flag in flags}
+    return KnownFlags(
+        tuple(sections["releases"]),
+        counts,
+        frozenset(sections["unchecked"]),
+        tuple(sections["launchers"]),
+        dict(pair.split("=") for pair in sections.get("only with", ())),
+        tuple(sections.get("images", ())),
+    )
