@@ -1,7 +1,7 @@
 """The options that several commands share."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -90,7 +90,9 @@ coverage = combine(
 deployment = combine(
     click.option("--model", metavar="MODEL", help="A folder, a config file or a Hub id."),
     click.option("--revision", metavar="REV", help="The Hub revision."),
-    click.option("--deployments", metavar="FILE", help="A TOML file or Kubernetes YAML, in place of --model."),
+    click.option(
+        "--deployments", multiple=True, metavar="FILE", help="TOML or Kubernetes YAML, in place of --model; repeatable."
+    ),
     coverage,
     click.option("--allow-empty", is_flag=True, help="Accept a model that makes no DeepGEMM calls."),
     work,
@@ -106,13 +108,13 @@ def take_work(given: dict[str, Any]) -> dict[str, Any]:
 
 @hidden_in_errors()
 def make_plans(
-    deployments: str | None, on_skip: Callable[[str], None] = lambda why: None, **options: Any
+    deployments: Sequence[str], on_skip: Callable[[str], None] = lambda why: None, **options: Any
 ) -> list[Plan]:
-    if deployments is None:
+    if not deployments:
         return plan_each(**options)
     from dgprecompile.planning.fleet import read_fleet
 
     own = [options.pop(name) for name in ("model", "flags", "command", "shapes", "replay", "revision")]
     if any(own):
         raise InputError("--deployments names its own models, flags and shapes. Move the others into that file.")
-    return read_fleet(Path(deployments), options, on_skip)
+    return [plan for file in deployments for plan in read_fleet(Path(file), options, on_skip)]

@@ -22,6 +22,10 @@ log = logging.getLogger(__name__)
 _NOTES = ("not_covered", "ignored_flags", "unchecked")
 
 
+def _folder(plans: list[Plan], cache_dir: str | None) -> str:
+    return cache_for(plans, None).setting if cache_dir is None else cache_dir
+
+
 def run_bake(plans: list[Plan], cache_dir: str | None, **settings: Any) -> baking.BakeResult:
     if harmless := harmless_flags(plans):
         log.info("ignored, since they change no kernel: %s", " ".join(harmless))
@@ -35,7 +39,7 @@ def run_bake(plans: list[Plan], cache_dir: str | None, **settings: Any) -> bakin
     for line in cautions.other_host(plans):
         log.warning("%s", line)
     with output.progress() as progress:
-        return baking.bake(plans, cache_for(plans, cache_dir).setting, progress=progress, **settings)
+        return baking.bake(plans, _folder(plans, cache_dir), progress=progress, **settings)
 
 
 def notes(plans: list[Plan]) -> dict[str, list[str]]:
@@ -137,8 +141,7 @@ def verify(cache_dir: str | None, on_gpu: bool, as_json: bool, **deployment: Any
     for line in cautions.other_host(plans):
         log.warning("%s", line)
     with output.progress() as progress:
-        folder = cache_for(plans, cache_dir).setting
-        result = verifying.verify(plans, folder, jobs=jobs, on_gpu=on_gpu, progress=progress)
+        result = verifying.verify(plans, _folder(plans, cache_dir), jobs=jobs, on_gpu=on_gpu, progress=progress)
     tildes = cautions.unexpanded_tildes(plans, cache_dir)
     if as_json:
         output.print_json(

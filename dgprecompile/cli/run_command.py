@@ -78,9 +78,11 @@ def run(command: tuple[str, ...], keep_going: bool, dry_run: bool, as_json: bool
             _show(plans, cache, command, work["memory_budget"], as_json)
             return
         if plans:
-            result = run_bake(plans, cache.setting, **work)
-            log.info("%s", summary(result))
-            report = {**asdict(result), **notes(plans)}
+            # A bake that nothing but a script's text asks for never stops that script.
+            with _survived(server.indirect and not any(given[name] for name in ("model", "shapes", "replay")), report):
+                result = run_bake(plans, cache.setting, **work)
+                log.info("%s", summary(result))
+                report = {**asdict(result), **notes(plans)}
         else:
             log.info("nothing is baked for this command. Cache: %s", cache.root)
 
@@ -131,9 +133,9 @@ def _plans(command: Sequence[str], server: ServerCommand, engine: str, given: di
     common = {**given, "engine": engine, "allow_empty": True}
     try:
         if server.flags:
-            return options.make_plans(None, **common, command=command)
+            return options.make_plans((), **common, command=command)
         if given["model"]:
-            return options.make_plans(None, **common, env=server.variables)
+            return options.make_plans((), **common, env=server.variables)
     except UnknownArchitectureError:
         log.warning("the planner does not know this model; record its calls with --record, and pass them to --replay")
     except RemoteModelError as error:
@@ -143,7 +145,8 @@ def _plans(command: Sequence[str], server: ServerCommand, engine: str, given: di
         if not server.indirect or given["model"]:
             raise
         log.warning("the server inside this command is not planned: %s", error)
-    return options.make_plans(None, **common | {"model": None}) if given["shapes"] or given["replay"] else []
+    common["model"] = None
+    return options.make_plans((), **common) if given["shapes"] or given["replay"] else []
 
 
 def _check_own_cache(server: ServerCommand, engine: str, cache: Cache, plans: list[Plan]) -> None:

@@ -14,6 +14,8 @@ Changes = Mapping[str, str | None]  # to the environment; None removes a variabl
 
 # Other projects' modules that hand their flags to an engine.
 _LAUNCHERS = {"dynamo.sglang": "sglang", "dynamo.vllm": "vllm", "sglang_router.launch_server": "sglang"}
+# Routers, clients and other engines' workers, some of which take a model too.
+_NO_SERVERS = r"(dynamo|sglang_router)\.|.*(bench_serving|check_env|collect_env|_lb)$"
 _SHELLS = ("sh", "bash", "dash", "ash", "ksh", "zsh")
 _OPENERS, _CLOSERS = ("if", "case", "for", "while", "until"), ("fi", "esac", "done")
 _MAX_SHELLS = 8
@@ -141,6 +143,8 @@ def _server_at(words: list[str], index: int) -> ServerCommand | None:
     name = os.path.basename(word).removesuffix(".entrypoints.cli.main")
     module = word if index and words[index - 1] == "-m" else word[2:] if word.startswith("-m") else ""
     package = module.partition(".")[0]
+    if module not in _LAUNCHERS and re.match(_NO_SERVERS, module):
+        return ServerCommand()
     if not (name in ENGINES or module in _LAUNCHERS or ("." in module and package in ENGINES)):
         return None
     rest = words[index + 1 :]

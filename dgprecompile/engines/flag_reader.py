@@ -133,6 +133,8 @@ class _Reader:
             first = value if equals else words[places[0]] if places else None
             if name is None:
                 self.ignored.append(spelling)
+                if f"{spelling}={first}" in self.known.harmless:
+                    self.unchecked.remove(spelling)
                 self.pass_over(spelling, places, bool(equals))
             elif self.table[name].kind == "bool":
                 said = first is not None and first.lower() in ("true", "false")

@@ -43,6 +43,8 @@ def normalised(flags: str | Sequence[str], awaits_value: Callable[[str], bool]) 
             if part.startswith(tuple(_DASHES)):
                 name = re.split(r"[=\s]", part)[0]
                 raise InputError(f"{name!r} starts with a typographic dash; expected two hyphens. Type the flag again.")
+            if part == "#" and not isinstance(flags, str):
+                raise InputError("found a lone # among the flags; a list of words has no comments. Take it out.")
             if part.strip() not in ("--", "\\", "") or (part == "" and after_flag):
                 words.append(part)
     return words

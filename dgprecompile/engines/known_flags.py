@@ -9,6 +9,7 @@ class KnownFlags(NamedTuple):
     releases: tuple[str, ...]  # of the engine, that its rules were checked against
     values: dict[str, str]  # each flag's section: "none", "one", "many" or "unknown"
     unchecked: frozenset[str]
+    harmless: frozenset[str]  # FLAG=VALUE, where that value of an unchecked flag changes no kernel
     launchers: tuple[str, ...]  # how the flags of other projects' launchers start
     only_with: dict[str, str]  # a flag whose file matters only with another flag
     images: tuple[str, ...]  # how the names start of container images whose entry point is `ENGINE serve`
@@ -27,6 +28,7 @@ def read_known_flags(path: Path) -> KnownFlags:
         tuple(sections["releases"]),
         counts,
         frozenset(sections["unchecked"]),
+        frozenset(sections.get("harmless", ())),
         tuple(sections["launchers"]),
         dict(pair.split("=") for pair in sections.get("only with", ())),
         tuple(sections.get("images", ())),

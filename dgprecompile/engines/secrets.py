@@ -18,6 +18,7 @@ _TOKEN_IN_URL = r"(\w:/{1,2})[\w.%~-]{20,1024}(?=@)"
 _IN_QUERY = rf"([?&][\w-]{{0,40}}{_NAME}=)[^\s&'\"]+"
 _IN_JSON = rf"""("(?:[\w-]{{0,80}}[-_])?{_NAME}"\s*:\s*)"(?:[^"\\]|\\.)*\""""
 _IN_SCRIPT = rf"((?<![\w-]){_FLAG}(?:=|{_GAP})){_WORD}(?:{_GAP}(?!-|\\\n){_WORD})*"
+_IN_MESSAGE = rf"""((?<![\w-]){_FLAG}(?:=|\s+))(?!is |has ).+?(?= -|['"][;:,. ]|$)"""
 _IN_VARIABLE = rf"(\b(?:\w{{0,80}}_)?{_NAME}=)"
 
 
@@ -54,9 +55,9 @@ def hide_in_command(words: Sequence[str]) -> list[str]:
 
 @contextmanager
 def hidden_in_errors() -> Iterator[None]:
-    """Messages quote what they were given, which may be a URL with a password."""
+    """Messages quote what they were given, which may be a URL with a password, or flags that were not split."""
     try:
         yield
     except DgprecompileError as error:
-        error.args = (hide(str(error)),)
+        error.args = (hide(re.sub(_IN_MESSAGE, rf"\1{HIDDEN}", str(error))),)
         raise

@@ -45,7 +45,7 @@ def _pieces(text: str, grammar: str) -> Iterator[tuple[str, str]]:
         if kind == "document":
             marks.append(found["mark"])
         while marks and found[0] == "\n":
-            last = re.compile(rf"^\s*{marks.pop(0)}$", re.MULTILINE).search(text, at)
+            last = re.compile(rf"^\t*{marks.pop(0)}$", re.MULTILINE).search(text, at)
             at = last.end() if last else len(text)
         if kind != "join":
             in_word = kind not in ("space", "end")

@@ -45,7 +45,7 @@ def _variables(value: Any) -> dict[str, str]:
 
 
 def _checked(table: Mapping[str, Any]) -> dict[str, Any]:
-    options = {}
+    options: dict[str, Any] = {}
     for typed, value in table.items():
         key = _PLURALS.get(typed, typed.replace("-", "_"))
         if key not in _KEYS:

@@ -136,7 +136,8 @@ def plan(
     if gpu is None and len(seen_on := _recorded_gpus(recordings)) > 1:
         found.not_covered += [f"the calls recorded on {other}" for other in seen_on if other != device.spec]
     doubts = [*parsed.unchecked, *without_effect(changes, server)]
-    doubts += filter(None, [deployment and server.release_doubt(deployment.version)])
+    if deployment and (doubt := server.release_doubt(deployment.version)):
+        doubts.append(doubt)
 
     swept = mlists.sweep(mode, server.chunk_size(parsed, variables, device), server.sweep_overshoots)
     planned: dict[Shape, PlannedShape] = {}

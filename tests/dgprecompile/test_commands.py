@@ -87,6 +87,8 @@ def test_both_ways_to_turn_a_switch_off(flag):
     ("command", "phrase"),
     [
         ("python train.py", "starts no server"),
+        (f"python -m dynamo.frontend --model-path {V3}", "starts no server"),
+        ([*SERVE.split(), "--trust-remote-code", "#", "--tp", "4"], "no comments"),
         (f"{SERVE} --tp '8", "on line 1 .* never closed"),
         (f"{SERVE} --tp $NOT_SET", r"\$NOT_SET', whose value is not known"),
         ("vllm serve ${NOT_SET}", "whose value is not known"),

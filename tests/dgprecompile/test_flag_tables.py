@@ -29,6 +29,11 @@ def test_an_unknown_flag_is_not_called_harmless():
     assert "change no kernel: --port\n" in done.err and "may change kernels: --brand-new --model-impl\n" in done.err
 
 
+@pytest.mark.quick
+def test_a_quantization_that_only_names_the_checkpoints_is_harmless():
+    assert plan(V3, "--quantization fp8", engine="sglang", gpu="h200").unchecked == ()
+
+
 @pytest.mark.parametrize(("version", "said"), [(None, False), ("0.5.23.post1", False), ("0.5.2", True), ("9.0", True)])
 @pytest.mark.quick
 def test_a_release_that_the_rules_were_not_checked_against(version, said, monkeypatch):

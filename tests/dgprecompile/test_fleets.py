@@ -50,6 +50,7 @@ def test_kubernetes():
         "LeaderWorkerSet/chat/proxy: it has no command or args, so only its image knows what it runs",
     ]
     assert "skipped LeaderWorkerSet/chat/proxy" in done.err
+    assert len(cli("plan", *["--deployments", MANIFESTS] * 2, "--json").ok().json["deployments"]) == 6
 
 
 @pytest.mark.parametrize(

@@ -106,6 +106,8 @@ def test_keep_going_starts_the_server_after_any_failure(options, flags, folder, 
 def test_a_script_that_cannot_be_planned_still_starts(server, tmp_path):
     done = cli("run", "--cache-dir", tmp_path, "--", "sh", "-c", f"{server} serve {V3} -tp $(echo 8)").ok()
     assert done.out == f"started {tmp_path} \n" and "is not planned" in done.err
+    done = cli("run", "--cache-dir", tmp_path, "--", "sh", "-c", f"{server} serve {V3}", env={"CUDA_HOME": tmp_path})
+    assert done.ok().out == f"started {tmp_path} \n"
 
 
 @pytest.mark.quick

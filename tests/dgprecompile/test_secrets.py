@@ -61,6 +61,7 @@ def test_files_that_cannot_be_read(name, text, tmp_path):
     "words",
     [
         ["plan", "--model", URL],
+        ["plan", "--model", f"{V3} --api-key {KEY} --tp 8"],
         ["plan", "--replay", URL],
         ["plan", "--deployments", URL],
         ["run", "--", f"HF_TOKEN={KEY}"],
