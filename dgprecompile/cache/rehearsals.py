@@ -1,4 +1,4 @@
-"""The results of rehearsals, kept so that the engine runs once. As with a manifest, that proves nothing of the files."""
+"""The results of rehearsals, kept so that the engine runs once. Like a manifest, one proves nothing."""
 
 import json
 import logging

@@ -1,5 +1,10 @@
-"""How an engine takes part in a rehearsal. Its folder's `rehearsal.py` has a `Player`, and the patterns
-`LEFT_OUT`, of arguments that are not passed on, and `STEERING`, of variables that can change its calls.
+"""How an engine takes part in a rehearsal. The `rehearsal.py` in its folder has:
+
+Player            see below
+LEFT_OUT          a pattern for the arguments that are not passed on to it
+STEERING          a pattern for the variables that can change its calls
+SAME_WHEN_LIVE    the fields of its flags by which a live server finds a kept rehearsal
+draft_of(flags)   the name of a separate draft model, or None
 """
 
 import re

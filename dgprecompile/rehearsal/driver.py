@@ -1,5 +1,6 @@
 """Runs the engine in a process of its own, within limits on time and memory, and gathers what it did."""
 
+from dgprecompile.engines.secrets import hide
 import json
 import logging
 import os
@@ -34,7 +35,7 @@ _MOST_RUNS = 4
 
 # With these gone and HOME moved, every cache is the rehearsal's own.
 _PLACES = re.compile(r"CACHE|WORKSPACE|LOG|DUMP|_(DIR|FILE|FOLDER)$|^XDG_|^(HF|TORCH|TRITON)_HOME")
-_NOT_PASSED_ON = re.compile(r"DGPRECOMPILE|CUDA_VISIBLE_DEVICES$|.*(_TOKEN|_KEY)$|(LOCAL_)?(RANK|WORLD_SIZE)$")
+_NOT_PASSED_ON = re.compile(r"DGPRECOMPILE|LD_PRELOAD$|CUDA_VISIBLE_DEVICES$|.*(_TOKEN|_KEY)$|(LOCAL_)?(RANK|WORLD_SIZE)$")
 
 
 class Sighting(NamedTuple):
@@ -56,21 +57,21 @@ class Performance:
     log: bytes = b""
 
 
-def perform(children: ChildProcesses, request: Request, stack: Stack) -> Performance:
+def perform(children: ChildProcesses, request: Request) -> Performance:
     """Raises InputError if the engine refuses the flags."""
-    folder = children.folder
+    folder, stack = children.folder, request.stack
     recorder = stand_ins.recorder(folder, stack.toolchain.nvcc)
-    environment = _environment(children, request, stack) | {"DG_JIT_NVCC_COMPILER": str(recorder)}
+    environment = _environment(children, request) | {"DG_JIT_NVCC_COMPILER": str(recorder)}
     shown = _play(children, request, environment, plain=False)
-    if not shown.limits and not shown.sightings and any("trust" in name for name, _ in request.flags()):
-        # The server would read the config with the model's own class, which may differ from transformers' or be the only one.
+    if not shown.limits and not shown.sightings and any("trust" in name for name, *_ in request.flags):
+        # The server would read the config with the model's own class, and transformers may have another or none.
         again = _play(children, request, environment, plain=True)
         shown = again if again.sightings or again.limits else shown
     if shown.refusal is not None:
         raise InputError(f"{request.title} refuses these flags: {shown.refusal}")
     for entry in sorted((folder / "jit" / "cache").glob("*")):
         shown.kernels[entry.name] = read_kernel(entry, str(recorder), stack.toolchain.nvcc)
-    shown.log = request.without_secrets((folder / "log").read_text(errors="replace")).encode()
+    shown.log = hide((folder / "log").read_text(errors="replace")).encode()
     return shown
 
 
@@ -79,11 +80,10 @@ def _play(children: ChildProcesses, request: Request, environment: dict[str, str
     folder, shown = children.folder, Performance()
     model = request.model.write(folder / "model", plain)
     job = {
-        "engine": request.engine,
-        "words": [word for name, values in request.flags() for word in (name, *values) if word],
+        "engine": request.engine.name,
+        "words": [word for flag in request.flags for word in flag],
         "model": model,
         "draft": request.draft and request.draft.write(folder / "draft", plain),
-        "cwd": request.cwd,
         "events": str(folder / "events"),
     }
     runs = [Encore()]
@@ -102,22 +102,23 @@ def _play(children: ChildProcesses, request: Request, environment: dict[str, str
             elif "encore" in event and not run.rank:
                 runs.append(Encore(*event["encore"]))
             elif "refused" in event and not problem:
-                shown.refusal = request.without_secrets(event["refused"].replace(model, request.model.name)).strip()[
+                shown.refusal = hide(event["refused"].replace(model, request.model.name)).strip()[
                     :1500
                 ]
         if len(runs) > _MOST_RUNS:
             problem = f"the engine sets its variables differently each time: {', '.join(runs[-1].variables)}"
         if problem or step != "done":
-            shown.failure = request.without_secrets(f"while {step}: {' '.join((problem or ending).split())}")[:500]
+            shown.failure = hide(f"while {step}: {' '.join((problem or ending).split())}")[:500]
             break
     return shown
 
 
-def _environment(children: ChildProcesses, request: Request, stack: Stack) -> dict[str, str]:
+def _environment(children: ChildProcesses, request: Request) -> dict[str, str]:
+    stack = request.stack
     home = children.folder / "home"
     home.mkdir()
     device = engine_environment(children, stack)
-    inherited = {**children.environment, **request.variables, "TMPDIR": str(children.folder)}
+    inherited = {**request.variables, "TMPDIR": str(children.folder)}
     children.environment = {
         name: value
         for name, value in inherited.items()

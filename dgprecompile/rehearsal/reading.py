@@ -53,7 +53,7 @@ def read(shown: Performance, engine: Engine[Any], gpu: Gpu, probe: Probe) -> tup
         found = probe(wanted) if wanted else {}
         for template, shapes in candidates.items():
             entries = frozenset().union(*seen[template])
-            if shape := next((s for s in shapes if s in found and entries <= found[s].sources.keys()), None):
+            for shape in [s for s in shapes if s in found and entries <= found[s].sources.keys()][:1]:
                 ms = MSet.of(m for ms in seen[template].values() for m in ms)
                 earlier = calls[shape].seen if shape in calls else MSet()
                 calls[shape] = GemmCall(recorded.function_of(template), shape, 0, seen=earlier | ms)

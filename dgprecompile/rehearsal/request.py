@@ -1,18 +1,21 @@
-"""All that a rehearsal goes by, and the key under which its result is kept."""
+"""All that a rehearsal goes by, and the keys under which its result is kept."""
 
 import json
 import os
 import re
 import shutil
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from dgprecompile.core.fingerprint import digest
-from dgprecompile.engines import ENGINES
+from dgprecompile.engines.engine import Engine
+from dgprecompile.engines.flag_words import is_flag
+from dgprecompile.engines.flags import Flags
+from dgprecompile.engines.secrets import is_secret
 from dgprecompile.host.library import engine_version
 from dgprecompile.host.stack import Stack
 from dgprecompile.models.config import Config
@@ -25,24 +28,25 @@ _STEERING_PACKAGE = re.compile(
     r"torch|triton|flash|deep_|sgl|vllm|transformers|cutlass|tilelang|quack|compressed|kernels|modelopt|tokenspeed|pplx",
     re.IGNORECASE,
 )
-_DIFFERENT_WHEN_LIVE = ("model", "revision", "config", "draft_model", "nodes", "pp", "page")
-_SECRET_FLAG = re.compile(r"--.*(key|token|password|secret)$")
 
 
 class Checkpoint(NamedTuple):
     """A model without its weights, tokenizer or code."""
 
     name: str
-    files: Mapping[str, Any]
+    config: Config
+
+    @property
+    def files(self) -> dict[str, Any]:
+        quant = {"hf_quant_config.json": self.config.quant_file} if self.config.quant_file else {}
+        return {"config.json": self.config.data, **quant}
 
     def write(self, parent: Path, plain: bool) -> str:
         """Without its `auto_map`, none of the model's code is looked for. `plain` puts a class of ours there."""
         # Engines go by the folder's name for some models.
         folder = parent / (re.sub(r"[^\w.-]", "_", os.path.basename(self.name.rstrip("/"))).strip(".") or "model")
         folder.mkdir(parents=True, exist_ok=True)
-        files = json.loads(
-            json.dumps(self.files), object_hook=lambda found: {k: v for k, v in found.items() if k != "auto_map"}
-        )
+        files = json.loads(json.dumps(self.files), object_hook=_without_code)
         if plain:
             shutil.copy(Path(__file__).with_name("plain_config.py"), folder)
             files["config.json"]["auto_map"] = {"AutoConfig": "plain_config.PlainConfig"}
@@ -51,71 +55,70 @@ class Checkpoint(NamedTuple):
         return str(folder)
 
 
+def _without_code(values: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if name != "auto_map"}
+
+
 @dataclass(frozen=True)
 class Request:
-    engine: str
+    engine: Engine[Any]
+    stack: Stack
     model: Checkpoint
     draft: Checkpoint | None
-    words: tuple[str, ...] = field(repr=False)  # the server's flags, which may hold secrets
-    variables: Mapping[str, str] = field(repr=False)
-    cwd: str
+    flags: Sequence[Sequence[str]]  # each with its values
+    variables: Mapping[str, str] = field(repr=False)  # the server's whole environment
 
     @property
     def title(self) -> str:
-        return f"{ENGINES[self.engine].title} {engine_version(self.engine) or ''}".strip()
+        return f"{self.engine.title} {engine_version(self.engine.name) or ''}".strip()
 
-    def _groups(self) -> Iterator[tuple[str, list[str]]]:
-        name, values = "", list[str]()
-        for word in (*self.words, "--end"):
-            if re.match("--?[A-Za-z]", word):
-                yield name, values
-                name, equals, value = word.partition("=")
-                values = [value] if equals else []
-            else:
-                values.append(word)
-
-    def flags(self) -> list[tuple[str, list[str]]]:
-        """Each flag that is passed on to the engine, with its values."""
-        left_out = ENGINES[self.engine].part("rehearsal").LEFT_OUT
-        names = (
-            (name.lstrip("-").replace("-", "_").partition(".")[0], name, values) for name, values in self._groups()
-        )
-        return [(name, values) for argument, name, values in names if not left_out.search(argument)]
-
-    def without_secrets(self, text: str) -> str:
-        for name, values in self._groups():
-            for value in values if _SECRET_FLAG.match(name) else ():
-                text = text.replace(value, "***") if value else text
-        return re.sub(r"(?<=://)[^/\s@]+@", "***@", text)
-
-    def key(self, stack: Stack) -> str:
-        player = ENGINES[self.engine].part("rehearsal")
-        flags = [(name, list(map(self._contents, values))) for name, values in self.flags()]
-        variables = {
-            name: value
-            for name, value in self.variables.items()
-            if player.STEERING.match(name) and not value.startswith(("/", "~"))
-        }
-        models = [checkpoint and dict(checkpoint.files) for checkpoint in (self.model, self.draft)]
-        machine = [stack.fingerprint.key, stack.gpu.cuda_name, stack.gpu.memory_gib, _packages()]
-        return digest([REVISION, self.title, machine, models, sorted(flags, key=lambda flag: flag[0]), variables])[:32]
-
-    def _contents(self, value: str) -> str:
-        """A flag that names a file changes with that file."""
-        with suppress(OSError, ValueError), Path(self.cwd, value).open("rb") as stream:
-            return stream.read(1 << 24).hex()
-        return value
+    @property
+    def key(self) -> str:
+        steering = self.engine.part("rehearsal").STEERING
+        variables = {n: v for n, v in self.variables.items() if steering.match(n) and not v.startswith(("/", "~"))}
+        flags = sorted(([name, *map(_contents, values)] for name, *values in self.flags), key=lambda flag: flag[0])
+        models = [checkpoint and checkpoint.files for checkpoint in (self.model, self.draft)]
+        machine = [self.stack.fingerprint.key, self.stack.gpu.cuda_name, self.stack.gpu.memory_gib, _packages()]
+        return digest([REVISION, self.title, machine, models, flags, variables])[:32]
 
 
-def server_key(engine: str, stack: Stack, config: Config, flags: Mapping[str, Any]) -> str:
-    """What a rehearsal and a live server's plugin can both see. A false match only loads a few more kernels."""
+def passed_on(engine: Engine[Any], flags: Flags, folder: Path | None) -> list[list[str]]:
+    """The flags that the engine gets, each with its values, and with files by their whole paths."""
+    groups: list[list[str]] = []
+    for word in flags.words:
+        if is_flag(word):
+            groups.append(word.split("=", 1))
+        elif groups:
+            groups[-1].append(word)
+    left_out, kept = engine.part("rehearsal").LEFT_OUT, []
+    for name, *values in groups:
+        found = [_located(value, folder) for value in values]
+        # The flag reader has refused a missing file that matters.
+        missing = any(re.fullmatch(r"[^{]*\.(json|ya?ml)", value) and not os.path.isfile(value) for value in found)
+        if not (missing or is_secret(name) or left_out.search(name.lstrip("-").replace("-", "_").partition(".")[0])):
+            kept.append([name, *found])
+    return kept
+
+
+def _located(value: str, folder: Path | None) -> str:
+    places = (os.path.join(place, value) for place in (folder, os.getcwd()) if place and re.search(r"[./]", value))
+    return next((os.path.abspath(place) for place in places if os.path.isfile(place)), value)
+
+
+def _contents(value: str) -> str:
+    """A flag that names a file changes with that file."""
+    return digest(Path(value).read_bytes().hex()) if os.path.isabs(value) and os.path.isfile(value) else value
+
+
+def server_key(engine: Engine[Any], stack: Stack, config: Config, flags: Mapping[str, Any]) -> str:
+    """Of what a rehearsal and a live server's plugin both see. `flags` are as the engine has resolved them."""
     model = [config.get(name) for name in ("architectures", "hidden_size", "num_hidden_layers")]
-    same = {name: value for name, value in flags.items() if name not in _DIFFERENT_WHEN_LIVE}
-    return digest([engine, engine_version(engine), stack.fingerprint.key, model, same])[:16]
+    same = [flags.get(name) for name in engine.part("rehearsal").SAME_WHEN_LIVE]
+    return digest([engine.name, engine_version(engine.name), stack.fingerprint.key, model, same])[:16]
 
 
 def _packages() -> list[str]:
-    """Their names and versions, from the names of their folders, which is a hundred times quicker than metadata."""
+    """Their names and versions, from the names of their folders, which is far quicker than reading metadata."""
     found: set[str] = set()
     for folder in sys.path:
         with suppress(OSError):

@@ -28,11 +28,17 @@ LEFT_OUT = re.compile(
     r"|_ib_device$|watchdog|^init_expert_location$|^speculative_token_map$|^elastic_ep|^disaggregation_transfer"
 )
 
+SAME_WHEN_LIVE = ("tp", "dp", "ep", "attn_dp", "attn_cp", "a2a", "runner", "speculative", "chunk", "requests")
+
 # The most that SGLang chooses by itself. It takes fewer where memory is short, which the dry device only estimates.
 _MOST_REQUESTS = 4096
 
 _LAYOUT = "SGLANG_DEEPGEMM_STANDARD_LAYOUT"
 _RECEIVES = "logits_with_pp_recv"
+
+
+def draft_of(flags: SglangFlags) -> str | None:
+    return flags.draft_model
 
 
 class _IdleError(Exception):

@@ -25,6 +25,13 @@ LEFT_OUT = re.compile(
     r"|revision$|^(hf_config_path|generation_config|device_ids|enable_elastic_ep|enable_cumem_allocator)$"
 )
 
+SAME_WHEN_LIVE = ("tp", "dp", "pcp", "expert_parallel", "a2a", "moe_backend", "dual_batch", "tokens", "requests")
+
+
+def draft_of(flags: VllmFlags) -> str | None:
+    name = flags.draft_model or (flags.speculative or {}).get("model")
+    return str(name) if name and name not in ("ngram", "[ngram]", "suffix") else None
+
 
 def _as_every_replica(dist: Any) -> Any:
     """Each replica fills its own column of a table, and they sum the tables."""
@@ -32,7 +39,7 @@ def _as_every_replica(dist: Any) -> Any:
 
 
 def _without_mlopart(original: Any) -> Any:
-    return lambda self, uuid: vars(self).update(device_uuid=uuid, available=False)
+    return lambda part, uuid: part.__dict__.update(device_uuid=uuid, available=False)
 
 
 def _untouched_when_large(zeros: Any) -> Any:
@@ -120,7 +127,9 @@ class Player:
         vars(given).update(model=model, load_format="dummy", skip_tokenizer_init=True, language_model_only=True)
         vars(given).update(pipeline_parallel_size=1, disable_custom_all_reduce=True, distributed_executor_backend="mp")
         given.disable_nccl_for_dp_synchronization = True
-        if draft:
+        if draft and getattr(given, "spec_model", None):
+            given.spec_model = draft
+        elif draft:
             given.speculative_config = {**given.speculative_config, "model": draft, "revision": None}
         # The context decides the default sizes of a step.
         config = AsyncEngineArgs.from_cli_args(given).create_engine_config(UsageContext.OPENAI_API_SERVER)

@@ -99,7 +99,6 @@ def main() -> None:
     faulthandler.enable()
     job = json.loads(Path(sys.argv[1]).read_text())
     del os.environ["LD_PRELOAD"]  # not for the compilers that the engine starts
-    os.chdir(job["cwd"])  # the flags may name files to read
     confinement.confine(os.environ["TMPDIR"])
     stage = Stage(job)
     try:

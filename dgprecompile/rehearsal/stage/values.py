@@ -116,4 +116,4 @@ def _made_on_the_host(make: Any) -> Any:
 def compute_small_tensors() -> None:
     torch.utils._device._device_constructors()  # it is cached, and must hold the originals
     torch.tensor, torch.as_tensor = map(_made_on_the_host, (torch.tensor, torch.as_tensor))
-    _SmallValues().__enter__()
+    _SmallValues().__enter__()  # type: ignore[no-untyped-call]

@@ -1,0 +1,51 @@
+"""`dgprecompile.plan`: the planner, with a way to ask the engine."""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+
+from dgprecompile.core.gpus import Gpu
+from dgprecompile.core.plan import Plan
+from dgprecompile.core.rehearsal import Rehearsal
+from dgprecompile.core.warmup import Shape
+from dgprecompile.pipeline.folders import CacheDir
+from dgprecompile.planning import planner
+from dgprecompile.planning.question import Question
+
+
+def plan(
+    model: str | os.PathLike[str] | None = None,
+    flags: str | Sequence[str] = (),
+    *,
+    shapes: Iterable[str | Shape] = (),
+    replay: Iterable[str | os.PathLike[str]] = (),
+    engine: str | None = None,
+    gpu: str | Gpu | None = None,
+    mode: str = "full",
+    max_m: int | None = None,
+    num_sms: Iterable[int] = (),
+    revision: str | None = None,
+    allow_empty: bool = False,
+    command: str | Sequence[str] | None = None,
+    env: Mapping[str, str | None] | None = None,
+    folder: str | os.PathLike[str] | None = None,
+    from_engine: bool = False,
+    cache_dir: CacheDir = None,
+) -> Plan:
+    """Find the shapes that a server will call. The arguments are the command line's options of the same names.
+
+    `flags` are the server's own, as a string or a list; `command` is its whole command, whose model `model` replaces.
+    `env` holds variables that the server has besides this process's. The files that flags name are looked for in
+    `folder` first. Raises InputError for anything wrong in them.
+
+    `from_engine` adds the calls that the installed engine makes on the dry device, and keeps them in `cache_dir`.
+    If that rehearsal fails part way, the plan's `failures` say so, `bake` raises once it has baked the rest, and
+    `verify` does not pass.
+    """
+    options = {name: value for name, value in locals().items() if name not in ("from_engine", "cache_dir")}
+
+    def ask(question: Question) -> list[Rehearsal]:
+        from dgprecompile.pipeline.rehearsing import ask_engine
+
+        return ask_engine(question, cache_dir)
+
+    return planner.plan(**options, from_engine=bool(from_engine), ask_engine=ask)
