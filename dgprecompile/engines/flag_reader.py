@@ -102,7 +102,9 @@ class _Reader:
         if meant in self.names or (meant in OWN_OPTIONS and meant != spelling):
             raise InputError(f"{spelling} is not a flag of {self.engine} or of dgprecompile. Did you mean {meant}?")
         if meant == spelling:
-            raise InputError(f"{spelling} is an option of dgprecompile that does not apply here. Leave it out.")
+            raise InputError(
+                f"{spelling} is an option of dgprecompile that does not apply here. Put it before `--`, or drop it."
+            )
 
     def awaits_value(self, flag: str) -> bool:
         spelling = _spelling(flag)

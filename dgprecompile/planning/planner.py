@@ -131,7 +131,8 @@ def plan(
     replayed = [_unbounded(call) for call in _recorded_for(device, recordings)]
     for count in num_sms:
         found.again_with_sms(count, "--num-sms", lambda call: True)
-        replayed += [with_sms(call, count) for call in replayed if not call.shape.num_sms and count < device.num_sms]
+        if count < device.num_sms:
+            replayed += [with_sms(call, count, device.num_sms) for call in replayed if not call.shape.num_sms]
     found.calls += replayed
     if gpu is None and len(seen_on := _recorded_gpus(recordings)) > 1:
         found.not_covered += [f"the calls recorded on {other}" for other in seen_on if other != device.spec]

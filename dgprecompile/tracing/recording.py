@@ -114,11 +114,20 @@ def _calls(ms: dict[Shape, list[int]]) -> list[GemmCall]:
     return [GemmCall(recorded.function_of(shape), shape, seen.last, seen=seen) for shape, seen in sets.items()]
 
 
-def with_sms(call: GemmCall, num_sms: int) -> GemmCall:
-    """A recorded call holds its SM count among its settings, and the indexer's schedule as an argument too."""
+def with_sms(call: GemmCall, num_sms: int, whole: int) -> GemmCall:
+    """The same call on fewer SMs than the `whole` GPU's. The indexer's schedule has a slot for each SM, or pair."""
     record = json.loads(call.shape.template)
     record["settings"]["num_sms"] = num_sms
-    names = recorded.FUNCTIONS[record["function"]].names[: len(record["args"])]
+    function, args = record["function"], record["args"]
+
+    def fewer(slots: int) -> int:
+        return num_sms // 2 if slots == whole // 2 else num_sms
+
+    names = recorded.FUNCTIONS[function].names[: len(args)]
     if "num_sms" in names:
-        record["args"][names.index("num_sms")] = num_sms
+        args[names.index("num_sms")] = fewer(args[names.index("num_sms")])
+    elif "paged" in function:
+        schedule = record["kwargs"].get("schedule_meta", args[5] if len(args) > 5 else None)
+        if isinstance(schedule, dict) and schedule.get("shape"):
+            schedule["shape"][0] = fewer(schedule["shape"][0] - 1) + 1
     return call._replace(shape=recorded.to_shape(record)[0])

@@ -189,6 +189,13 @@ def test_num_sms_applies_to_a_replay(tmp_path):
     assert made.requests == plan(replay=[tmp_path / "fewer"], gpu="h200").requests
 
 
+@pytest.mark.quick
+def test_the_indexers_schedule_follows_the_sm_count():
+    made = plan(replay=[ROOT / "tests" / "data" / "recording-1.jsonl"], num_sms=[100], gpu="h200")
+    calls = {call["function"]: call["args"] for call in (json.loads(s.template) for s in made.requests if s.num_sms)}
+    assert (calls["get_paged_mqa_logits_metadata"][2], calls["fp8_fp4_paged_mqa_logits"][5]["shape"]) == (100, [101, 2])
+
+
 EVERY_FAMILY = (ROOT / "tests" / "data" / "recording-1.jsonl").read_text().splitlines()
 JSON = st.recursive(
     st.none() | st.booleans() | st.integers() | st.integers(-1, 300) | st.floats() | st.text(max_size=4),
