@@ -85,6 +85,8 @@ def _check_types(made: Fingerprint, deployment: object, maps: tuple[KernelMap, .
     texts = [made.deep_gemm, made.deep_gemm_digest, made.jit, made.install_path, made.nvcc, made.architecture]
     if not all(isinstance(text, str) for text in (*texts, deployment, *sources_of(maps).values())):
         raise TypeError
+    for shape in sorted({each.shape for each in maps}):
+        str(shape)  # it must be possible to key, order and show them
 
 
 def _read_here(variable: str) -> bool:

@@ -17,6 +17,7 @@ from hypothesis import strategies as st
 
 from dgprecompile import InputError
 from dgprecompile.cache import archive
+from dgprecompile.cache.manifests import Manifest
 from dgprecompile.compiler import ptx
 from dgprecompile.core.fingerprint import digest
 from tests.support import RELEASED
@@ -103,6 +104,15 @@ def test_any_json_under_right_checksums_is_refused_or_can_be_written_again(data,
         return
     assert read(archive.pack(contents)).entries == contents.entries
     assert contents.manifests[0].fingerprint.differences(read(PACKED).manifests[0].fingerprint) is not None
+
+
+@pytest.mark.parametrize("field", [{"groups": []}, {"template": "not JSON"}])
+def test_a_manifest_with_a_senseless_shape_is_damaged(field):
+    body = json.loads(MEMBERS[MANIFEST])
+    del body["sha256"]
+    body["shapes"][0]["shape"].update(field)
+    with pytest.raises(ValueError, match="is damaged"):
+        Manifest.from_bytes(json.dumps({**body, "sha256": digest(body)}).encode())
 
 
 statements = st.lists(st.sampled_from(["ret;", "{ mov.b32 r1, 0; }", "// note", "ld.shared.b8 r1, [smem];"]))
