@@ -105,7 +105,7 @@ def _check(members: dict[str, bytes]) -> Contents:
         index = json.loads(members.pop(_INDEX))
         if index["format"] > FORMAT:
             raise InputError(f"has format {index['format']}, and this release reads {FORMAT}; upgrade dgprecompile")
-        sums = dict(index["sha256"])
+        sums = {**index["sha256"]}
     except (KeyError, ValueError, TypeError, RecursionError):
         raise InputError(f"has no readable {_INDEX}") from None
     contents = Contents()
