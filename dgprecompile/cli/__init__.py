@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+import traceback
 from collections.abc import Sequence
 from types import FrameType
 from typing import NoReturn
@@ -12,7 +13,6 @@ import click
 from dgprecompile.cli import cache_commands, output, plan_commands, run_command
 from dgprecompile.core import __version__
 from dgprecompile.core.errors import DgprecompileError, InputError, SetupError
-from dgprecompile.host.resources import shortages_explained
 
 
 @click.group(
@@ -42,6 +42,17 @@ def _stop(number: int, frame: FrameType | None) -> None:
     raise _Stopped(number)
 
 
+def _run(args: list[str]) -> int:
+    try:
+        return _cli.main(args, prog_name="dgprecompile", standalone_mode=False) or 0
+    except Exception as error:
+        traceback.clear_frames(error.__traceback__)  # they may hold all the memory that there is
+        from dgprecompile.host.resources import shortages_explained
+
+        with shortages_explained():
+            raise
+
+
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
     args = list(sys.argv[1:] if arguments is None else arguments)
     own = args.index("--") if "--" in args else len(args)
@@ -59,8 +70,7 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
         if signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, _stop)
     try:
-        with shortages_explained():
-            sys.exit(_cli.main(args or ["--help"], prog_name="dgprecompile", standalone_mode=False) or 0)
+        sys.exit(_run(args or ["--help"]))
     except click.ClickException as error:
         output.fail(InputError(f"{error.format_message()} See `dgprecompile --help`."), as_json)
     except DgprecompileError as error:
