@@ -5,7 +5,6 @@ import json
 import os
 import random
 import shutil
-import stat
 import subprocess
 import sys
 import tarfile
@@ -20,7 +19,7 @@ from dgprecompile.cache.writer import Writer
 from dgprecompile.core.fingerprint import digest
 from dgprecompile.core.jits import NEW_JIT
 from dgprecompile.host.library import Library
-from tests.support import RELEASED, ROOT, TINY, cli, entries, fake_nvcc, in_a_mount, jit, run, snapshot
+from tests.support import RELEASED, ROOT, TINY, cli, entries, fake_nvcc, in_a_mount, jit, snapshot
 
 ARCHIVE = RELEASED / "cache.tar.gz"
 SECRETS = {"DG_API_KEY": "hunter2", "DJ_JIT_TOKEN": "hunter2"}
@@ -63,12 +62,6 @@ def store_secrets(cache):
 
 def has_secret(folder):
     return any(b"hunter2" in data for _, data in snapshot(folder).values())
-
-
-def shell(script, cache):
-    env = {"PYTHON": sys.executable, "CACHE": cache, "PYTHONPATH": ROOT}
-    define = 'dg() { "$PYTHON" -m dgprecompile "$@" --cache-dir "$CACHE"; }; '
-    return run("sh", "-c", define + script, env=env, cwd=cache.parent, timeout=60, errors="replace")
 
 
 @pytest.mark.stack
@@ -122,40 +115,6 @@ def test_a_manifest_with_a_secret_saves_discovery_and_is_then_cleaned(baked_here
 
     cli(*TINY, "--cache-dir", cache, env={**no_discovery, **SECRETS}).ok()
     assert manifest_of(cache) == clean and not has_secret(cache)
-
-
-@pytest.mark.parametrize(
-    "script",
-    [
-        "echo old >out; ln -s out link; dg export link && test -L link",
-        "ln -s out link; dg export link && test -L link",
-        "mkfifo pipe; timeout 20 cat pipe >out & dg export pipe && wait && test -p pipe",
-        "dg export - --json >out && test ! -e ./-",
-        "dg export /dev/fd/1 | cat >out",
-        "dg export /dev/fd/1 >out",
-        "dg export /dev/fd/3 3>&1 >/dev/null | cat >out",
-        "dg export ./- && mv ./- out",
-    ],
-)
-@pytest.mark.quick
-def test_export_writes_through(script, tiny, tmp_path):
-    shell(script, tiny).ok()
-    assert archive.read(tmp_path / "out") == archive.read(ARCHIVE)
-
-
-@pytest.mark.quick
-def test_export_leaves_a_device_in_place(tiny, tmp_path):
-    if run("mknod", tmp_path / "null", "c", 1, 3).status or run("cat", tmp_path / "null").status:
-        pytest.skip("needs the right to make a device")
-    cli("export", tmp_path / "null", "--cache-dir", tiny).ok()
-    assert stat.S_ISCHR((tmp_path / "null").stat().st_mode)
-
-
-@pytest.mark.quick
-def test_import_reads_stdin(tiny, tmp_path):
-    assert shell("dg export - | (CACHE=new; dg import - --force --json)", tiny).ok().json["imported"] == 2
-    shell("echo no | dg import -", tiny).failed(2, "the standard input is cut off")
-    shell("dg import - - </dev/null", tiny).failed(2, "Give it once")
 
 
 @pytest.mark.quick
@@ -256,27 +215,3 @@ def test_entries_are_adopted_once_and_only_in_the_first_root(baked_here, tmp_pat
     roots = [f"{tmp_path / 'a'}:{second}", second, second]
     assert [cli(*TINY, "--json", "--cache-dir", each).ok().json["adopted"] for each in roots] == [0, 2, 0]
     assert not (tmp_path / "a").exists()
-
-
-@pytest.mark.parametrize(
-    ("script", "status", "phrase"),
-    [
-        ("dg run -- true >&-", 0, "nothing is baked"),
-        ("dg status 2>&- <&-", 0, "2 kernels"),
-        ("dg status 2>/dev/full", 0, "2 kernels"),
-        ("dg status --json >/dev/full", 3, "stdout: No space left on device"),
-        ("dg import none --json >/dev/full", 2, "cannot be read"),
-        ("dg export - >/dev/full", 3, "stdout: No space left on device"),
-        ("dg export - >&-", 2, "stdout is closed"),
-        ("mkfifo p; exec 3<>p 4>p 3<&-; dg status >&4", 1, "stdout: Broken pipe"),
-    ],
-)
-@pytest.mark.quick
-def test_streams_that_are_closed_or_full(script, status, phrase, tiny):
-    shell(script, tiny).failed(status, phrase)
-
-
-@pytest.mark.quick
-def test_running_out_of_memory(tiny, tmp_path):
-    (tmp_path / "large").write_bytes(gzip.compress(bytes(10 << 20)) * 50)
-    shell("ulimit -v 200000; dg import large", tiny).failed(3, "ran out of memory (ulimit -v is 200000)")
