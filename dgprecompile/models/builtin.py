@@ -80,6 +80,7 @@ BUILT_IN: dict[str, dict[str, Any]] = {
         "Qwen3MoeForCausalLM", "qwen3_moe", (94, 4096, 64, 4, 151936, 40960), **_QWEN,
         intermediate_size=12288, moe_intermediate_size=1536, num_experts=128, num_experts_per_tok=8,
         norm_topk_prob=True, decoder_sparse_step=1, mlp_only_layers=[],
+        quantization_config={**_FP8, "modules_to_not_convert": [f"model.layers.{i}.mlp.gate" for i in range(94)]},
     ),
     "Qwen/Qwen3-32B-FP8": _model(
         "Qwen3ForCausalLM", "qwen3", (64, 5120, 64, 8, 151936, 40960), **_QWEN, intermediate_size=25600,

@@ -93,7 +93,7 @@ def test_a_draft_layer_that_the_flags_leave_in_bf16():
 
 
 def test_an_empty_plan_accounts_for_dense_gemms_that_are_left_out(tmp_path):
-    model = write(tmp_path, BUILT_IN[QWEN], quantization_config={**BLOCK_FP8, "ignored_layers": ["self_attn"]})
+    model = write(tmp_path, BUILT_IN[QWEN], quantization_config={**BLOCK_FP8, "ignored_layers": ["self_attn", "gate"]})
     with pytest.raises(InputError, match="leaves them all out; the routed experts"):
         plan(model, engine="vllm", gpu="h200")
 
@@ -110,6 +110,12 @@ def test_vllm_makes_blocks_as_it_loads(flags, tmp_path):
     assert reach("vllm", write(tmp_path, WIDE, quantization_config=None), flags).keys() == {QKV, OUT, UP, DOWN}
 
 
+def test_vllm_makes_blocks_of_qwens_router_too(tmp_path):
+    model, flags = write(tmp_path, BUILT_IN[QWEN], quantization_config=None), "-tp 8 --moe-backend deep_gemm"
+    at_load, stored = reach("vllm", model, f"{flags} -q fp8_per_block"), reach("vllm", QWEN, flags)
+    assert at_load == {**stored, "normal:128x4096": 8192} != stored
+
+
 def test_targets_that_name_a_fused_module(tmp_path):
     model = write(tmp_path, WIDE, quantization_config=compressed(targets=["re:.*(qkv|gate_up)_proj$"]))
     assert found(plan(model)) == {QKV, UP}
@@ -118,7 +124,7 @@ def test_targets_that_name_a_fused_module(tmp_path):
 
 
 def test_a_named_module_goes_by_its_own_group(tmp_path):
-    section = compressed()
+    section = compressed(ignore=["re:.*gate$"])
     section["config_groups"]["group_1"] = {"weights": {"type": "float", "num_bits": 4}, "targets": ["re:.*experts.*"]}
     model = write(tmp_path, BUILT_IN[QWEN], quantization_config=section)
     assert reach("vllm", model, "-tp 4 --moe-backend deep_gemm").keys() == {"normal:2304x4096", "normal:4096x2048"}

@@ -11,6 +11,7 @@ from dgprecompile.engines import sharding
 from dgprecompile.engines.engine import Deployment
 from dgprecompile.engines.flags import count_in
 from dgprecompile.engines.vllm.flags import VllmFlags
+from dgprecompile.models.blocks import single
 from dgprecompile.models.layers import Experts
 from dgprecompile.models.model import Model
 
@@ -116,7 +117,10 @@ class _Rules:
             "shared": 1 if (by_token and self.family != "glm4_moe") or (spread and cuts_block) else self.tp,
         }
         drafting = self.flags.speculative or self.flags.draft_method or self.drafts
-        for linear in (*layers.linears, *(layers.draft_linears if drafting else ())):
+        linears = [*layers.linears, *(layers.draft_linears if drafting else ())]
+        if experts and self.family == "qwen3_moe":  # its router is quantized too, unless the config leaves it out
+            linears.append(single("mlp.gate", experts.count, layers.hidden, None, experts.layers))
+        for linear in linears:
             if linear.name != "wk":  # always bf16
                 max_m = max(self.tokens, _PREFIX_WORKSPACE) if linear.name == "kv_b_proj" else self.tokens
                 sharding.add_linear(self.found, self.model, linear, ranks[linear.role], max_m, swept=False)
