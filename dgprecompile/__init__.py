@@ -36,7 +36,7 @@ _HOMES = {
     "launch.hook": ("Launch", "warm_up"),
     "launch.loader": ("LoadResult",),
     "core.plan": ("Plan",),
-    "planning.planner": ("plan",),
+    "pipeline.planning": ("plan",),
     "tracing.recorder": ("record",),
     "pipeline.verifying": ("VerifyResult", "verify"),
 }
@@ -48,8 +48,8 @@ if TYPE_CHECKING:
     from dgprecompile.launch.hook import Launch, warm_up
     from dgprecompile.launch.loader import LoadResult
     from dgprecompile.pipeline.baking import BakeResult, bake
+    from dgprecompile.pipeline.planning import plan
     from dgprecompile.pipeline.verifying import VerifyResult, verify
-    from dgprecompile.planning.planner import plan
     from dgprecompile.tracing.recorder import record
 else:
 

@@ -36,15 +36,16 @@ install_stack() {
     "$ENVS/$1/bin/python" -m pip install -q -e "${ROOT}[$extras]"
 }
 
-# An engine borrows the default environment's torch through links, rather than taking 5 GB more.
+# An engine borrows its stack's torch through links, rather than taking 5 GB more.
 # vLLM's must not see sgl-deep-gemm, which would replace its own copy.
 install_engine() {
-    local folder=$ENVS/$1 package
+    local folder=$ENVS/$1 stack=default package
+    [[ $1 != *-older ]] || stack=older
     "$PYTHON" -m venv --without-pip "$folder"
     rm -rf "$folder/shared" && mkdir "$folder/shared"
-    for package in "$(site_packages default)"/*; do
+    for package in "$(site_packages $stack)"/*; do
         case $1/${package##*/} in
-            vllm/*deep_gemm* | */*dgprecompile* | */__pycache__ | *.pth) ;;
+            vllm*/*deep_gemm* | */*dgprecompile* | */__pycache__ | *.pth) ;;
             *) ln -s "$package" "$folder/shared/" ;;
         esac
     done
@@ -54,8 +55,8 @@ install_engine() {
 }
 
 environment() {
-    local stamp=$ENVS/$1/stamp wanted
-    wanted=$({ echo "$ROOT"; has_nvcc || echo nvcc; cat "$ROOT/setup.cfg" "$ROOT"/tests/requirements/*.txt; } | sha256sum)
+    local stamp=$ENVS/$1/stamp pins=$ROOT/tests/requirements/$1.txt wanted
+    wanted=$({ echo "$ROOT"; has_nvcc || echo nvcc; cat "$ROOT/setup.cfg"; [[ ! -f $pins ]] || cat "$pins"; } | sha256sum)
     if [[ $(cat "$stamp" 2>/dev/null) != "$wanted" ]]; then
         echo "Setting up $ENVS/$1" >&2
         system_packages "$1"

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Runs ruff, import-linter, mypy and all the tests, and prints their coverage. Other arguments go to pytest.
 #   --quick  about a minute: ruff, import-linter and the tests that need no nvcc, torch or engine
-#   --older  the tests that call DeepGEMM, on the older stack
+#   --older  the tests that call DeepGEMM, on the older stack and its engines
 set -euo pipefail
 source "$(dirname "$0")/environments.sh"
 cd "$ROOT"
@@ -13,6 +13,8 @@ bin=$ENVS/$stack/bin
 has_nvcc || export CUDA_HOME=$(site_packages "$stack")/nvidia/cu13
 
 if [[ $stack == older ]]; then
+    environment sglang-older
+    environment vllm-older
     exec "$bin/python" -m pytest -m "stack or gpu" "$@"
 fi
 "$bin/ruff" check .

@@ -11,11 +11,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO
 
-from dgprecompile.cache import entries
+from dgprecompile.cache import entries, rehearsals
 from dgprecompile.cache.manifests import FILE_NAME, Manifest, sources_of
 from dgprecompile.cache.store import Cache
 from dgprecompile.core.errors import BakeError, InputError
 from dgprecompile.core.kernels import ENTRY_NAME
+from dgprecompile.core.rehearsal import Rehearsal
 
 FORMAT = 1
 MAX_BYTES = 2 << 30  # unpacked; some ten thousand kernels
@@ -31,6 +32,7 @@ _MEMBER = re.compile(
 class Contents:
     entries: dict[str, dict[str, bytes]] = field(default_factory=dict)
     manifests: list[Manifest] = field(default_factory=list)
+    rehearsals: list[Rehearsal] = field(default_factory=list)
 
     def lacking(self) -> int:
         """How many of the manifests' kernels are not here. A shard rightly lacks those of the others."""
@@ -43,6 +45,7 @@ def collect(cache: Cache) -> Contents:
     for path, problem in unusable.items():
         raise BakeError(f"{path} {problem}. Bake again, or run `dgprecompile prune`.")
     contents = Contents(manifests=list({manifest.file_name: manifest for manifest in manifests}.values()))
+    contents.rehearsals = list({rehearsals.file_name(found): found for found in rehearsals.kept(cache)}.values())
     sources = sources_of(manifests)
     for entry in cache.reachable_names():
         folder = cache.locate(entry)
@@ -64,6 +67,8 @@ def pack(contents: Contents) -> bytes:
     }
     members.update((f"dgprecompile/manifests/{m.file_name}", m.to_bytes()) for m in contents.manifests)
     index = {"format": FORMAT, "sha256": {name: hashlib.sha256(data).hexdigest() for name, data in members.items()}}
+    if contents.rehearsals:  # in the index, where a reader that does not know them passes over them
+        index["rehearsals"] = [rehearsals.to_json(one) for one in sorted(contents.rehearsals, key=rehearsals.file_name)]
     packed = io.BytesIO()
     with (
         gzip.GzipFile(fileobj=packed, mode="wb", mtime=0, compresslevel=6) as compressed,
@@ -105,10 +110,13 @@ def _check(members: dict[str, bytes]) -> Contents:
         index = json.loads(members.pop(_INDEX))
         if index["format"] > FORMAT:
             raise InputError(f"has format {index['format']}, and this release reads {FORMAT}; upgrade dgprecompile")
-        sums = {**index["sha256"]}
+        sums, rehearsed = {**index["sha256"]}, list(index.get("rehearsals", ()))
     except (KeyError, ValueError, TypeError, RecursionError):
         raise InputError(f"has no readable {_INDEX}") from None
-    contents = Contents()
+    try:
+        contents = Contents(rehearsals=list(map(rehearsals.from_json, rehearsed)))
+    except ValueError as problem:
+        raise InputError(f"holds a rehearsal that {problem}") from None
     for name in sorted(sums.keys() | members.keys()):
         if name not in members or hashlib.sha256(members[name]).hexdigest() != sums.get(name):
             raise InputError(f"was altered: {name!r} does not match the index")

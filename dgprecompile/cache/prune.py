@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from dgprecompile.cache import entries
+from dgprecompile.cache import entries, rehearsals
 from dgprecompile.cache.files import explained, size_of
 from dgprecompile.cache.manifests import Manifest, NewerFormatError, sources_of
 from dgprecompile.cache.staging import PRUNING, in_use
@@ -79,6 +79,9 @@ def _leftovers(cache: Cache) -> list[Leftover]:
     for path in _children(cache.manifests_folder):
         if path.suffix == _SET_ASIDE and isinstance(files.get(path.with_suffix("")), Manifest):
             found[path] = "a damaged manifest that has been baked again"
+    found.update((p, "the log of a failed rehearsal") for p in _children(cache.rehearsals_folder) if p.suffix == ".log")
+    kept = rehearsals.files(Cache(cache.root))
+    found.update((path, "a damaged rehearsal") for path, problem in kept.items() if type(problem) is ValueError)
     return [Leftover(path, reason, size_of(path)) for path, reason in found.items() if os.path.lexists(path)]
 
 

@@ -3,8 +3,10 @@
 import json
 import logging
 import re
+from pathlib import Path
 from typing import Any
 
+from dgprecompile.cache.manifests import NewerFormatError
 from dgprecompile.cache.store import Cache, list_folder
 from dgprecompile.core.calls import GemmCall
 from dgprecompile.core.fingerprint import digest
@@ -15,7 +17,6 @@ from dgprecompile.core.warmup import MSet, Shape
 log = logging.getLogger(__name__)
 
 FORMAT = 1
-FOLDER = "rehearsals"
 
 _NAME = re.compile(r"[0-9a-f]{16}-[0-9a-f]{32}\.json")
 
@@ -61,17 +62,30 @@ def from_json(data: Any) -> Rehearsal:
                 return found
     except (ValueError, KeyError, TypeError, AttributeError):
         newer = False
-    raise ValueError(f"has format {data['format']}, and this release reads {FORMAT}" if newer else "is damaged")
+    if newer:
+        raise NewerFormatError(f"has format {data['format']}, and this release reads {FORMAT}")
+    raise ValueError("is damaged")
 
 
-def kept(cache: Cache, part_of_name: str = "") -> list[Rehearsal]:
-    """`part_of_name` is a key, or a server's. One that cannot be read is as good as none."""
-    found = []
-    for folder in (root.ours / FOLDER for root in (cache, *cache.others)):
+def files(cache: Cache, part_of_name: str = "") -> dict[Path, Rehearsal | Exception]:
+    """`part_of_name` is a key, or a server's. Gives each file's contents, or why it cannot be used."""
+    found: dict[Path, Rehearsal | Exception] = {}
+    for folder in (root.rehearsals_folder for root in (cache, *cache.others)):
         for name in list_folder(folder):
             if part_of_name in name and _NAME.fullmatch(name):
                 try:
-                    found.append(from_json(json.loads((folder / name).read_bytes())))
-                except (OSError, ValueError, RecursionError) as problem:
-                    log.warning("the kept rehearsal %s is not used: %s", folder / name, problem)
+                    found[folder / name] = from_json(json.loads((folder / name).read_bytes()))
+                except NewerFormatError as problem:
+                    found[folder / name] = problem
+                except (OSError, ValueError, RecursionError):
+                    found[folder / name] = ValueError("is damaged")
     return found
+
+
+def kept(cache: Cache, part_of_name: str = "") -> list[Rehearsal]:
+    """One that cannot be read is as good as none."""
+    found = files(cache, part_of_name)
+    for path, problem in found.items():
+        if isinstance(problem, Exception):
+            log.warning("the kept rehearsal %s %s, so it is not used", path, problem)
+    return [rehearsal for rehearsal in found.values() if isinstance(rehearsal, Rehearsal)]

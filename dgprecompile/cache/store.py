@@ -2,6 +2,7 @@
 
 cache/ENTRY/                DeepGEMM's own layout: only finished entries
 dgprecompile/manifests/     what each bake found
+dgprecompile/rehearsals/    what the engine called in each rehearsal, and the log of one that failed
 dgprecompile/staging/       files on their way in, a folder for each running bake
 dgprecompile/quarantine/    damaged entries that were set aside
 dgprecompile/lock           names the bake whose turn it is
@@ -41,6 +42,7 @@ class Cache:
         self.entries_folder = self.root / "cache"
         self.ours = self.root / "dgprecompile"
         self.manifests_folder = self.ours / "manifests"
+        self.rehearsals_folder = self.ours / "rehearsals"
         self.staging_folder = self.ours / "staging"
         self.quarantine_folder = self.ours / "quarantine"
 

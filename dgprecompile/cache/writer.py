@@ -12,11 +12,12 @@ from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from dgprecompile.cache import entries, staging
+from dgprecompile.cache import entries, rehearsals, staging
 from dgprecompile.cache.files import explained, make_folder, sync_folder, write_file
 from dgprecompile.cache.manifests import Manifest
 from dgprecompile.cache.store import Cache
 from dgprecompile.core.errors import BakeError
+from dgprecompile.core.rehearsal import Rehearsal
 
 log = logging.getLogger(__name__)
 
@@ -95,6 +96,16 @@ class Writer:
     def save(self, manifest: Manifest) -> None:
         with explained(self.cache.root):
             self._replace(make_folder(self.cache.manifests_folder) / manifest.file_name, manifest.to_bytes())
+
+    def keep(self, rehearsal: Rehearsal) -> None:
+        data = json.dumps(rehearsals.to_json(rehearsal), sort_keys=True, indent=1).encode() + b"\n"
+        with explained(self.cache.root):
+            self._replace(make_folder(self.cache.rehearsals_folder) / rehearsals.file_name(rehearsal), data)
+
+    def save_log(self, failed: Rehearsal, output: bytes) -> Path:
+        with explained(self.cache.root):
+            self._replace(path := make_folder(self.cache.rehearsals_folder) / f"{failed.key}.log", output)
+        return path
 
     def remove_withheld_values(self) -> None:
         """Replace each manifest that holds another program's variables by one that does not."""

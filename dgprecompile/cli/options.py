@@ -1,7 +1,7 @@
 """The options that several commands share."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -9,12 +9,14 @@ import click
 
 from dgprecompile.core.errors import InputError
 from dgprecompile.core.plan import Plan
+from dgprecompile.core.rehearsal import Rehearsal
 from dgprecompile.core.sizes import parse_size
 from dgprecompile.engines import ENGINES
 from dgprecompile.engines.command import is_command, read_command
 from dgprecompile.engines.secrets import hidden_in_errors
 from dgprecompile.planning.mlists import MODES
 from dgprecompile.planning.planner import plan_each
+from dgprecompile.planning.question import Question
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
@@ -78,6 +80,11 @@ work = combine(
     ),
 )
 coverage = combine(
+    click.option(
+        "--from-engine/--no-from-engine",
+        default=None,
+        help="Also ask the installed engine, by running it with no GPU. Default: only if the rules lack the model.",
+    ),
     click.option("--shape", "shapes", multiple=True, metavar="KIND:NxK[xGROUPS]", help="Add a shape; repeatable."),
     click.option("--replay", multiple=True, metavar="FILE", help="Add the calls of a recording; repeatable."),
     gpus,
@@ -108,8 +115,19 @@ def take_work(given: dict[str, Any]) -> dict[str, Any]:
 
 @hidden_in_errors()
 def make_plans(
-    deployments: Sequence[str], on_skip: Callable[[str], None] = lambda why: None, **options: Any
+    deployments: Sequence[str],
+    on_skip: Callable[[str], None] = lambda why: None,
+    rehearsal: Mapping[str, Any] | None = None,
+    **options: Any,
 ) -> list[Plan]:
+    """`rehearsal` holds the options of `ask_engine`."""
+
+    def ask(question: Question) -> list[Rehearsal]:
+        from dgprecompile.pipeline.rehearsing import ask_engine
+
+        return ask_engine(question, **(rehearsal or {}))
+
+    options["ask_engine"] = ask
     if not deployments:
         return plan_each(**options)
     from dgprecompile.planning.fleet import read_fleet

@@ -15,6 +15,7 @@ import click
 
 from dgprecompile.core.errors import BakeError, DgprecompileError, SetupError
 from dgprecompile.core.progress import Progress
+from dgprecompile.engines.secrets import hide
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 _UNITS = {"discover": "Ms", "compile": "kernels"}
@@ -62,10 +63,11 @@ def print_json(data: dict[str, Any], err: bool = False) -> None:
 
 
 def fail(error: DgprecompileError, as_json: bool) -> NoReturn:
-    say(f"dgprecompile: error: {error}", err=True)
+    message = hide(str(error))
+    say(f"dgprecompile: error: {message}", err=True)
     if as_json:
         with suppress(DgprecompileError):
-            print_json({"error": str(error), "exit_status": error.exit_status})
+            print_json({"error": message, "exit_status": error.exit_status})
     sys.exit(error.exit_status)
 
 
@@ -99,7 +101,7 @@ def bullets(title: str, lines: Sequence[str], most: int = 20) -> None:
 
 class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        say(f"dgprecompile: {'warning: ' * (record.levelno >= logging.WARNING)}{record.getMessage()}", err=True)
+        say(f"dgprecompile: {'warning: ' * (record.levelno >= logging.WARNING)}{hide(record.getMessage())}", err=True)
 
 
 def start_logging() -> None:

@@ -8,38 +8,18 @@ import click
 
 from dgprecompile.cache.manifests import key_for
 from dgprecompile.cli import options, output
-from dgprecompile.cli.plan_text import doubts, harmless_flags, joined, show
-from dgprecompile.core.errors import SetupError
+from dgprecompile.cli.bake_job import BakeJob
+from dgprecompile.cli.plan_text import doubts, joined, show
+from dgprecompile.core.errors import BakeError, IncompleteError, SetupError
 from dgprecompile.core.fingerprint import digest
 from dgprecompile.core.plan import Plan
 from dgprecompile.host.processes import shell_safe
 from dgprecompile.pipeline import baking, cautions
-from dgprecompile.pipeline.folders import cache_for
 from dgprecompile.pipeline.targets import group
 
 log = logging.getLogger(__name__)
 
-_NOTES = ("not_covered", "ignored_flags", "unchecked")
-
-
-def _folder(plans: list[Plan], cache_dir: str | None) -> str:
-    return cache_for(plans, None).setting if cache_dir is None else cache_dir
-
-
-def run_bake(plans: list[Plan], cache_dir: str | None, **settings: Any) -> baking.BakeResult:
-    if harmless := harmless_flags(plans):
-        log.info("ignored, since they change no kernel: %s", " ".join(harmless))
-    for line in doubts(plans):
-        log.warning("unchecked: %s", line)
-    for line in joined(plans, "not_covered"):
-        log.warning("not covered: %s", line)
-    if not any(plan.shapes for plan in plans):
-        log.info("there are no DeepGEMM calls, so there is nothing to bake")
-    cautions.require_kernels(plans)
-    for line in cautions.other_host(plans):
-        log.warning("%s", line)
-    with output.progress() as progress:
-        return baking.bake(plans, _folder(plans, cache_dir), progress=progress, **settings)
+_NOTES = ("not_covered", "ignored_flags", "unchecked", "only_engine")
 
 
 def notes(plans: list[Plan]) -> dict[str, list[str]]:
@@ -60,30 +40,46 @@ def summary(result: baking.BakeResult) -> str:
 @click.command(cls=options.TakesServer)
 @options.deployment
 @options.shard
-def bake(cache_dir: str | None, as_json: bool, shard: tuple[int, int], **deployment: Any) -> None:
+def bake(cache_dir: str | None, as_json: bool, shard: tuple[int, int], **deployment: Any) -> int:
     """Compile every kernel that the cache lacks, and repair damaged ones."""
     work = options.take_work(deployment)
     skipped: list[str] = []
-    plans, memory_budget = options.make_plans(**deployment, on_skip=skipped.append), work["memory_budget"]
+    job, memory_budget = BakeJob(cache_dir, shard=shard, **work), work["memory_budget"]
+    plans = options.make_plans(**deployment, on_skip=skipped.append, rehearsal=job.rehearsal)
     for line in cautions.unexpanded_tildes(plans, cache_dir):
         log.warning("%s", line)
-    result = run_bake(plans, cache_dir, shard=shard, **work)
+    try:
+        result, failure = job.finish(plans), None
+    except IncompleteError as error:
+        result, failure = error.result, str(error)
     if not shell_safe(result.cache_dir):
         log.warning(
             "hits work in this folder, but on a miss DeepGEMM hands its path to a shell unquoted; prefer a plain one"
         )
     if as_json:
-        output.print_json({**asdict(result), **notes(plans), "skipped": skipped})
-        return
-    output.say(summary(result))
-    if memory_budget is not None:
-        output.say(f"{result.loadable} of them can be loaded within {output.size(memory_budget)}.")
+        output.print_json({**asdict(result), **notes(plans), "skipped": skipped, **_failed(failure)})
+    else:
+        output.say(summary(result))
+        if memory_budget is not None:
+            output.say(f"{result.loadable} of them can be loaded within {output.size(memory_budget)}.")
+    return _status(failure)
+
+
+def _failed(failure: str | None) -> dict[str, Any]:
+    """The keys that a result has besides its own, when it is incomplete."""
+    return {"error": failure, "exit_status": BakeError.exit_status} if failure else {}
+
+
+def _status(failure: str | None) -> int:
+    if failure:
+        output.say(f"dgprecompile: error: {failure}", err=True)
+    return BakeError.exit_status if failure else 0
 
 
 def _cache_key(plans: list[Plan]) -> str | None:
     """None where DeepGEMM or nvcc is missing, since the kernels depend on both."""
     try:
-        keys = sorted(key_for(target.stack.fingerprint, target.requests) for target in group(plans))
+        keys = sorted(key_for(target.stack.fingerprint, target.everything) for target in group(plans))
     except SetupError:
         return None
     return f"dgprecompile-{digest(keys)[:32]}"
@@ -93,11 +89,12 @@ def _cache_key(plans: list[Plan]) -> str | None:
 @options.deployment
 @options.shard
 @click.option("--kernels", is_flag=True, help="Also count the kernels and those cached, and estimate the bake's time.")
-def show_plan(cache_dir: str | None, kernels: bool, as_json: bool, **deployment: Any) -> None:
+def show_plan(cache_dir: str | None, kernels: bool, as_json: bool, **deployment: Any) -> int:
     """Show the shapes and Ms that the server will call, and a key for CI caches."""
     work, (index, shards) = options.take_work(deployment), deployment.pop("shard")
     skipped: list[str] = []
-    plans = options.make_plans(**deployment, on_skip=skipped.append)
+    plans = options.make_plans(**deployment, on_skip=skipped.append, rehearsal={"cache_dir": cache_dir})
+    failure = "; ".join(joined(plans, "failures"))
     key, counts = _cache_key(plans), {}
     if key and shards > 1:
         key += f"-{index}of{shards}"
@@ -115,8 +112,8 @@ def show_plan(cache_dir: str | None, kernels: bool, as_json: bool, **deployment:
         if deployment["deployments"] or len(plans) > 1:
             shapes = [shape for plan in described for shape in plan["shapes"]]
             report = {**report, "shapes": shapes, **notes(plans), "deployments": described, "skipped": skipped}
-        output.print_json({**report, "cache_key": key, **counts})
-        return
+        output.print_json({**report, "cache_key": key, **counts, **_failed(failure)})
+        return _status(failure)
     for plan in plans:
         show(plan, work["memory_budget"])
     if counts:
@@ -125,6 +122,7 @@ def show_plan(cache_dir: str | None, kernels: bool, as_json: bool, **deployment:
             f"A bake would take about {counts['estimated_seconds']:.0f} seconds here."
         )
     output.say(f"Cache key: {key or 'unknown here, since it depends on DeepGEMM and nvcc'}")
+    return _status(failure)
 
 
 @click.command(cls=options.TakesServer)
@@ -136,12 +134,12 @@ def verify(cache_dir: str | None, on_gpu: bool, as_json: bool, **deployment: Any
 
     jobs = options.take_work(deployment)["jobs"]
     skipped: list[str] = []
-    plans = options.make_plans(**deployment, on_skip=skipped.append)
+    plans = options.make_plans(**deployment, on_skip=skipped.append, rehearsal={"cache_dir": cache_dir, "keep": False})
     cautions.require_kernels(plans)
     for line in cautions.other_host(plans):
         log.warning("%s", line)
     with output.progress() as progress:
-        result = verifying.verify(plans, _folder(plans, cache_dir), jobs=jobs, on_gpu=on_gpu, progress=progress)
+        result = verifying.verify(plans, cache_dir, jobs=jobs, on_gpu=on_gpu, progress=progress)
     tildes = cautions.unexpanded_tildes(plans, cache_dir)
     if as_json:
         output.print_json(

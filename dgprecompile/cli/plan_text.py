@@ -9,8 +9,9 @@ def joined(plans: list[Plan], field: str) -> list[str]:
 
 
 def harmless_flags(plans: list[Plan]) -> list[str]:
-    unchecked = joined(plans, "unchecked")
-    return [flag for flag in joined(plans, "ignored_flags") if flag not in unchecked]
+    """A rehearsal hands the engine the flags that the rules ignore."""
+    unchecked, by_rules = joined(plans, "unchecked"), [plan for plan in plans if not plan.rehearsals]
+    return [flag for flag in joined(by_rules, "ignored_flags") if flag not in unchecked]
 
 
 def doubts(plans: list[Plan]) -> list[str]:
@@ -46,11 +47,20 @@ def show(plan: Plan, budget: int | None) -> None:
     else:
         output.say("No DeepGEMM calls.")
     output.say()
+    if plan.rehearsals:
+        output.say(
+            "Source: the rules and a rehearsal of the engine."
+            if "rules" in plan.source
+            else "Source: a rehearsal of the engine."
+        )
+        output.bullets("Also baked, for functions of no kind", plan.only_engine)
     if not plan.not_covered:
         output.say("Not covered: nothing known." if plan.unchecked else "Not covered: nothing.")
     output.bullets("Not covered", plan.not_covered)
     output.bullets("Not run by DeepGEMM", plan.not_deep_gemm)
     if plan.ignored_flags:
-        output.say(f"Ignored flags: {' '.join(plan.ignored_flags)}")
+        output.say(
+            f"{'Flags that the rules ignore' if plan.rehearsals else 'Ignored flags'}: {' '.join(plan.ignored_flags)}"
+        )
     output.bullets("Unchecked", doubts([plan]))
     output.say()

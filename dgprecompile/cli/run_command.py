@@ -17,7 +17,8 @@ import click
 
 from dgprecompile.cache.store import Cache
 from dgprecompile.cli import options, output, plan_text
-from dgprecompile.cli.plan_commands import notes, run_bake, summary
+from dgprecompile.cli.bake_job import BakeJob
+from dgprecompile.cli.plan_commands import notes, summary
 from dgprecompile.core.errors import DgprecompileError, InputError
 from dgprecompile.core.plan import Plan
 from dgprecompile.engines import choose_engine
@@ -72,15 +73,23 @@ def run(command: tuple[str, ...], keep_going: bool, dry_run: bool, as_json: bool
         cache, report["cache_dir"] = chosen, chosen.root
         if record is not None and not dry_run:
             prepare(record)
-        plans = _plans(command, server, engine, given)
+        job = BakeJob(cache.setting, **work)
+        rehearsal = {"cache_dir": cache.setting, "keep": False} if dry_run else job.rehearsal
+        # A server's start is never held up by a rehearsal that nobody asked for.
+        plans = _plans(
+            command, server, engine, given | {"from_engine": bool(given["from_engine"]), "rehearsal": rehearsal}
+        )
         _check_own_cache(server, engine, cache, plans)
         if dry_run:
             _show(plans, cache, command, work["memory_budget"], as_json)
             return
         if plans:
             # A bake that nothing but a script's text asks for never stops that script.
-            with _survived(server.indirect and not any(given[name] for name in ("model", "shapes", "replay")), report):
-                result = run_bake(plans, cache.setting, **work)
+            with _survived(
+                server.indirect and not any(given[name] for name in ("model", "shapes", "replay", "from_engine")),
+                report,
+            ):
+                result = job.finish(plans)
                 log.info("%s", summary(result))
                 report = {**asdict(result), **notes(plans)}
         else:
@@ -137,15 +146,15 @@ def _plans(command: Sequence[str], server: ServerCommand, engine: str, given: di
         if given["model"]:
             return options.make_plans((), **common, env=server.variables)
     except UnknownArchitectureError:
-        log.warning("the planner does not know this model; record its calls with --record, and pass them to --replay")
+        log.warning("the rules do not know this model, so nothing is baked for it; add --from-engine")
     except RemoteModelError as error:
         log.warning("%s Or set DGPRECOMPILE=1, and the plugin bakes once the engine has the config.", error)
     except DgprecompileError as error:
         # A script or a launcher can change folders, variables and flags in ways that are not seen from here.
-        if not server.indirect or given["model"]:
+        if not server.indirect or given["model"] or given["from_engine"]:
             raise
         log.warning("the server inside this command is not planned: %s", error)
-    common["model"] = None
+    common |= {"model": None, "from_engine": False}
     return options.make_plans((), **common) if given["shapes"] or given["replay"] else []
 
 

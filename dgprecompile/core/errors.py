@@ -1,5 +1,7 @@
 """What the library raises. Each message says what was found, what was expected and what to do."""
 
+from typing import Any
+
 
 class DgprecompileError(Exception):
     """The base of every expected failure."""
@@ -9,6 +11,12 @@ class DgprecompileError(Exception):
 
 class BakeError(DgprecompileError):
     """The work failed, or the cache is incomplete."""
+
+
+class IncompleteError(BakeError):
+    """All that could be baked was, and `result` is the BakeResult of that."""
+
+    result: Any
 
 
 class InputError(DgprecompileError):

@@ -1,10 +1,13 @@
 """The work, as data."""
 
+import json
 from bisect import bisect_right
 from dataclasses import dataclass, field
 from typing import Any
 
 from dgprecompile.core.gpus import Gpu
+from dgprecompile.core.kernels import KernelMap
+from dgprecompile.core.rehearsal import Rehearsal
 from dgprecompile.core.warmup import MSet, Shape, load_bytes, memory_bytes
 
 
@@ -12,7 +15,8 @@ from dgprecompile.core.warmup import MSet, Shape, load_bytes, memory_bytes
 class PlannedShape:
     shape: Shape
     ms: MSet  # contiguous kinds are called for the multiples of DeepGEMM's alignment among these
-    layers: tuple[str, ...] = ()
+    layers: tuple[str, ...] = ()  # or the functions, where the rules do not have the shape
+    source: str = "rules"  # or "engine", or "rules+engine"
 
 
 @dataclass(frozen=True)
@@ -28,10 +32,29 @@ class Plan:
     ignored_flags: tuple[str, ...] = ()
     unchecked: tuple[str, ...] = ()  # why it may be incomplete: the name of an unknown flag, or a sentence
     cache_variables: tuple[tuple[str, str | None], ...] = field(default=(), repr=False)  # given to the server alone
+    source: str = "rules"  # or "engine", or "rules+engine"
+    replays: tuple[PlannedShape, ...] = ()  # calls of the engine's that no kind stands for
+    rehearsals: tuple[Rehearsal, ...] = field(default=(), repr=False, compare=False)
 
     @property
     def requests(self) -> dict[Shape, MSet]:
-        return {planned.shape: planned.ms for planned in self.shapes}
+        return {planned.shape: planned.ms for planned in (*self.shapes, *self.replays)}
+
+    @property
+    def fixed(self) -> dict[Shape, KernelMap]:
+        """The kernels that the engine asked for through functions that cannot be replayed."""
+        return {kernels.shape: kernels for rehearsal in self.rehearsals for kernels in rehearsal.fixed}
+
+    @property
+    def only_engine(self) -> tuple[str, ...]:
+        """The functions whose kernels are baked, though they are not among the shapes."""
+        shapes = [*(planned.shape for planned in self.replays), *self.fixed]
+        return tuple(sorted({json.loads(shape.template)["function"] for shape in shapes}))
+
+    @property
+    def failures(self) -> tuple[str, ...]:
+        """Of a rehearsal that stopped part way. The plan is then incomplete."""
+        return tuple(rehearsal.failure for rehearsal in self.rehearsals if rehearsal.failure)
 
     def load_bytes(self, shape: Shape, m: int) -> int:
         return load_bytes(shape, m, *self.gpu.target)
@@ -42,7 +65,9 @@ class Plan:
             "gpu": self.gpu.name,
             "architecture": self.gpu.spec,
             "deployment": self.deployment,
+            "source": self.source,
             "shapes": [self._describe(planned, memory_budget) for planned in self.shapes],
+            "only_engine": list(self.only_engine),
             "not_covered": list(self.not_covered),
             "not_deep_gemm": list(self.not_deep_gemm),
             "ignored_flags": list(self.ignored_flags),
@@ -57,6 +82,7 @@ class Plan:
         return {
             **shape.to_json(),
             "layers": list(planned.layers),
+            "source": planned.source,
             "min_m": planned.ms.first,
             "max_m": top,
             "m_count": len(planned.ms),

@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from enum import IntEnum, auto
+from functools import partial
 from typing import Any
 
 from dgprecompile.core.errors import InputError
@@ -25,6 +26,7 @@ from dgprecompile.host.gpu import current_gpu
 from dgprecompile.launch import loader
 from dgprecompile.launch.hook import warm_up
 from dgprecompile.pipeline.folders import CacheDir
+from dgprecompile.pipeline.rehearsing import kept_for_server
 from dgprecompile.planning.planner import plan
 
 
@@ -51,6 +53,9 @@ class Settings:
         """For these shapes alone, or else for the flags' model."""
         flags = replace(self.flags, model=None) if shapes else self.flags
         options: dict[str, Any] = {"engine": self.engine.name, "mode": self.mode, "max_m": self.max_m}
+        if not shapes:  # an earlier bake may have rehearsed this deployment
+            store = loader.point_at(self.cache_dir, self.engine.name)
+            options |= {"from_engine": True, "ask_engine": partial(kept_for_server, store=store)}
         return plan(None, flags, shapes=shapes, gpu=current_gpu(), allow_empty=True, **options)
 
 

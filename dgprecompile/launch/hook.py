@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
+from dataclasses import replace
 from threading import Thread
 
 import symm_guard
@@ -92,7 +93,10 @@ class Launch:
                     f"the plan is for {plan.gpu.spec}, but this rank runs on {self._gpu.name} ({self._gpu.spec}). "
                     f"Plan with gpu={self._gpu.spec!r}."
                 )
-        baked = complete(self._cache, group(plans), self._options)
+        # Only calls of a known kind are safe to launch on zeros. The others' kernels load at their first use.
+        baked = complete(self._cache, group([replace(p, replays=(), rehearsals=()) for p in plans]), self._options)
+        if baked.rejected:
+            raise InputError("\n".join(baked.rejected.values()))
         self._compiled += len(baked.compiled)
         return baked.inspections
 

@@ -2,22 +2,23 @@
 
 import logging
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from dgprecompile.cache import entries
+from dgprecompile.cache import entries, rehearsals
 from dgprecompile.cache.files import explained
+from dgprecompile.cache.manifests import sources_of
 from dgprecompile.cache.store import Cache
-from dgprecompile.core.errors import BakeError, InputError, SetupError
-from dgprecompile.core.kernels import Kernel
+from dgprecompile.core.errors import BakeError, IncompleteError, InputError, SetupError
+from dgprecompile.core.kernels import Kernel, KernelMap
 from dgprecompile.core.plan import Plan
 from dgprecompile.core.progress import Progress
 from dgprecompile.core.warmup import MSet, Shape
-from dgprecompile.pipeline.folders import CacheDir, open_cache
-from dgprecompile.pipeline.targets import BakeTarget, Inspection, as_list, group, inspect_cache
+from dgprecompile.pipeline.folders import CacheDir, cache_for
+from dgprecompile.pipeline.targets import BakeTarget, Inspection, as_list, group, inspect_cache, raise_for_given
 
 log = logging.getLogger(__name__)
 
@@ -51,6 +52,7 @@ class Baked(NamedTuple):
     inspections: list[Inspection]
     compiled: frozenset[str] = frozenset()
     repaired: frozenset[str] = frozenset()
+    rejected: Mapping[Shape, str] = {}  # what DeepGEMM cannot run, and why; the inspections leave these out
 
 
 def bake(
@@ -68,7 +70,7 @@ def bake(
     `cache_dir` defaults to the folder that the engine will read, and `jobs` to all the cores and memory
     that this process may use. `shard=(i, n)` compiles the i-th of n shares, counting from 1.
     `memory_budget`, in bytes, only decides `loadable`. `progress(stage, done, total)` may be called from
-    any thread.
+    any thread. If DeepGEMM rejects some shapes, or a rehearsal failed part way, the rest is baked before this raises.
     """
     started = time.monotonic()
     if jobs is not None and jobs < 1:
@@ -76,8 +78,8 @@ def bake(
     if not 1 <= shard[0] <= shard[1]:
         raise InputError(f"the shard is {shard[0]}/{shard[1]}; expected I/N with I within 1..N.")
     listed, options = as_list(plans), Options(jobs, batch, shard, progress)
-    cache, targets = open_cache(cache_dir, *(plan.engine for plan in listed)), group(listed)
-    inspections, compiled, repaired = complete(cache, targets, options)
+    cache, targets = cache_for(listed, cache_dir), group(listed)
+    inspections, compiled, repaired, rejected = complete(cache, targets, options)
 
     health = {
         e: found.health[e] for found in inspections for e, source in found.sources.items() if options.owns(source)
@@ -87,13 +89,15 @@ def bake(
     loadable = set()
     for found in inspections:
         for shape, kernels in found.maps.items():
+            if shape in found.target.fixed:  # the server loads these at their first use
+                continue
             if not kernels.sources:
                 log.warning("%s needs no kernel at these Ms", shape)
             for entry, (m, _) in kernels.first_calls().items():
                 if memory_budget is None or found.target.plans[0].load_bytes(shape, m) <= memory_budget:
                     loadable.add(entry)
-    return BakeResult(
-        shapes=sum(len(target.requests) for target in targets),
+    result = BakeResult(
+        shapes=sum(len(found.target.requests) for found in inspections),
         kernels=len(health),
         compiled=len(compiled),
         cached=len(health) - len(compiled),
@@ -103,6 +107,12 @@ def bake(
         seconds=round(time.monotonic() - started, 3),
         cache_dir=cache.root,
     )
+    raise_for_given(listed, rejected)
+    if problems := [*rejected.values(), *(f"{failure}." for plan in listed for failure in plan.failures)]:
+        error = IncompleteError("\n".join(["the cache is incomplete, though all the rest was baked:", *problems]))
+        error.result = result
+        raise error
+    return result
 
 
 def complete(cache: Cache, targets: list[BakeTarget], options: Options) -> Baked:
@@ -151,6 +161,7 @@ def _build(cache: Cache, before: list[Inspection], options: Options) -> Baked:
     # The monitor of `run` should hear of each kernel by name.
     batch = options.batch and not toolchain.monitored
     maps, damaged = [dict(found.maps) for found in before], set()
+    rejected: list[dict[Shape, str]] = [{} for _ in before]
     with Writer(cache) as writer, ChildProcesses([writer.folder]) as children, explained(children.folder.parent):
 
         def publish(kernel: Kernel, cubin: bytes) -> None:
@@ -163,15 +174,21 @@ def _build(cache: Cache, before: list[Inspection], options: Options) -> Baked:
                 builder.add(kernel)
 
         with Builder(children, toolchain.nvcc, publish, jobs, batch, options.progress) as builder:
-            for found, known in zip(before, maps, strict=True):
-                if calls := _calls_to_make(found, options):
-                    stack = found.target.stack
-                    if jobs > 1 and any(shape.kind in ("normal", "contiguous", "masked") for shape in calls):
-                        builder.expect(likely_batch(stack))
-                    for shape, kernels in discover(children, stack, calls, jobs, consider, options.progress).items():
-                        known[shape] |= kernels
+            for found, known, left_out in zip(before, maps, rejected, strict=True):
+                calls, stack = _calls_to_make(found, options), found.target.stack
+                fixed = [found.maps[shape] for shape in found.target.fixed if calls.pop(shape, None)]
+                if jobs > 1 and any(shape.kind in ("normal", "contiguous", "masked") for shape in calls):
+                    builder.expect(likely_batch(stack))
+                if calls:
+                    new = discover(children, stack, calls, jobs, consider, options.progress, None, left_out.__setitem__)
+                    known.update({shape: known[shape] | kernels for shape, kernels in new.items()})
+                for kernel in _from_rehearsals(found.target, fixed):
+                    consider(kernel)
 
-        after = [inspect_cache(cache, found.target, known) for found, known in zip(before, maps, strict=True)]
+        after = [
+            inspect_cache(cache, found.target, known).without(left_out)
+            for found, known, left_out in zip(before, maps, rejected, strict=True)
+        ]
         for found in after:
             for entry, source in found.sources.items():
                 if options.owns(source) and not found.health[entry].usable:
@@ -183,19 +200,33 @@ def _build(cache: Cache, before: list[Inspection], options: Options) -> Baked:
             for manifest in found.manifests():
                 writer.save(manifest)
         writer.remove_withheld_values()
-    return Baked(after, frozenset(builder.compiled), frozenset(damaged))
+    reasons = {shape: why for left_out in rejected for shape, why in left_out.items()}
+    return Baked(after, frozenset(builder.compiled), frozenset(damaged), reasons)
+
+
+def _from_rehearsals(target: BakeTarget, fixed: list[KernelMap]) -> Iterator[Kernel]:
+    """Kernels whose sources only the engine can bring about."""
+    wanted = set(sources_of(fixed))
+    for rehearsal in (rehearsal for plan in target.plans for rehearsal in plan.rehearsals):
+        if own := wanted & sources_of(rehearsal.fixed).keys():
+            wanted -= own
+            yield from (kernel for entry, kernel in rehearsal.sources().items() if entry in own)
 
 
 def _tidy(cache: Cache, inspections: list[Inspection], native: list[str]) -> int:
     """Note what a complete cache is now used for; a read-only one works without. Returns how many it adopted."""
     unsaved = [m for found in inspections for m in found.manifests() if not cache.manifests(m.file_name)[0]]
+    whole = [r for found in inspections for plan in found.target.plans for r in plan.rehearsals if not r.failure]
+    unkept = [rehearsal for rehearsal in whole if not rehearsals.files(cache, rehearsals.file_name(rehearsal))]
     # Only the first root is ever written to.
     native, adopted = [entry for entry in native if cache.locate(entry).parent == cache.entries_folder], 0
-    if unsaved or native:
+    if unsaved or unkept or native:
         from dgprecompile.cache.writer import Writer
 
         with suppress(SetupError), Writer(cache) as writer:
             adopted = sum(writer.adopt(entry) for entry in native)
+            for rehearsal in unkept:
+                writer.keep(rehearsal)
             for manifest in unsaved:
                 writer.save(manifest)
             writer.remove_withheld_values()

@@ -43,6 +43,8 @@ def publish(cache: Cache, archives: list[Contents]) -> Imported:
     manifests = {manifest.file_name: manifest for contents in archives for manifest in contents.manifests}
     with Writer(cache) as writer:
         imported = sum(writer.publish(entry, files) for entry, files in kernels.items())
+        for rehearsal in (rehearsal for contents in archives for rehearsal in contents.rehearsals):
+            writer.keep(rehearsal)
         for manifest in manifests.values():
             writer.save(manifest)
     return Imported(len(kernels), imported, len(kernels) - imported, len(manifests))

@@ -9,7 +9,7 @@ from functools import cache, partial
 from pathlib import Path
 
 from dgprecompile.cache import rehearsals
-from dgprecompile.cache.store import Cache
+from dgprecompile.cache.store import Cache, list_folder
 from dgprecompile.core.errors import SetupError
 from dgprecompile.core.kernels import Kernel
 from dgprecompile.core.plan import Plan
@@ -61,6 +61,8 @@ def ask_engine(
 
 def kept_for_server(question: Question, store: Cache) -> list[Rehearsal]:
     """For a live server, whose flags the engine has resolved. No rank ever rehearses."""
+    if not list_folder(store.rehearsals_folder) and not store.others:
+        return []
     stack = find_stack(question.engine.name, question.gpu)
     return rehearsals.kept(store, server_key(question.engine, stack, question.config, vars(question.flags)))
 

@@ -29,6 +29,8 @@ def check_cache_path(cache: Cache) -> None:
 def server_environment(cache: Cache, on_miss: str | None, record: Path | None) -> dict[str, str]:
     variables = ("DG_JIT_CACHE_DIR", *(engine.cache_variable for engine in ENGINES.values()))
     environment = {**os.environ, **dict.fromkeys(variables, cache.setting)}
+    if "SGL_DG_CACHE_DIR" in environment:  # SGLang 0.5 copies it over the newer name
+        environment["SGL_DG_CACHE_DIR"] = cache.setting
     with suppress(SetupError):  # only a bake or the monitor needs nvcc
         environment.setdefault("CUDA_HOME", find_toolchain().home)
     if on_miss:

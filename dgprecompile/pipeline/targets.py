@@ -1,6 +1,6 @@
 """Plans, grouped by the stack that they are for, and how much of them a cache already holds."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from dgprecompile.cache.entries import Health
@@ -23,6 +23,11 @@ class BakeTarget(NamedTuple):
     stack: Stack
     plans: list[Plan]
     requests: dict[Shape, MSet]
+    fixed: dict[Shape, KernelMap]  # kernels that no call of ours leads to
+
+    @property
+    def everything(self) -> dict[Shape, MSet]:
+        return self.requests | {shape: kernels.ms for shape, kernels in self.fixed.items()}
 
 
 class Inspection(NamedTuple):
@@ -39,17 +44,23 @@ class Inspection(NamedTuple):
     def undiscovered(self) -> dict[Shape, MSet]:
         return {shape: left for shape, ms in self.target.requests.items() if (left := ms - self.maps[shape].ms)}
 
+    def without(self, shapes: Container[Shape]) -> "Inspection":
+        requests = {shape: ms for shape, ms in self.target.requests.items() if shape not in shapes}
+        maps = {shape: kernels for shape, kernels in self.maps.items() if shape not in shapes}
+        return self._replace(target=self.target._replace(requests=requests), maps=maps)
+
     def manifests(self) -> list[Manifest]:
-        fingerprint = self.target.stack.fingerprint
-        return [
-            Manifest(fingerprint, plan.deployment, tuple(self.maps[s].within(ms) for s, ms in plan.requests.items()))
-            for plan in self.target.plans
-        ]
+        manifests = []
+        for plan in self.target.plans:
+            maps = [self.maps[shape].within(ms) for shape, ms in plan.requests.items() if shape in self.maps]
+            if maps := maps + list(plan.fixed.values()):
+                manifests.append(Manifest(self.target.stack.fingerprint, plan.deployment, tuple(maps)))
+        return manifests
 
 
 def inspect_cache(cache: Cache, target: BakeTarget, maps: dict[Shape, KernelMap] | None = None) -> Inspection:
     """Check the files of the kernels in `maps`, or else of those that the manifests know."""
-    maps = cache.known(target.stack.fingerprint, target.requests) if maps is None else maps
+    maps = (cache.known(target.stack.fingerprint, target.requests) if maps is None else maps) | target.fixed
     return Inspection(target, maps, cache.inspect(sources_of(maps.values())))
 
 
@@ -74,10 +85,18 @@ def as_list(plans: Plan | Iterable[Plan]) -> list[Plan]:
 def group(plans: Sequence[Plan]) -> list[BakeTarget]:
     """An empty plan needs nothing, not even DeepGEMM."""
     targets: dict[str, BakeTarget] = {}
-    for plan in (plan for plan in plans if plan.shapes):
+    for plan in (plan for plan in plans if plan.requests or plan.fixed):
         stack = find_stack(plan.engine, plan.gpu)
-        target = targets.setdefault(stack.fingerprint.key, BakeTarget(stack, [], {}))
+        target = targets.setdefault(stack.fingerprint.key, BakeTarget(stack, [], {}, {}))
         target.plans.append(plan)
+        target.fixed.update(plan.fixed)
         for shape, ms in plan.requests.items():
             target.requests[shape] = target.requests.get(shape, MSet()) | ms
     return list(targets.values())
+
+
+def raise_for_given(plans: Sequence[Plan], rejected: Mapping[Shape, str]) -> None:
+    """A rejected shape that the user typed is bad input. Any other leaves the cache incomplete."""
+    typed = {planned.shape for plan in plans for planned in plan.shapes if planned.layers == ("--shape",)}
+    if reasons := [why for shape, why in rejected.items() if shape in typed]:
+        raise InputError("\n".join(reasons))

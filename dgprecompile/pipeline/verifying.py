@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from dgprecompile.cache.manifests import Manifest
@@ -15,9 +16,9 @@ from dgprecompile.discovery.driver import discover
 from dgprecompile.host.gpu import present_gpu
 from dgprecompile.host.processes import ChildProcesses
 from dgprecompile.host.resources import default_jobs, shortages_explained
-from dgprecompile.pipeline.folders import CacheDir, caches_elsewhere, open_cache
+from dgprecompile.pipeline.folders import CacheDir, cache_for, caches_elsewhere
 from dgprecompile.pipeline.gpu_check import errors_on_gpu
-from dgprecompile.pipeline.targets import BakeTarget, Inspection, as_list, group, inspect_cache
+from dgprecompile.pipeline.targets import BakeTarget, Inspection, as_list, group, inspect_cache, raise_for_given
 
 # Right results differ from fp32 by bf16's rounding, about 0.002.
 TOLERANCE = 0.01
@@ -30,7 +31,7 @@ class VerifyResult:
     corrupt: int
     wrong: int  # kernels whose result on the GPU differs from torch's
     checked_on_gpu: int
-    problems: tuple[str, ...]  # one for each kernel that is missing, corrupt or wrong
+    problems: tuple[str, ...]  # one for each kernel that is missing, corrupt or wrong, and each part that is unknown
     differences: tuple[str, ...]  # between this environment and plan, and what was baked
     seconds: float
     cache_dir: Path
@@ -55,7 +56,7 @@ def verify(
     """
     started = time.monotonic()
     listed = as_list(plans)
-    cache, targets = open_cache(cache_dir, *(plan.engine for plan in listed)), group(listed)
+    cache, targets = cache_for(listed, cache_dir), group(listed)
     for target in targets if on_gpu else ():
         present = present_gpu()
         if present is None or present.spec != target.stack.gpu.spec:
@@ -66,16 +67,16 @@ def verify(
     problems: dict[str, str] = {}
     differences: list[str] = []
     checked: set[str] = set()
+    rejected: dict[Shape, str] = {}
     names = cache.reachable_names()
     # DeepGEMM looks the entries up itself, through links: a miss would otherwise write into the real cache.
     usable = {e: cache.locate(e) for e, health in cache.inspect(dict.fromkeys(names)).items() if health.usable}
     for target in targets:
         with shortages_explained(), ChildProcesses() as children:
-            maps = discover(
-                children, target.stack, target.requests, jobs or default_jobs(), progress=progress, present=usable
-            )
+            search = partial(discover, progress=progress, present=usable, on_rejected=rejected.__setitem__)
+            maps = search(children, target.stack, target.requests, jobs or default_jobs()) if target.requests else {}
             inspection = inspect_cache(cache, target, maps)
-            for shape, kernels in maps.items():
+            for shape, kernels in inspection.maps.items():
                 for entry, (m, _) in kernels.first_calls().items():
                     health = inspection.health[entry]
                     states.setdefault(entry, health.state)
@@ -84,11 +85,13 @@ def verify(
             if any(health.state == "missing" for health in inspection.health.values()):
                 differences += _misleading_manifests(cache, inspection) or _differences(cache, target)
             if on_gpu and not problems:
-                for entry, error in errors_on_gpu(children, cache, inspection).items():
+                for entry, error in errors_on_gpu(children, cache, inspection.without(target.fixed)).items():
                     checked.add(entry)
                     if not error <= TOLERANCE:
                         states[entry] = "wrong"
                         problems[entry] = f"{entry}: its result is off by {error:.3g} of its norm"
+    raise_for_given(listed, rejected)
+    unknown = [*rejected.values(), *(failure for plan in listed for failure in plan.failures)]
     missing, corrupt, wrong = (list(states.values()).count(state) for state in ("missing", "corrupt", "wrong"))
     return VerifyResult(
         kernels=len(states),
@@ -96,7 +99,7 @@ def verify(
         corrupt=corrupt,
         wrong=wrong,
         checked_on_gpu=len(checked),
-        problems=tuple(problems.values()),
+        problems=(*unknown, *problems.values()),
         differences=tuple(dict.fromkeys(differences)),
         seconds=round(time.monotonic() - started, 3),
         cache_dir=cache.root,

@@ -26,7 +26,8 @@ log = logging.getLogger(__name__)
 FORMAT = 1
 
 _TEXT_KEYS = ("name", "model", "revision", "command", "flags", "shapes", "replay", "engine", "gpu", "mode")
-_KEYS = {**dict.fromkeys(_TEXT_KEYS, str), "max_m": int, "num_sms": int, "allow_empty": bool, "env": dict}
+_KEYS = {**dict.fromkeys(_TEXT_KEYS, str), "max_m": int, "num_sms": int, "env": dict}
+_KEYS |= {"allow_empty": bool, "from_engine": bool}
 _WORDS = ("command", "flags")
 _LISTS = (*_WORDS, "shapes", "replay", "gpu", "num_sms")
 _PLURALS = {"gpus": "gpu", "shape": "shapes"}
@@ -107,6 +108,8 @@ def read_fleet(
             continue
         options = {**defaults, **table}
         options.pop("name", None)
+        if defaults.get("from_engine") is False:  # --no-from-engine forbids it, whatever the file says
+            options["from_engine"] = False
         try:
             # Paths are the file's, wherever the command runs.
             if options.get("model") and os.path.exists(path.parent / options["model"]):

@@ -2,51 +2,34 @@
 
 import logging
 import os
-import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from dgprecompile.core import gpus
-from dgprecompile.core.calls import CallSet, GemmCall
+from dgprecompile.core.calls import CallSet
 from dgprecompile.core.errors import InputError
 from dgprecompile.core.gpus import Gpu
-from dgprecompile.core.plan import Plan, PlannedShape
-from dgprecompile.core.warmup import KINDS, MAX_M, MSet, Shape, shape_problem
+from dgprecompile.core.plan import Plan
+from dgprecompile.core.warmup import MAX_M, Shape
 from dgprecompile.engines.engine import Deployment
 from dgprecompile.engines.flags import Flags
 from dgprecompile.engines.secrets import hidden_in_errors, hide
 from dgprecompile.host.gpu import present_gpu
 from dgprecompile.host.library import engine_version
-from dgprecompile.models.families import describe
+from dgprecompile.models.families import UnknownArchitectureError, describe
 from dgprecompile.models.model import Model
 from dgprecompile.models.quantization import read_quantization
 from dgprecompile.planning import mlists
+from dgprecompile.planning.coverage import Coverage, with_rehearsals
+from dgprecompile.planning.extra_calls import given_calls, parse_shape, read_recordings, recorded_calls, recorded_gpus
 from dgprecompile.planning.given_variables import for_the_cache, server_variables, without_effect
+from dgprecompile.planning.question import AskEngine, Question
 from dgprecompile.planning.server import config_of, read_server
-from dgprecompile.tracing.recording import Recording, read_recording, with_sms
+from dgprecompile.tracing.recording import Recording
 
 log = logging.getLogger(__name__)
-
-# The largest batch, where no flags tell.
-_REQUESTS = 1024
-
-
-def parse_shape(text: str) -> Shape:
-    found = re.fullmatch(
-        r"(\w+):([0-9]{1,9})x([0-9]{1,9})(?:x([0-9]{1,9}))?", text.strip().lower().replace("\u00d7", "x")
-    )
-    if found is None:
-        raise InputError(
-            f"--shape is {text!r}; expected KIND:NxK[xGROUPS], such as normal:7168x2048 or masked:4096x7168x32."
-        )
-    kind = found[1]
-    if found[4] is None and kind.endswith(("contiguous", "masked")) and kind in KINDS:
-        log.warning(
-            "--shape %s names no group count, so it is baked for one group; the count is part of the kernel", text
-        )
-    return Shape(kind, int(found[2]), int(found[3]), int(found[4] or 1))
 
 
 def choose_gpu(gpu: str | Gpu | None, fallback: str | None = None) -> Gpu:
@@ -63,23 +46,6 @@ def choose_gpu(gpu: str | Gpu | None, fallback: str | None = None) -> Gpu:
     seen = f"DeepGEMM does not run on the {found.name}" if found else "found no GPU"
     log.info("%s: working for %s; name another with --gpu", seen, fallback or "H100/H200 (sm90, 132 SMs)")
     return gpus.parse(fallback or "h200")
-
-
-def _by_request(shape: Shape) -> bool:
-    return shape.kind in KINDS and KINDS[shape.kind].counts_requests(shape)
-
-
-def _unbounded(call: GemmCall) -> GemmCall:
-    """With no model to say how far serving reaches, it is taken to reach as far as the engine's sweep."""
-    if not call.max_m:
-        return call
-    return call._replace(max_m=max(call.max_m, _REQUESTS)) if _by_request(call.shape) else call._replace(swept=True)
-
-
-def _with_defaults(shape: Shape, gpu: Gpu) -> Shape:
-    if shape.kind.endswith("contiguous"):
-        return replace(shape, fitted=shape.fitted or gpu.blackwell)
-    return replace(shape, page=shape.page or 64) if _by_request(shape) else shape
 
 
 @hidden_in_errors()
@@ -99,13 +65,10 @@ def plan(
     command: str | Sequence[str] | None = None,
     env: Mapping[str, str | None] | None = None,
     folder: str | os.PathLike[str] | None = None,
+    from_engine: bool | None = False,
+    ask_engine: AskEngine = lambda question: (),
 ) -> Plan:
-    """Find the shapes that a server will call. The arguments are the command line's options of the same names.
-
-    `flags` are the server's own, as a string or a list; `command` is its whole command, whose model `model` replaces.
-    `env` holds variables that the server has besides this process's. The files that flags name are looked for in
-    `folder` first. Raises InputError for anything wrong in them.
-    """
+    """See `dgprecompile.plan`. With `from_engine=None`, the engine is asked only about a model that the rules lack."""
     if mode not in mlists.MODES:
         raise InputError(f"the mode is {mode!r}; expected full or fast.")
     if max_m is not None and not 1 <= max_m <= MAX_M:
@@ -113,102 +76,92 @@ def plan(
     name, server, parsed, changes = read_server(model, flags, command, engine, env, folder)
     variables = server_variables(changes)
     given = [parse_shape(shape) if isinstance(shape, str) else shape for shape in shapes]
-    recordings = _read(replay)
+    recordings = read_recordings(replay)
     if name is None and not given and not recordings:
         raise InputError(
             "nothing to plan; expected --model, --shape or --replay. Try --model deepseek-ai/DeepSeek-V3 --tp 8."
         )
 
-    loaded = None
-    if name is not None:
-        config = config_of(name, revision or parsed.revision, variables).overridden(parsed.overrides or {})
-        loaded = Model(config, describe(config), read_quantization(config))
+    if from_engine and name is None:
+        raise InputError("--from-engine needs a model to run; found only shapes or recordings. Give --model too.")
+
+    config = None if name is None else config_of(name, revision or parsed.revision, variables)
     device = choose_gpu(gpu, next((recording.gpu for recording in recordings), None))
-    deployment = loaded and Deployment(engine_version(server.name), loaded, parsed, variables, device)
-    found: CallSet = server.part("rules").calls_of(deployment) if deployment else CallSet(device)
-    variants = [variant for shape in given for variant in server.variants(_with_defaults(shape, device))]
-    found.calls += [_unbounded(GemmCall("--shape", variant, 1)) for variant in variants]
-    replayed = [_unbounded(call) for call in _recorded_for(device, recordings)]
-    for count in num_sms:
-        found.again_with_sms(count, "--num-sms", lambda call: True)
-        if count < device.num_sms:
-            replayed += [with_sms(call, count, device.num_sms) for call in replayed if not call.shape.num_sms]
-    found.calls += replayed
-    if gpu is None and len(seen_on := _recorded_gpus(recordings)) > 1:
-        found.not_covered += [f"the calls recorded on {other}" for other in seen_on if other != device.spec]
-    doubts = [*parsed.unchecked, *without_effect(changes, server)]
-    if deployment and (doubt := server.release_doubt(deployment.version)):
-        doubts.append(doubt)
+    loaded, by_rules, refusal = None, CallSet(device), None
+    doubts = list(parsed.unchecked)
+    try:
+        if config is not None:
+            overridden = config.overridden(parsed.overrides or {})
+            loaded, version = (
+                Model(overridden, describe(overridden), read_quantization(overridden)),
+                engine_version(server.name),
+            )
+            by_rules = server.part("rules").calls_of(Deployment(version, loaded, parsed, variables, device))
+            doubts += filter(None, [server.release_doubt(version)])
+    except InputError as error:
+        if not (from_engine or (from_engine is None and isinstance(error, UnknownArchitectureError))):
+            raise
+        refusal = error  # the engine has the last word
 
-    swept = mlists.sweep(mode, server.chunk_size(parsed, variables, device), server.sweep_overshoots)
-    planned: dict[Shape, PlannedShape] = {}
-    for call in found.calls:
-        shape = call.shape
-        if problem := shape_problem(shape, device.target):
-            raise InputError(f"DeepGEMM cannot run {shape} ({call.layer}) on {device.name}: {problem}.")
-        if max_m is None or not call.max_m:
-            ms = mlists.up_to(mode, max(1, call.max_m)) | (swept if call.swept else MSet())
-        else:
-            ms = mlists.up_to(mode, min(max_m, call.max_m) if _by_request(shape) else max_m)
-        before = planned.get(shape, PlannedShape(shape, MSet()))
-        layers = tuple(dict.fromkeys((*before.layers, call.layer)))
-        planned[shape] = PlannedShape(shape, before.ms | ms | call.seen, layers)
-
-    if not planned and not allow_empty:
-        raise InputError(_why_empty(name, loaded, found))
+    by_rules.calls += given_calls(given, server, device)
+    replayed = recorded_calls(device, recordings)
+    seen_on = recorded_gpus(recordings) if gpu is None else []
+    unseen = [f"the calls recorded on {other}" for other in seen_on if len(seen_on) > 1 and other != device.spec]
+    coverage = Coverage(
+        mode,
+        max_m,
+        tuple(num_sms),
+        mlists.sweep(mode, server.chunk_size(parsed, variables, device), server.sweep_overshoots),
+    )
     listed = map(str, given) if len(given) <= 3 else [f"{len(given)} given shapes"]
     sources = [name, parsed.summary, *listed, *(recording.path.name for recording in recordings)]
-    return Plan(
+    made = Plan(
         server.name,
         device,
-        tuple(planned.values()),
+        coverage.shapes(device, by_rules.calls, replayed),
         deployment=hide(f"{server.name}: " + " ".join(source for source in sources if source)),
-        not_covered=tuple(map(hide, dict.fromkeys(found.not_covered))),
-        not_deep_gemm=tuple(map(hide, dict.fromkeys(found.elsewhere))),
+        not_covered=tuple(map(hide, dict.fromkeys([*by_rules.not_covered, *unseen]))),
+        not_deep_gemm=tuple(map(hide, dict.fromkeys(by_rules.elsewhere))),
         ignored_flags=parsed.ignored,
-        unchecked=tuple(doubts),
+        unchecked=(*doubts, *without_effect(changes, server)),
         cache_variables=for_the_cache(changes),
     )
+
+    if name and config and (from_engine or refusal):
+        beside = None if folder is None else Path(folder)
+        rehearsals = ask_engine(
+            Question(server, name, config, parsed, variables, device, beside, made, not from_engine)
+        )
+        unknown = isinstance(refusal, UnknownArchitectureError)
+        if refusal and (not rehearsals or (not unknown and all(found.failure for found in rehearsals))):
+            raise refusal
+        if rehearsals:
+            if not any(found.failure for found in rehearsals):  # the engine has settled what the rules left open
+                made = replace(made, not_covered=tuple(unseen), unchecked=made.unchecked[len(doubts) :])
+            made = with_rehearsals(made, rehearsals, coverage, config, by_rules=refusal is None)
+    if not (made.requests or made.fixed or made.failures or allow_empty):
+        raise InputError(_why_empty(name, loaded, by_rules, made))
+    return made
 
 
 def plan_each(
     gpu: Sequence[str | Gpu | None] = (), replay: Iterable[str | os.PathLike[str]] = (), **options: Any
 ) -> list[Plan]:
     """A plan for each GPU that is named, or else for each of several that the recordings saw."""
-    recordings = _read(replay)
-    seen_on = _recorded_gpus(recordings)
+    recordings = read_recordings(replay)
+    seen_on = recorded_gpus(recordings)
     devices = list(dict.fromkeys(filter(lambda name: name is not None, gpu)))
     return [plan(gpu=each, replay=recordings, **options) for each in devices or (seen_on if seen_on[1:] else [None])]
 
 
-def _read(replay: Iterable[str | os.PathLike[str] | Recording]) -> list[Recording]:
-    return [each if isinstance(each, Recording) else read_recording(Path(each)) for each in replay]
-
-
-def _recorded_gpus(recordings: list[Recording]) -> list[str]:
-    return list(dict.fromkeys(gpu for recording in recordings for gpu in recording.by_gpu if gpu))
-
-
-def _recorded_for(device: Gpu, recordings: list[Recording]) -> list[GemmCall]:
-    """Another generation's calls have scales of another type, so they are a last resort."""
-    seen_on = _recorded_gpus(recordings)
-    alike = [spec for spec in seen_on if re.fullmatch(rf"sm{device.major}[0-9]:[0-9]+", spec)]
-    if len(seen_on) < 2 or not alike:
-        return [call for recording in recordings for call in recording.calls]
-    return [
-        call
-        for recording in recordings
-        for spec in (None, *alike)
-        for call in recording.by_gpu.get(spec, ())
-        if call.shape.num_sms <= device.num_sms
-    ]
-
-
-def _why_empty(name: str | None, model: Model | None, found: CallSet) -> str:
-    if model is None:
+def _why_empty(name: str | None, model: Model | None, found: CallSet, made: Plan) -> str:
+    if made.rehearsals:
+        reason = "; ".join(["the engine made none in a rehearsal", *made.not_deep_gemm])
+    elif model is None:
         reason = "the recording holds no calls"
     elif not model.quantization.block:
         reason = f"it is {model.quantization.description}, and DeepGEMM runs FP8 in blocks of 128 x 128"
+        reason += "".join(f"; not covered: {gap}" for gap in made.not_covered)
     else:
         reason = "; ".join(dict.fromkeys(found.elsewhere)) or "its ignore list leaves out every GEMM"
     return f"{name or 'this'} makes no DeepGEMM calls: {reason}. There is nothing to bake; --allow-empty accepts that."

@@ -1,6 +1,5 @@
 """Runs the engine in a process of its own, within limits on time and memory, and gathers what it did."""
 
-from dgprecompile.engines.secrets import hide
 import json
 import logging
 import os
@@ -22,9 +21,9 @@ from dgprecompile.core.variables import Variables
 from dgprecompile.dry_device.engine import engine_environment
 from dgprecompile.dry_device.recorded_entry import read_kernel
 from dgprecompile.engines.player import Encore, Limits
+from dgprecompile.engines.secrets import hide
 from dgprecompile.host import stand_ins
 from dgprecompile.host.processes import ChildProcesses, python_path
-from dgprecompile.host.stack import Stack
 from dgprecompile.rehearsal.request import Request
 
 log = logging.getLogger(__name__)
@@ -35,7 +34,9 @@ _MOST_RUNS = 4
 
 # With these gone and HOME moved, every cache is the rehearsal's own.
 _PLACES = re.compile(r"CACHE|WORKSPACE|LOG|DUMP|_(DIR|FILE|FOLDER)$|^XDG_|^(HF|TORCH|TRITON)_HOME")
-_NOT_PASSED_ON = re.compile(r"DGPRECOMPILE|LD_PRELOAD$|CUDA_VISIBLE_DEVICES$|.*(_TOKEN|_KEY)$|(LOCAL_)?(RANK|WORLD_SIZE)$")
+_NOT_PASSED_ON = re.compile(
+    r"DGPRECOMPILE|LD_PRELOAD$|CUDA_VISIBLE_DEVICES$|.*(_TOKEN|_KEY)$|(LOCAL_)?(RANK|WORLD_SIZE)$"
+)
 
 
 class Sighting(NamedTuple):
@@ -102,9 +103,7 @@ def _play(children: ChildProcesses, request: Request, environment: dict[str, str
             elif "encore" in event and not run.rank:
                 runs.append(Encore(*event["encore"]))
             elif "refused" in event and not problem:
-                shown.refusal = hide(event["refused"].replace(model, request.model.name)).strip()[
-                    :1500
-                ]
+                shown.refusal = hide(event["refused"].replace(model, request.model.name)).strip()[:1500]
         if len(runs) > _MOST_RUNS:
             problem = f"the engine sets its variables differently each time: {', '.join(runs[-1].variables)}"
         if problem or step != "done":

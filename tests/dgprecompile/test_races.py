@@ -105,7 +105,7 @@ from dgprecompile.pipeline import baking
 from dgprecompile.pipeline import targets
 [wanted] = targets.group([dgprecompile.plan(shapes=["normal:256x512"], max_m=16, gpu="h200")])
 os.chroot(sys.argv[1]); os.chdir("/"); os.setgid(65534); os.setuid(65534)
-[found], compiled, _ = baking.complete(baking.Cache("/"), [wanted], baking.Options())
+[found], compiled, *_ = baking.complete(baking.Cache("/"), [wanted], baking.Options())
 print(set(compiled), [health.state for health in found.health.values()])
 """
     cache.chmod(0o755)
