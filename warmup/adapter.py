@@ -109,6 +109,8 @@ class DeepGemm:
         """Change global settings, and put them back whatever happens."""
         with ExitStack() as undo:
             for name, value in settings.items():
+                if name == "deterministic" and not self.find(SETTINGS[name].setter):  # older builds always are
+                    continue
                 setter, before = self.function(SETTINGS[name].setter), self.get(name)
                 setter(value)
                 undo.callback(setter, before)

@@ -21,6 +21,7 @@ KINDS = [
     *("bf16_normal:256x7168", "bf16_contiguous:512x1024x4", "bf16_masked:512x1024x4"),
     *("fp4_contiguous:512x1024x4", "fp4_masked:512x1024x4", "einsum:1024x4096x2", "prenorm:24x16384"),
     *("logits:64x128", "paged_logits:64x128", "paged_metadata:64x128", "mxfp8_einsum:1024x4096x2"),
+    "bf16_invariant:256x7168",
 ]
 MS = [1, 2, 3, 15, 16, 17, 32, 33, 64, 65, 127, 128, 129, 256, 384, 1000, 1024, 4096, 8192, 16384]
 

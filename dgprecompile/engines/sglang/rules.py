@@ -65,7 +65,7 @@ class _Rules:
     def _unknowns(self) -> None:
         flags, layers, left = self.flags, self.model.layers, self.found.not_covered
         if flags.deterministic:
-            left.append("the BF16 GEMMs of --enable-deterministic-inference; record them")
+            left.append("the BF16 GEMMs of --enable-deterministic-inference; add --from-engine")
         if flags.draft_model:
             left.append("a separate draft model; bake it too, as a model of its own")
         if flags.dcp > 1 and layers.latent:

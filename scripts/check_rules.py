@@ -1,0 +1,123 @@
+"""Rehearses deployments, and checks that the rules reach every kernel that the engine asks for.
+
+python -m scripts.check_rules FILE --cache-dir DIR [--spread N]
+
+Run it with an engine's own Python: it takes the lines of FILE that are for that engine. A line is a JSON object with
+`engine`, `model`, `gpu` and `argv`, and may have `env`, and `kernels` that must be reached as well. DIR keeps the
+rehearsals, so a second run over mended rules is quick.
+"""
+
+import json
+import re
+import time
+from collections import Counter
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import click
+
+import dgprecompile
+from dgprecompile.core import gpus
+from dgprecompile.core.kernels import KernelMap
+from dgprecompile.core.plan import Plan
+from dgprecompile.discovery.driver import discover
+from dgprecompile.engines import choose_engine, find_stack
+from dgprecompile.host.processes import ChildProcesses
+from warmup import MSet, Shape
+
+Row = dict[str, Any]
+
+_TELLING_FLAG = re.compile(r"a2a|all2all|runner|moe-backend|gemm-backend|quantization|overlap|dbo|-cp\b|dp-att|spec")
+
+
+def _traits(row: Row) -> set[Any]:
+    generation, words = gpus.parse(row["gpu"]).major, row["argv"]
+    values = ["" if re.search(r"^-|\d|{", word) else word for word in [*words[1:], ""]]
+    flags = {(flag, value) for flag, value in zip(words, values, strict=False) if _TELLING_FLAG.search(flag)}
+    return {row["model"], (row["model"], generation), row["gpu"], *flags}
+
+
+def spread(rows: list[Row], count: int) -> list[Row]:
+    """Each next row is the one that brings most that is new: a model first, then a GPU or a backend."""
+    chosen: list[Row] = []
+    seen: set[Any] = set()
+    left = [(row, _traits(row)) for row in rows]
+    while left and len(chosen) < count:
+        best = max(left, key=lambda pair: (pair[0]["model"] not in seen, len(pair[1] - seen)))
+        left.remove(best)
+        chosen.append(best[0])
+        seen |= best[1]
+    return chosen
+
+
+def _entries(maps: Iterable[KernelMap]) -> set[str]:
+    return {entry for kernels in maps for entry in kernels.sources}
+
+
+def _unreached(both: Plan, rules: Plan | None, listed: set[str]) -> tuple[set[str], set[str]]:
+    """What the plan lacks of the kernels `listed`, and the calls whose kernels the rules lack."""
+    seen: dict[Shape, MSet] = {}
+    for call in (call for rehearsal in both.rehearsals for call in rehearsal.calls):
+        seen[call.shape] = seen.get(call.shape, MSet()) | (call.seen or MSet.of([1]))
+    ruled = rules.requests if rules else {}
+    suspect = {shape: ms for shape, ms in seen.items() if rules and ms - ruled.get(shape, MSet())}
+    maps: dict[Shape, KernelMap] = {}
+    if suspect or listed:
+        with ChildProcesses() as children:
+            maps = discover(children, find_stack(both.engine, both.gpu), suspect | both.requests, jobs=1)
+    whole = _entries([*maps.values(), *both.fixed.values()])
+    if rules is None:
+        return listed - whole, set()
+    by_rules = _entries(maps[shape].within(ms) for shape, ms in ruled.items() if shape in maps)
+    missed = {str(shape) for shape, ms in suspect.items() if _entries([maps[shape].within(ms)]) - by_rules}
+    missed |= {json.loads(shape.template)["function"] for shape in both.fixed}
+    return listed - whole, missed or {entry.split(".")[-2] for entry in listed - by_rules}
+
+
+def check(row: Row, folder: Path, cache_dir: Path) -> tuple[str, str]:
+    model = next(path for home in (folder, folder / "models", folder.parent) if (path := home / row["model"]).exists())
+    options = {"engine": row["engine"], "gpu": row["gpu"], "env": row.get("env"), "allow_empty": True}
+    rules = None
+    with suppress(dgprecompile.InputError):  # a family that they do not know
+        rules = dgprecompile.plan(model, row["argv"], **options)
+    try:
+        both = dgprecompile.plan(model, row["argv"], **options, from_engine=True, cache_dir=cache_dir)
+        lacking, missed = _unreached(both, rules, set(row.get("kernels", ())))
+    except dgprecompile.InputError as error:
+        return "refused", str(error)
+    if lacking:
+        return "WRONG", f"the plan lacks {', '.join(sorted(lacking))}; {' '.join(both.failures)}"
+    if rules and missed:
+        verdict = "not covered" if rules.not_covered else "WRONG"
+        return verdict, f"the rules lack {', '.join(sorted(missed))}; they list: {'; '.join(rules.not_covered)}"
+    if both.failures:
+        return "stopped", " ".join(both.failures)
+    return "agreed" if rules else "engine only", f"{len(both.shapes)} shapes"
+
+
+@click.command(help=__doc__)
+@click.argument("file", type=click.Path(exists=True, dir_okay=False, path_type=Path))
+@click.option("--cache-dir", type=click.Path(path_type=Path), required=True)
+@click.option("--spread", "count", type=int, help="Take only this many lines, as unlike each other as can be.")
+@click.option("--line", "lines", type=int, multiple=True, help="Take only this line; repeatable.")
+def main(file: Path, cache_dir: Path, count: int | None, lines: tuple[int, ...]) -> None:
+    engine = choose_engine(None).name
+    rows = [{**json.loads(text), "line": number} for number, text in enumerate(file.read_text().splitlines(), 1)]
+    rows = [row for row in rows if row["engine"] == engine and not row.get("refuse")]
+    rows = [row for row in rows if row["line"] in lines] if lines else rows
+    verdicts: Counter[str] = Counter()
+    for row in spread(rows, count) if count else rows:
+        started = time.monotonic()
+        verdict, detail = check(row, file.resolve().parent, cache_dir)
+        verdicts[verdict] += 1
+        where = f"line {row['line']}, {Path(row['model']).name} on {row['gpu']}"
+        click.echo(f"{verdict}: {where}, in {time.monotonic() - started:.0f} s: {' '.join(detail.split())}")
+    click.echo(", ".join(f"{number} {verdict}" for verdict, number in verdicts.most_common()))
+    if verdicts["WRONG"] or not verdicts:
+        raise click.ClickException("a kernel is not reached, or no line is for this engine")
+
+
+if __name__ == "__main__":
+    main()
