@@ -29,6 +29,7 @@ from warmup import MSet, Shape
 
 Row = dict[str, Any]
 
+_SAMPLE = MSet.span(1, 64) | MSet.span(64, 1024, 8) | MSet.span(1024, 1 << 15, 64)
 _TELLING_FLAG = re.compile(r"a2a|all2all|runner|moe-backend|gemm-backend|quantization|overlap|dbo|-cp\b|dp-att|spec")
 
 
@@ -56,7 +57,7 @@ def _entries(maps: Iterable[KernelMap]) -> set[str]:
     return {entry for kernels in maps for entry in kernels.sources}
 
 
-def _unreached(both: Plan, rules: Plan | None, listed: set[str]) -> tuple[set[str], set[str]]:
+def _unreached(both: Plan, rules: Plan | None, listed: set[str], sample: MSet | None) -> tuple[set[str], set[str]]:
     """What the plan lacks of the kernels `listed`, and the calls whose kernels the rules lack."""
     seen: dict[Shape, MSet] = {}
     for call in (call for rehearsal in both.rehearsals for call in rehearsal.calls):
@@ -65,8 +66,9 @@ def _unreached(both: Plan, rules: Plan | None, listed: set[str]) -> tuple[set[st
     suspect = {shape: ms for shape, ms in seen.items() if rules and ms - ruled.get(shape, MSet())}
     maps: dict[Shape, KernelMap] = {}
     if suspect or listed:
+        calls = {s: ms & (sample | seen.get(s, MSet())) if sample else ms for s, ms in both.requests.items()}
         with ChildProcesses() as children:
-            maps = discover(children, find_stack(both.engine, both.gpu), suspect | both.requests, jobs=1)
+            maps = discover(children, find_stack(both.engine, both.gpu), suspect | calls, jobs=1)
     whole = _entries([*maps.values(), *both.fixed.values()])
     if rules is None:
         return listed - whole, set()
@@ -74,6 +76,14 @@ def _unreached(both: Plan, rules: Plan | None, listed: set[str]) -> tuple[set[st
     missed = {str(shape) for shape, ms in suspect.items() if _entries([maps[shape].within(ms)]) - by_rules}
     missed |= {json.loads(shape.template)["function"] for shape in both.fixed}
     return listed - whole, missed or {entry.split(".")[-2] for entry in listed - by_rules}
+
+
+def _without(flags: set[str], words: list[str]) -> list[str]:
+    kept, dropping = [], False
+    for word in words:
+        dropping = word.partition("=")[0] in flags if word.startswith("--") else dropping and word[:1] != "-"
+        kept += [] if dropping else [word]
+    return kept
 
 
 def check(row: Row, folder: Path, cache_dir: Path) -> tuple[str, str]:
@@ -84,7 +94,10 @@ def check(row: Row, folder: Path, cache_dir: Path) -> tuple[str, str]:
         rules = dgprecompile.plan(model, row["argv"], **options)
     try:
         both = dgprecompile.plan(model, row["argv"], **options, from_engine=True, cache_dir=cache_dir)
-        lacking, missed = _unreached(both, rules, set(row.get("kernels", ())))
+        for sample in (_SAMPLE, None):  # every M is called only if a sample of them leaves something unreached
+            lacking, missed = _unreached(both, rules, set(row.get("kernels", ())), sample)
+            if not lacking and (not missed or (rules and rules.not_covered)):
+                break
     except dgprecompile.InputError as error:
         return "refused", str(error)
     if lacking:
@@ -108,12 +121,19 @@ def main(file: Path, cache_dir: Path, count: int | None, lines: tuple[int, ...])
     rows = [row for row in rows if row["engine"] == engine and not row.get("refuse")]
     rows = [row for row in rows if row["line"] in lines] if lines else rows
     verdicts: Counter[str] = Counter()
+    gone: set[str] = set()
     for row in spread(rows, count) if count else rows:
         started = time.monotonic()
-        verdict, detail = check(row, file.resolve().parent, cache_dir)
+        while True:  # many commands were written for older releases, whose flags are gone
+            verdict, detail = check({**row, "argv": _without(gone, row["argv"])}, file.resolve().parent, cache_dir)
+            named = re.search(r"(?:ambiguous option: (\S+)|unrecognized arguments:(.*))", detail)
+            if not (new := set(re.findall(r"--[\w.-]+", named[1] or named[2]) if named else ()) - gone):
+                break
+            gone |= new
         verdicts[verdict] += 1
         where = f"line {row['line']}, {Path(row['model']).name} on {row['gpu']}"
         click.echo(f"{verdict}: {where}, in {time.monotonic() - started:.0f} s: {' '.join(detail.split())}")
+    click.echo(f"Left out, since this release lacks them: {' '.join(sorted(gone)) or 'no flags'}")
     click.echo(", ".join(f"{number} {verdict}" for verdict, number in verdicts.most_common()))
     if verdicts["WRONG"] or not verdicts:
         raise click.ClickException("a kernel is not reached, or no line is for this engine")

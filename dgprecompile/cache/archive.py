@@ -9,16 +9,17 @@ import tarfile
 import zlib
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
-from dgprecompile.cache import entries, rehearsals
+from dgprecompile.cache import archived_units, entries, rehearsals
+from dgprecompile.cache.inventories import Inventory
 from dgprecompile.cache.manifests import FILE_NAME, Manifest, sources_of
 from dgprecompile.cache.store import Cache
 from dgprecompile.core.errors import BakeError, InputError
 from dgprecompile.core.kernels import ENTRY_NAME
 from dgprecompile.core.rehearsal import Rehearsal
 
-FORMAT = 1
+FORMAT = 2  # only an archive with other JITs' caches needs it; any other is written in format 1
 MAX_BYTES = 2 << 30  # unpacked; some ten thousand kernels
 
 _INDEX = "dgprecompile-archive.json"
@@ -33,6 +34,8 @@ class Contents:
     entries: dict[str, dict[str, bytes]] = field(default_factory=dict)
     manifests: list[Manifest] = field(default_factory=list)
     rehearsals: list[Rehearsal] = field(default_factory=list)
+    inventories: list[Inventory] = field(default_factory=list)
+    units: archived_units.Units = field(default_factory=dict)
 
     def lacking(self) -> int:
         """How many of the manifests' kernels are not here. A shard rightly lacks those of the others."""
@@ -46,6 +49,7 @@ def collect(cache: Cache) -> Contents:
         raise BakeError(f"{path} {problem}. Bake again, or run `dgprecompile prune`.")
     contents = Contents(manifests=list({manifest.file_name: manifest for manifest in manifests}.values()))
     contents.rehearsals = list({rehearsals.file_name(found): found for found in rehearsals.kept(cache)}.values())
+    contents.inventories, contents.units = archived_units.collect(cache)
     sources = sources_of(manifests)
     for entry in cache.reachable_names():
         folder = cache.locate(entry)
@@ -55,7 +59,7 @@ def collect(cache: Cache) -> Contents:
         if not health.usable:
             raise BakeError(f"{folder} is damaged: {health.reason}. Bake again to repair it, or delete it.")
         contents.entries[entry] = files if health.state == "sound" else entries.with_checksum(entry, files)
-    if not contents.entries and not manifests:
+    if not contents.entries and not manifests and not contents.units:
         raise BakeError(f"{cache.root} holds no kernels. Bake first, or name the cache with --cache-dir.")
     return contents
 
@@ -66,7 +70,11 @@ def pack(contents: Contents) -> bytes:
         f"cache/{entry}/{name}": data for entry, files in contents.entries.items() for name, data in files.items()
     }
     members.update((f"dgprecompile/manifests/{m.file_name}", m.to_bytes()) for m in contents.manifests)
-    index = {"format": FORMAT, "sha256": {name: hashlib.sha256(data).hexdigest() for name, data in members.items()}}
+    members.update(archived_units.members_of(contents.units))
+    sums = {name: hashlib.sha256(data).hexdigest() for name, data in members.items()}
+    index: dict[str, Any] = {"format": 1, "sha256": sums}
+    if contents.inventories:
+        index |= {"format": FORMAT, "inventories": [inventory.to_json() for inventory in contents.inventories]}
     if contents.rehearsals:  # in the index, where a reader that does not know them passes over them
         index["rehearsals"] = [rehearsals.to_json(one) for one in sorted(contents.rehearsals, key=rehearsals.file_name)]
     packed = io.BytesIO()
@@ -97,7 +105,10 @@ def _unpack(file: Path | BinaryIO, limit: int) -> dict[str, bytes]:
                 raise InputError(f"holds {member.name!r}, a link or other special file; expected plain files")
             if not 0 <= member.size <= limit:
                 raise InputError(f"gives {member.name!r} a size of {member.size} bytes")
-            if (member.name != _INDEX and not _MEMBER.fullmatch(member.name)) or member.name in members:
+            known = (
+                member.name == _INDEX or _MEMBER.fullmatch(member.name) or archived_units.MEMBER.fullmatch(member.name)
+            )
+            if not known or member.name in members:
                 raise InputError(f"holds {member.name!r}; expected cache entries and manifests, each once")
             stored = tar.extractfile(member)
             assert stored is not None
@@ -111,6 +122,7 @@ def _check(members: dict[str, bytes]) -> Contents:
         if index["format"] > FORMAT:
             raise InputError(f"has format {index['format']}, and this release reads {FORMAT}; upgrade dgprecompile")
         sums, rehearsed = {**index["sha256"]}, list(index.get("rehearsals", ()))
+        listed = list(index.get("inventories", ()))
     except (KeyError, ValueError, TypeError, RecursionError):
         raise InputError(f"has no readable {_INDEX}") from None
     try:
@@ -120,8 +132,8 @@ def _check(members: dict[str, bytes]) -> Contents:
     for name in sorted(sums.keys() | members.keys()):
         if name not in members or hashlib.sha256(members[name]).hexdigest() != sums.get(name):
             raise InputError(f"was altered: {name!r} does not match the index")
-        parts = _MEMBER.fullmatch(name)
-        assert parts is not None
+        if (parts := _MEMBER.fullmatch(name)) is None:
+            continue
         if parts["entry"]:
             contents.entries.setdefault(parts["entry"], {})[parts["file"]] = members[name]
             continue
@@ -129,6 +141,7 @@ def _check(members: dict[str, bytes]) -> Contents:
             contents.manifests.append(Manifest.from_bytes(members[name]))
         except ValueError as problem:
             raise InputError(f"holds a manifest that {problem}") from None
+    contents.inventories, contents.units = archived_units.read(listed, members)
     sources = sources_of(contents.manifests)
     for entry, files in contents.entries.items():
         health = entries.judge(entry, files, sources.get(entry))

@@ -9,11 +9,13 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from dgprecompile.cache import entries, rehearsals
+from dgprecompile.cache import entries, inventories, rehearsals
 from dgprecompile.cache.files import explained, size_of
+from dgprecompile.cache.inventories import Inventory
 from dgprecompile.cache.manifests import Manifest, NewerFormatError, sources_of
 from dgprecompile.cache.staging import PRUNING, in_use
 from dgprecompile.cache.store import Cache, list_folder
+from dgprecompile.cache.units import StoredUnit
 from dgprecompile.cache.writer import Writer
 from dgprecompile.core.errors import BakeError
 
@@ -48,8 +50,10 @@ def prune(cache: Cache, unused: bool, dry_run: bool) -> list[Leftover]:
         for path, found in Cache(cache.root).manifest_files().items()
         if isinstance(found, Manifest) and found.withheld
     ]
+    others = _unused_units(cache) if unused else {}
+    gone = [Leftover(u.folder, f"no inventory needs it of {u.jit}", size_of(u.folder)) for u in others.values() if u]
     if dry_run:
-        return leftovers + spare + telling
+        return leftovers + spare + gone + telling
     with explained(cache.root):
         for leftover in leftovers:
             _remove(leftover.path, cache)
@@ -60,10 +64,14 @@ def prune(cache: Cache, unused: bool, dry_run: bool) -> list[Leftover]:
                     # Half an entry is fatal to the old JIT, so each one leaves in one rename.
                     with suppress(FileNotFoundError):
                         leftover.path.rename(writer.folder / uuid.uuid4().hex)
+        for note, unit in others.items():
+            if unit:
+                unit.remove()
+            note.unlink(missing_ok=True)
         if telling:
             with Writer(cache) as writer:
                 writer.remove_withheld_values()
-    return leftovers + spare + telling
+    return leftovers + spare + gone + telling
 
 
 def _leftovers(cache: Cache) -> list[Leftover]:
@@ -104,6 +112,20 @@ def _unused_kernels(cache: Cache) -> list[Leftover]:
     needed = sources_of(found for found in files.values() if isinstance(found, Manifest))
     spare = (cache.entries_folder / name for name in names if name not in needed)
     return [Leftover(path, "no manifest needs it", size_of(path)) for path in spare if _only_kernel_files(path)]
+
+
+def _unused_units(cache: Cache) -> dict[Path, StoredUnit | None]:
+    """By the note that says that we wrote it. None for one that is gone, or that something else has written to."""
+    listed = inventories.files(cache)
+    for path, problem in listed.items():
+        if isinstance(problem, Exception):
+            raise BakeError(
+                f"cannot tell which kernels of other JITs are needed: {path} {problem}. Bake its deployment again "
+                "with --all-jits, or delete that file if they may go."
+            )
+    needed = {unit for found in listed.values() if isinstance(found, Inventory) for unit in found.units}
+    spare = {note: unit for note, unit in inventories.written(cache).items() if unit not in needed}
+    return {note: unit if unit.is_untouched() else None for note, unit in spare.items()}
 
 
 def _remove(path: Path, cache: Cache) -> None:

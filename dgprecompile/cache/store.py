@@ -3,6 +3,7 @@
 cache/ENTRY/                DeepGEMM's own layout: only finished entries
 dgprecompile/manifests/     what each bake found
 dgprecompile/rehearsals/    what the engine called in each rehearsal, and the log of one that failed
+dgprecompile/jits/          an inventory of the other JITs' caches for each deployment, and which units we wrote
 dgprecompile/staging/       files on their way in, a folder for each running bake
 dgprecompile/quarantine/    damaged entries that were set aside
 dgprecompile/lock           names the bake whose turn it is
@@ -43,6 +44,8 @@ class Cache:
         self.ours = self.root / "dgprecompile"
         self.manifests_folder = self.ours / "manifests"
         self.rehearsals_folder = self.ours / "rehearsals"
+        self.inventories_folder = self.ours / "jits"
+        self.written_folder = self.inventories_folder / "written"
         self.staging_folder = self.ours / "staging"
         self.quarantine_folder = self.ours / "quarantine"
 

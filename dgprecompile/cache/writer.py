@@ -11,12 +11,16 @@ import uuid
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from pathlib import Path
+from typing import Any
 
-from dgprecompile.cache import entries, rehearsals, staging
+from dgprecompile.cache import entries, inventories, rehearsals, staging
 from dgprecompile.cache.files import explained, make_folder, sync_folder, write_file
+from dgprecompile.cache.inventories import Inventory
 from dgprecompile.cache.manifests import Manifest
 from dgprecompile.cache.store import Cache
+from dgprecompile.cache.units import StoredUnit
 from dgprecompile.core.errors import BakeError
+from dgprecompile.core.fingerprint import digest
 from dgprecompile.core.rehearsal import Rehearsal
 
 log = logging.getLogger(__name__)
@@ -98,9 +102,21 @@ class Writer:
             self._replace(make_folder(self.cache.manifests_folder) / manifest.file_name, manifest.to_bytes())
 
     def keep(self, rehearsal: Rehearsal) -> None:
-        data = json.dumps(rehearsals.to_json(rehearsal), sort_keys=True, indent=1).encode() + b"\n"
+        self._write_json(self.cache.rehearsals_folder / rehearsals.file_name(rehearsal), rehearsals.to_json(rehearsal))
+
+    def list_units(self, inventory: Inventory) -> None:
+        self._write_json(self.cache.inventories_folder / f"{inventory.key}.json", inventory.to_json())
+
+    def own(self, unit: StoredUnit) -> None:
+        """Note that we wrote it, so that `prune` may remove it."""
+        self._write_json(
+            self.cache.written_folder / digest(unit)[:32], {"format": inventories.FORMAT, **unit._asdict()}
+        )
+
+    def _write_json(self, target: Path, data: Mapping[str, Any]) -> None:
         with explained(self.cache.root):
-            self._replace(make_folder(self.cache.rehearsals_folder) / rehearsals.file_name(rehearsal), data)
+            make_folder(target.parent)
+            self._replace(target, json.dumps(data, sort_keys=True, indent=1).encode() + b"\n")
 
     def save_log(self, failed: Rehearsal, output: bytes) -> Path:
         with explained(self.cache.root):

@@ -3,51 +3,64 @@
 import logging
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from typing import Any
 
 from dgprecompile.cli import output
+from dgprecompile.cli.jit_text import warn_of_gaps
 from dgprecompile.cli.plan_text import doubts, harmless_flags, joined
 from dgprecompile.core.errors import IncompleteError
 from dgprecompile.core.plan import Plan
+from dgprecompile.host.slots import Slots
 from dgprecompile.pipeline import baking, cautions
 
 log = logging.getLogger(__name__)
 
 
 class BakeJob:
-    def __init__(self, cache_dir: str | None, **settings: Any) -> None:
-        self._cache_dir, self._settings = cache_dir, settings
+    def __init__(self, cache_dir: str | None, memory_budget: int | None, **options: Any) -> None:
+        self._cache_dir, self._budget, self._options = cache_dir, memory_budget, baking.Options(**options)
         self._started = time.monotonic()
         self._early: list[baking.BakeResult] = []
-        self.rehearsal = {"cache_dir": cache_dir, "meanwhile": self._meanwhile}
+        self._bars = ExitStack()
+        self.rehearsal = {"cache_dir": cache_dir, "work": self._work}
 
-    def _meanwhile(self, by_rules: Plan, give_up_if_refused: Callable[[], None]) -> None:
+    def _work(self, by_rules: Plan) -> Any:
+        from dgprecompile.pipeline.rehearsing import Work
+
         cautions.require_kernels([by_rules])
-        with output.progress() as progress, suppress(IncompleteError):  # the whole bake reports that
+        self._bars.close()
+        progress = self._bars.enter_context(output.progress())
 
+        def meanwhile(give_up_if_refused: Callable[[], None], slots: Slots | None) -> None:
             def watched(stage: str, done: int, total: int) -> None:
                 give_up_if_refused()
                 progress(stage, done, total)
 
-            self._early.append(baking.bake(by_rules, self._cache_dir, progress=watched, **self._settings))
+            options = replace(self._options, progress=watched, slots=slots)
+            with suppress(IncompleteError):  # the whole bake reports that
+                self._early.append(baking.bake_with([by_rules], self._cache_dir, options, self._budget))
+
+        return Work(meanwhile, self._options.jobs, progress, other_jits=self._options.shard[0] == 1)
 
     def finish(self, plans: list[Plan]) -> baking.BakeResult:
+        self._bars.close()
         if harmless := harmless_flags(plans):
             log.info("ignored, since they change no kernel: %s", " ".join(harmless))
         for line in doubts(plans):
             log.warning("unchecked: %s", line)
         for line in joined(plans, "not_covered"):
             log.warning("not covered: %s", line)
-        if not any(plan.requests or plan.fixed or plan.failures for plan in plans):
+        if not any(plan.requests or plan.rehearsals for plan in plans):
             log.info("there are no DeepGEMM calls, so there is nothing to bake")
         cautions.require_kernels(plans)
         for line in cautions.other_host(plans):
             log.warning("%s", line)
         try:
             with output.progress() as progress:
-                return self._whole(baking.bake(plans, self._cache_dir, progress=progress, **self._settings), plans)
+                options = replace(self._options, progress=progress)
+                return self._whole(baking.bake_with(plans, self._cache_dir, options, self._budget), plans)
         except IncompleteError as error:
             error.result = self._whole(error.result, plans)
             raise
@@ -57,10 +70,13 @@ class BakeJob:
             return last
         parts = [*self._early, last]
         compiled = sum(part.compiled for part in parts)
+        counts = {"kernels": last.kernels, "compiled": compiled, "cached": last.kernels - compiled}
+        warn_of_gaps(last.jits)
         return replace(
             last,
             compiled=compiled,
-            cached=last.kernels - compiled,
+            cached=counts["cached"],
+            jits={**last.jits, "deep_gemm": counts},
             repaired=sum(part.repaired for part in parts),
             adopted=sum(part.adopted for part in parts),
             seconds=round(time.monotonic() - self._started, 3),

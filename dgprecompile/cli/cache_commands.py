@@ -15,6 +15,7 @@ from dgprecompile.cache.files import explained, write_through
 from dgprecompile.cache.holdings import Holdings, holdings
 from dgprecompile.cache.manifests import Manifest
 from dgprecompile.cli import options, output, picture
+from dgprecompile.cli.jit_text import show_counts
 from dgprecompile.core.errors import InputError, SetupError
 from dgprecompile.engines import choose_engine
 from dgprecompile.pipeline.folders import caches_elsewhere, open_cache
@@ -70,30 +71,38 @@ def _draw(manifest: Manifest, described: dict[str, Any], held: Holdings) -> None
 @options.cache
 def status(cache_dir: str | None, engine: str | None, as_json: bool) -> int:
     """Show what a cache holds, for whom, and what is missing."""
+    from dgprecompile.cache import inventories
+    from dgprecompile.pipeline.other_jits import survey_all
+
     cache = open_cache(cache_dir, engine)
     held = holdings(cache)
     bakes = [_describe(manifest, held, choose_engine(engine).name) for manifest in held.manifests]
     problems = [f"{entry}: {health.reason or 'missing'}" for entry, health in held.health.items() if not health.usable]
     problems += [f"{path} {problem}" for path, problem in held.unusable_manifests.items()]
+    others = survey_all(cache)
+    unread = [f"{path} {found}" for path, found in inventories.files(cache).items() if isinstance(found, Exception)]
+    problems += [*others.problems, *unread]
     kernels, missing, corrupt = held.count("sound", "native"), held.count("missing"), held.count("corrupt")
     elsewhere = [] if kernels else caches_elsewhere(cache)
     if as_json:
         counts = {"kernels": kernels, "missing": missing, "corrupt": corrupt, "unclaimed": len(held.unclaimed)}
         details = {"bytes": held.size, "bakes": bakes, "problems": problems, "elsewhere": elsewhere}
         counts["damaged_manifests"] = held.damaged_manifests()
-        output.print_json({"cache_dir": cache.root, **counts, **details})
+        jits = {"deep_gemm": {"kernels": kernels, "missing": missing, "corrupt": corrupt}, **others.counts()}
+        output.print_json({"cache_dir": cache.root, **counts, **details, "jits": jits})
     else:
         output.say(
             f"{cache.root}: {output.counted(kernels, 'kernel')} ({output.size(held.size)}), {missing} missing, "
             f"{corrupt} corrupt, {len(held.unclaimed)} in no manifest"
         )
+        show_counts(others.counts())
         for manifest, described in zip(held.manifests, bakes, strict=True):
             _draw(manifest, described, held)
         if bakes:
             output.say(f"\n{picture.LEGEND}")
         output.bullets("To be repaired by a bake", problems, most=8)
         output.bullets("Elsewhere", elsewhere)
-    return 1 if missing or corrupt or held.damaged_manifests() else 0
+    return 1 if missing or corrupt or held.damaged_manifests() or others.problems or unread else 0
 
 
 @click.command()
@@ -130,7 +139,8 @@ def prune(unused: bool, dry_run: bool, cache_dir: str | None, engine: str | None
         output.print_json({"cache_dir": cache.root, "dry_run": dry_run, **found})
         return
     for leftover in leftovers:
-        output.say(f"{leftover.path.relative_to(cache.root)}: {leftover.reason}")
+        inside = leftover.path.is_relative_to(cache.root)
+        output.say(f"{leftover.path.relative_to(cache.root) if inside else leftover.path}: {leftover.reason}")
     verb = "Would remove" if dry_run else "Removed"
     output.say(f"{verb} {output.counted(len(leftovers), 'item')} ({output.size(size)}) from {cache.root}")
 
@@ -157,10 +167,14 @@ def export(file: str, cache_dir: str | None, engine: str | None, as_json: bool) 
         )
     if as_json:
         found = {"kernels": kernels, "missing": missing, "manifests": len(contents.manifests), "bytes": len(packed)}
+        found["other_kernels"] = len(contents.units)
         checksum = hashlib.sha256(packed).hexdigest()
         output.print_json({"cache_dir": cache.root, "file": Path(file), **found, "sha256": checksum}, err=piped)
     else:
-        output.say(f"Wrote {output.counted(kernels, 'kernel')} to {file} ({output.size(len(packed))}).", err=piped)
+        others = f", and {len(contents.units)} of other JITs," if contents.units else ""
+        output.say(
+            f"Wrote {output.counted(kernels, 'kernel')}{others} to {file} ({output.size(len(packed))}).", err=piped
+        )
 
 
 def _is_stdout(file: str) -> bool:
@@ -199,6 +213,8 @@ def import_archives(
     else:
         kernels = output.counted(done.kernels, "kernel")
         output.say(f"{kernels}: {done.imported} imported, {done.cached} already there. Cache: {cache.root}")
+        if done.other_kernels:
+            output.say(f"{done.other_kernels} of other JITs: {done.other_imported} imported.")
 
 
 COMMANDS = (status, doctor, prune, export, import_archives)

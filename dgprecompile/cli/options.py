@@ -85,6 +85,7 @@ coverage = combine(
         default=None,
         help="Also ask the installed engine, by running it with no GPU. Default: only if the rules lack the model.",
     ),
+    click.option("--all-jits", is_flag=True, help="Also cover Triton, FlashInfer and others. Implies --from-engine."),
     click.option("--shape", "shapes", multiple=True, metavar="KIND:NxK[xGROUPS]", help="Add a shape; repeatable."),
     click.option("--replay", multiple=True, metavar="FILE", help="Add the calls of a recording; repeatable."),
     gpus,
@@ -127,6 +128,8 @@ def make_plans(
 
         return ask_engine(question, **(rehearsal or {}))
 
+    if options.get("all_jits") and options.get("from_engine") is False:
+        raise InputError("--all-jits has to run the engine, which --no-from-engine forbids. Give one of them.")
     options["ask_engine"] = ask
     if not deployments:
         return plan_each(**options)

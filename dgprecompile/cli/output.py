@@ -18,7 +18,7 @@ from dgprecompile.core.progress import Progress
 from dgprecompile.engines.secrets import hide
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
-_UNITS = {"discover": "Ms", "compile": "kernels"}
+_UNITS = {"discover": "Ms", "compile": "kernels", "other JITs": "builds"}
 _SECONDS_BETWEEN_LINES = 5
 
 
@@ -123,7 +123,7 @@ def progress() -> Iterator[Progress]:
         tqdm.monitor_interval = 0  # no thread of its own, which a process limit would refuse
         with lock:
             if stage not in bars:
-                layout = "{desc:<8} {percentage:3.0f}%|{bar}| {n}/{total} {unit} [{elapsed}]"
+                layout = "{desc:<10} {percentage:3.0f}%|{bar}| {n}/{total} {unit} [{elapsed}]"
                 bars[stage] = tqdm(
                     desc=stage, total=total, unit=_UNITS[stage], bar_format=layout, position=len(bars), leave=False
                 )

@@ -9,6 +9,7 @@ import click
 from dgprecompile.cache.manifests import key_for
 from dgprecompile.cli import options, output
 from dgprecompile.cli.bake_job import BakeJob
+from dgprecompile.cli.jit_text import show_counts, warn_of_gaps
 from dgprecompile.cli.plan_text import doubts, joined, show
 from dgprecompile.core.errors import BakeError, IncompleteError, SetupError
 from dgprecompile.core.fingerprint import digest
@@ -60,6 +61,7 @@ def bake(cache_dir: str | None, as_json: bool, shard: tuple[int, int], **deploym
         output.print_json({**asdict(result), **notes(plans), "skipped": skipped, **_failed(failure)})
     else:
         output.say(summary(result))
+        show_counts(result.jits)
         if memory_budget is not None:
             output.say(f"{result.loadable} of them can be loaded within {output.size(memory_budget)}.")
     return _status(failure)
@@ -80,6 +82,7 @@ def _cache_key(plans: list[Plan]) -> str | None:
     """None where DeepGEMM or nvcc is missing, since the kernels depend on both."""
     try:
         keys = sorted(key_for(target.stack.fingerprint, target.everything) for target in group(plans))
+        keys += sorted(found.others.key for plan in plans for found in plan.rehearsals if found.others)
     except SetupError:
         return None
     return f"dgprecompile-{digest(keys)[:32]}"
@@ -140,6 +143,7 @@ def verify(cache_dir: str | None, on_gpu: bool, as_json: bool, **deployment: Any
         log.warning("%s", line)
     with output.progress() as progress:
         result = verifying.verify(plans, cache_dir, jobs=jobs, on_gpu=on_gpu, progress=progress)
+    warn_of_gaps(result.jits)
     tildes = cautions.unexpanded_tildes(plans, cache_dir)
     if as_json:
         output.print_json(
@@ -151,11 +155,12 @@ def verify(cache_dir: str | None, on_gpu: bool, as_json: bool, **deployment: Any
         checked = f", {result.checked_on_gpu} compared on the GPU, {result.wrong} wrong" if on_gpu else ""
         kernels = output.counted(result.kernels, "kernel")
         output.say(f"{kernels}: {result.missing} missing, {result.corrupt} corrupt{checked}. Cache: {result.cache_dir}")
+        show_counts(result.jits)
         output.bullets("Kernels", result.problems, most=8)
         output.bullets("What differs from the bake", result.differences)
         output.bullets("Not covered", joined(plans, "not_covered"))
         output.bullets("Unchecked", doubts(plans))
-        if result.missing or result.corrupt:
+        if not result.ok:
             output.say("Run `dgprecompile bake` with the same options, in the server's environment.")
     for line in tildes:
         log.error("%s", line)

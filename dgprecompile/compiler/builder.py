@@ -7,6 +7,7 @@ import logging
 import threading
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from itertools import count
 from pathlib import Path
@@ -20,6 +21,7 @@ from dgprecompile.core.kernels import Kernel
 from dgprecompile.core.progress import Progress
 from dgprecompile.host.native import build_library
 from dgprecompile.host.processes import ChildProcesses
+from dgprecompile.host.slots import Slots
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +45,9 @@ class Builder:
         jobs: int,
         batch: bool = True,
         progress: Progress | None = None,
+        slots: Slots | None = None,
     ) -> None:
+        self._turn = slots.held if slots else nullcontext
         self._children, self._nvcc, self._on_cubin = children, nvcc, on_cubin
         self._jobs, self._batching, self._progress = jobs, batch, progress
         self._changed = threading.Condition()
@@ -104,7 +108,8 @@ class Builder:
                     return
                 task = heapq.heappop(self._queue)[-1]
             try:
-                task()
+                with self._turn():
+                    task()
             except BaseException as error:
                 self._stop(error)
 

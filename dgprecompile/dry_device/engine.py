@@ -37,8 +37,10 @@ def engine_environment(children: ChildProcesses, stack: Stack) -> dict[str, str]
     with ThreadPoolExecutor() as pool:
         cuda = pool.submit(build, "libcuda.so.1", [_HERE / "engine.c", _HERE / "isolation.c"], _cuda_names(headers), 0)
         nvml = pool.submit(build, "libnvidia-ml.so.1", [_HERE / "nvml.c"], _nvml_names(), _NVML_NOT_SUPPORTED)
-    for name in ("libcuda.so", "libcudart.so"):  # for what the engine compiles; a toolkit from PyPI has neither
-        (folder / name).symlink_to(cuda.result())
+    # For what the engine compiles; a toolkit from PyPI has neither. What is linked to them works on a real GPU too.
+    (folder / "libcuda.so").symlink_to(cuda.result())
+    for runtime in _libraries("libcudart", headers)[:1]:
+        (folder / "libcudart.so").symlink_to(runtime)
     return {
         "LIBRARY_PATH": str(folder),
         **device_variables(stack.gpu),
@@ -57,14 +59,20 @@ def _cuda_names(headers: list[Path]) -> set[str]:
     for name in ("libc10_cuda.so", "libtorch_cuda.so") if torch else ():
         assert torch is not None
         names.update(_symbols(torch / "lib" / name, rb"(?:cuda|cu|cublas|cublasLt|nccl)[A-Z]\w+"))
+    for library, prefix in (("libcudart", b"cuda"), ("libcublas", b"cublas"), ("libnccl", b"nccl")):
+        for file in _libraries(library, headers):
+            names.update(_symbols(file, prefix + rb"[A-Z]\w+"))
+    return {name.decode() for name in names}
+
+
+def _libraries(name: str, headers: list[Path]) -> list[Path]:
+    """Those beside the headers come first."""
+    torch = package_folder("torch")
     folders = [
         *(path.parent / lib for path in headers for lib in ("lib", "lib64")),
         *(torch.parent.glob("nvidia/*/lib") if torch else ()),
     ]
-    for library, prefix in (("libcudart", b"cuda"), ("libcublas", b"cublas"), ("libnccl", b"nccl")):
-        for file in {file.resolve() for folder in folders for file in folder.glob(f"{library}.so.*")}:
-            names.update(_symbols(file, prefix + rb"[A-Z]\w+"))
-    return {name.decode() for name in names}
+    return list(dict.fromkeys(file.resolve() for folder in folders for file in folder.glob(f"{name}.so.*")))
 
 
 def _symbols(library: Path, pattern: bytes) -> list[bytes]:

@@ -81,6 +81,10 @@ class Engine(Protocol[F]):
     def usual_folders(self, variables: Variables) -> Mapping[str, str]:
         """The default folder of each release, with who reads it."""
 
+    def jit_defaults(self, variables: Variables) -> Mapping[str, str]:
+        """The variables with which it moves the caches of other JITs, unless they are set."""
+        return {}
+
     def chunk_size(self, flags: F, variables: Variables, gpu: Gpu) -> int:
         """The tokens of one step, which its start-up sweep goes by."""
 

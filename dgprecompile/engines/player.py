@@ -38,14 +38,27 @@ class Encore(NamedTuple):
     variables: Mapping[str, str] = {}
 
 
+class Batch(NamedTuple):
+    name: str
+    prompts: list[list[int]]
+    new_tokens: int | list[int]  # for all, or for each
+    sampling: Mapping[str, float] | None = None  # greedy by default
+    live: bool = False  # take a live server's way through the graphs, not the one that shows the most calls
+
+    @property
+    def requests(self) -> list[tuple[list[int], int]]:
+        lengths = self.new_tokens if isinstance(self.new_tokens, list) else [self.new_tokens] * len(self.prompts)
+        return list(zip(self.prompts, lengths, strict=True))
+
+
 class Player(Protocol):
     """The real engine, as one rank in this process. Its methods are called in this order."""
 
     # Whether it reads small tensors back from the GPU, and needs what torch would have computed.
     reads_values: bool
 
-    def stubs(self) -> list[Stub]:
-        """Also sets the variables that must be there before the engine is imported."""
+    def stubs(self, thorough: bool) -> list[Stub]:
+        """Also sets the variables that must precede the engine's import. `thorough` cuts no warm-up short."""
 
     def import_engine(self, words: Sequence[str]) -> None: ...
 
@@ -58,7 +71,10 @@ class Player(Protocol):
     def flags(self) -> Flags:
         """As the plugin would read them in a live server."""
 
-    def serve(self, prompts: Sequence[Sequence[int]], new_tokens: int) -> None:
+    def hidden_from_jits(self) -> list[tuple[str, str]]:
+        """What a live server would compile and a rehearsal has turned off, each with the name of its JIT."""
+
+    def serve(self, batch: Batch) -> None:
         """Put these requests through the scheduler together, and return when they are done."""
 
     def encores(self) -> list[Encore]:

@@ -2,11 +2,11 @@
 
 import logging
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from dgprecompile.cache import entries, rehearsals
 from dgprecompile.cache.files import explained
@@ -17,6 +17,7 @@ from dgprecompile.core.kernels import Kernel, KernelMap
 from dgprecompile.core.plan import Plan
 from dgprecompile.core.progress import Progress
 from dgprecompile.core.warmup import MSet, Shape
+from dgprecompile.host.slots import Slots
 from dgprecompile.pipeline.folders import CacheDir, cache_for
 from dgprecompile.pipeline.targets import BakeTarget, Inspection, as_list, group, inspect_cache, raise_for_given
 
@@ -34,6 +35,7 @@ class BakeResult:
     loadable: int  # kernels whose smallest call fits the memory budget
     seconds: float
     cache_dir: Path
+    jits: dict[str, dict[str, Any]] = field(default_factory=dict, compare=False)  # the counts of each JIT
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,7 @@ class Options:
     batch: bool = True
     shard: tuple[int, int] = (1, 1)
     progress: Progress | None = None
+    slots: Slots | None = None  # where the jobs are shared with the other JITs
 
     def owns(self, source_digest: str) -> bool:
         """Shards go by the source, so every machine divides the kernels alike before it knows them all."""
@@ -72,14 +75,32 @@ def bake(
     `memory_budget`, in bytes, only decides `loadable`. `progress(stage, done, total)` may be called from
     any thread. If DeepGEMM rejects some shapes, or a rehearsal failed part way, the rest is baked before this raises.
     """
-    started = time.monotonic()
     if jobs is not None and jobs < 1:
         raise InputError(f"jobs is {jobs}; expected 1 or more.")
     if not 1 <= shard[0] <= shard[1]:
         raise InputError(f"the shard is {shard[0]}/{shard[1]}; expected I/N with I within 1..N.")
-    listed, options = as_list(plans), Options(jobs, batch, shard, progress)
+    return bake_with(as_list(plans), cache_dir, Options(jobs, batch, shard, progress), memory_budget)
+
+
+def bake_with(listed: list[Plan], cache_dir: CacheDir, options: Options, memory_budget: int | None) -> BakeResult:
+    started = time.monotonic()
     cache, targets = cache_for(listed, cache_dir), group(listed)
-    inspections, compiled, repaired, rejected = complete(cache, targets, options)
+    parts: list[Baked] = []
+
+    def compile_own(give_up: Callable[[], None], slots: Slots | None) -> None:
+        parts.append(complete(cache, targets, replace(options, slots=slots or options.slots)))
+
+    jits: dict[str, dict[str, Any]] = {}
+    unbuilt: list[str] = []
+    # The first shard has all of the other JITs.
+    if options.shard[0] == 1 and any(rehearsal.others for plan in listed for rehearsal in plan.rehearsals):
+        from dgprecompile.pipeline.other_jits import bake_others
+        from dgprecompile.pipeline.rehearsing import Work
+
+        jits, unbuilt = bake_others(cache, listed, Work(compile_own, options.jobs, options.progress))
+    if not parts:
+        compile_own(lambda: None, None)
+    inspections, compiled, repaired, rejected = parts[0]
 
     health = {
         e: found.health[e] for found in inspections for e, source in found.sources.items() if options.owns(source)
@@ -96,19 +117,20 @@ def bake(
             for entry, (m, _) in kernels.first_calls().items():
                 if memory_budget is None or found.target.plans[0].load_bytes(shape, m) <= memory_budget:
                     loadable.add(entry)
+    counts = {"kernels": len(health), "compiled": len(compiled), "cached": len(health) - len(compiled)}
     result = BakeResult(
         shapes=sum(len(found.target.requests) for found in inspections),
-        kernels=len(health),
-        compiled=len(compiled),
-        cached=len(health) - len(compiled),
+        **counts,
         repaired=len(repaired),
         adopted=adopted,
         loadable=len(loadable & health.keys()),
         seconds=round(time.monotonic() - started, 3),
         cache_dir=cache.root,
+        jits={"deep_gemm": counts, **jits},
     )
     raise_for_given(listed, rejected)
-    if problems := [*rejected.values(), *(f"{failure}." for plan in listed for failure in plan.failures)]:
+    stopped = [failure for plan in listed for failure in plan.failures]
+    if problems := [*rejected.values(), *dict.fromkeys([*stopped, *unbuilt])]:
         error = IncompleteError("\n".join(["the cache is incomplete, though all the rest was baked:", *problems]))
         error.result = result
         raise error
@@ -173,7 +195,7 @@ def _build(cache: Cache, before: list[Inspection], options: Options) -> Baked:
                 damaged.update([kernel.entry] if health.state == "corrupt" else [])
                 builder.add(kernel)
 
-        with Builder(children, toolchain.nvcc, publish, jobs, batch, options.progress) as builder:
+        with Builder(children, toolchain.nvcc, publish, jobs, batch, options.progress, options.slots) as builder:
             for found, known, left_out in zip(before, maps, rejected, strict=True):
                 calls, stack = _calls_to_make(found, options), found.target.stack
                 fixed = [found.maps[shape] for shape in found.target.fixed if calls.pop(shape, None)]
@@ -210,7 +232,7 @@ def _from_rehearsals(target: BakeTarget, fixed: list[KernelMap]) -> Iterator[Ker
     for rehearsal in (rehearsal for plan in target.plans for rehearsal in plan.rehearsals):
         if own := wanted & sources_of(rehearsal.fixed).keys():
             wanted -= own
-            yield from (kernel for entry, kernel in rehearsal.sources().items() if entry in own)
+            yield from (kernel for entry, kernel in rehearsal.sources(own).items() if entry in own)
 
 
 def _tidy(cache: Cache, inspections: list[Inspection], native: list[str]) -> int:

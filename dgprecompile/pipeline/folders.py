@@ -1,7 +1,7 @@
 """Which cache is meant. Each entry point resolves that once, here."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -32,6 +32,12 @@ def cache_for(plans: Iterable[Plan], cache_dir: CacheDir) -> Cache:
 
 def cache_of_server(engine: str, variables: _Changes, cache_dir: CacheDir) -> Cache:
     return _open(cache_dir, [(engine, variables)])
+
+
+def folders_of_other_jits(engine: Engine[Any], variables: Mapping[str, str]) -> dict[str, str]:
+    from dgprecompile.jits import folders_for
+
+    return folders_for({**engine.jit_defaults(Variables(variables)), **variables})
 
 
 def variables_of(plan: Plan) -> Variables:

@@ -29,6 +29,7 @@ def plan(
     env: Mapping[str, str | None] | None = None,
     folder: str | os.PathLike[str] | None = None,
     from_engine: bool = False,
+    all_jits: bool = False,
     cache_dir: CacheDir = None,
 ) -> Plan:
     """Find the shapes that a server will call. The arguments are the command line's options of the same names.
@@ -39,7 +40,7 @@ def plan(
 
     `from_engine` adds the calls that the installed engine makes on the dry device, and keeps them in `cache_dir`.
     If that rehearsal fails part way, the plan's `failures` say so, `bake` raises once it has baked the rest, and
-    `verify` does not pass.
+    `verify` does not pass. `all_jits` implies it, and has `bake` and `verify` cover the caches of the other JITs too.
     """
     options = {name: value for name, value in locals().items() if name not in ("from_engine", "cache_dir")}
 

@@ -2,9 +2,10 @@
 
 import time
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from dgprecompile.cache.manifests import Manifest
 from dgprecompile.cache.store import Cache
@@ -16,6 +17,7 @@ from dgprecompile.discovery.driver import discover
 from dgprecompile.host.gpu import present_gpu
 from dgprecompile.host.processes import ChildProcesses
 from dgprecompile.host.resources import default_jobs, shortages_explained
+from dgprecompile.pipeline import other_jits
 from dgprecompile.pipeline.folders import CacheDir, cache_for, caches_elsewhere
 from dgprecompile.pipeline.gpu_check import errors_on_gpu
 from dgprecompile.pipeline.targets import BakeTarget, Inspection, as_list, group, inspect_cache, raise_for_given
@@ -35,6 +37,7 @@ class VerifyResult:
     differences: tuple[str, ...]  # between this environment and plan, and what was baked
     seconds: float
     cache_dir: Path
+    jits: dict[str, dict[str, Any]] = field(default_factory=dict, compare=False)  # the counts of each JIT
 
     @property
     def ok(self) -> bool:
@@ -93,16 +96,18 @@ def verify(
     raise_for_given(listed, rejected)
     unknown = [*rejected.values(), *(failure for plan in listed for failure in plan.failures)]
     missing, corrupt, wrong = (list(states.values()).count(state) for state in ("missing", "corrupt", "wrong"))
+    others = other_jits.survey(cache, other_jits.wishes(listed))
     return VerifyResult(
         kernels=len(states),
         missing=missing,
         corrupt=corrupt,
         wrong=wrong,
         checked_on_gpu=len(checked),
-        problems=(*unknown, *problems.values()),
+        problems=(*unknown, *problems.values(), *others.problems),
         differences=tuple(dict.fromkeys(differences)),
         seconds=round(time.monotonic() - started, 3),
         cache_dir=cache.root,
+        jits={"deep_gemm": {"kernels": len(states), "missing": missing, "corrupt": corrupt}, **others.counts()},
     )
 
 

@@ -27,7 +27,7 @@ FORMAT = 1
 
 _TEXT_KEYS = ("name", "model", "revision", "command", "flags", "shapes", "replay", "engine", "gpu", "mode")
 _KEYS = {**dict.fromkeys(_TEXT_KEYS, str), "max_m": int, "num_sms": int, "env": dict}
-_KEYS |= {"allow_empty": bool, "from_engine": bool}
+_KEYS |= {"allow_empty": bool, "from_engine": bool, "all_jits": bool}
 _WORDS = ("command", "flags")
 _LISTS = (*_WORDS, "shapes", "replay", "gpu", "num_sms")
 _PLURALS = {"gpus": "gpu", "shape": "shapes"}
@@ -109,7 +109,7 @@ def read_fleet(
         options = {**defaults, **table}
         options.pop("name", None)
         if defaults.get("from_engine") is False:  # --no-from-engine forbids it, whatever the file says
-            options["from_engine"] = False
+            options |= {"from_engine": False, "all_jits": False}
         try:
             # Paths are the file's, wherever the command runs.
             if options.get("model") and os.path.exists(path.parent / options["model"]):

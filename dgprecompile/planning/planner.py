@@ -66,9 +66,11 @@ def plan(
     env: Mapping[str, str | None] | None = None,
     folder: str | os.PathLike[str] | None = None,
     from_engine: bool | None = False,
+    all_jits: bool = False,
     ask_engine: AskEngine = lambda question: (),
 ) -> Plan:
     """See `dgprecompile.plan`. With `from_engine=None`, the engine is asked only about a model that the rules lack."""
+    from_engine = True if all_jits else from_engine
     if mode not in mlists.MODES:
         raise InputError(f"the mode is {mode!r}; expected full or fast.")
     if max_m is not None and not 1 <= max_m <= MAX_M:
@@ -83,7 +85,8 @@ def plan(
         )
 
     if from_engine and name is None:
-        raise InputError("--from-engine needs a model to run; found only shapes or recordings. Give --model too.")
+        option = "--all-jits" if all_jits else "--from-engine"
+        raise InputError(f"{option} needs a model to run; found only shapes or recordings. Give --model too.")
 
     config = None if name is None else config_of(name, revision or parsed.revision, variables)
     device = choose_gpu(gpu, next((recording.gpu for recording in recordings), None))
@@ -130,7 +133,7 @@ def plan(
     if name and config and (from_engine or refusal):
         beside = None if folder is None else Path(folder)
         rehearsals = ask_engine(
-            Question(server, name, config, parsed, variables, device, beside, made, not from_engine)
+            Question(server, name, config, parsed, variables, device, beside, made, not from_engine, all_jits)
         )
         unknown = isinstance(refusal, UnknownArchitectureError)
         if refusal and (not rehearsals or (not unknown and all(found.failure for found in rehearsals))):
@@ -139,7 +142,7 @@ def plan(
             if not any(found.failure for found in rehearsals):  # the engine has settled what the rules left open
                 made = replace(made, not_covered=tuple(unseen), unchecked=made.unchecked[len(doubts) :])
             made = with_rehearsals(made, rehearsals, coverage, config, by_rules=refusal is None)
-    if not (made.requests or made.fixed or made.failures or allow_empty):
+    if not (made.requests or made.fixed or made.failures or allow_empty or all_jits):
         raise InputError(_why_empty(name, loaded, by_rules, made))
     return made
 

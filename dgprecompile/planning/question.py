@@ -25,6 +25,7 @@ class Question(NamedTuple):
     folder: Path | None  # where the files that the flags name are looked for first
     by_rules: Plan  # empty where they do not know the model
     unasked: bool  # the user did not ask for a rehearsal, and none is run if the engine is not installed
+    all_jits: bool = False
 
 
 AskEngine = Callable[[Question], Sequence[Rehearsal]]

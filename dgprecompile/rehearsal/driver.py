@@ -2,13 +2,16 @@
 
 import json
 import logging
+import math
 import os
 import re
 import site
 import subprocess
 import sys
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import psutil
@@ -24,13 +27,17 @@ from dgprecompile.engines.player import Encore, Limits
 from dgprecompile.engines.secrets import hide
 from dgprecompile.host import stand_ins
 from dgprecompile.host.processes import ChildProcesses, python_path
+from dgprecompile.jits import folders_for
+from dgprecompile.rehearsal.building import Order
 from dgprecompile.rehearsal.request import Request
 
 log = logging.getLogger(__name__)
 
 _SECONDS = 900
+_THOROUGH_SECONDS = 3600
 _MEMORY = "8GiB"
 _MOST_RUNS = 4
+_COLOURS = re.compile(r"\x1b\[[\d;]*m")
 
 # With these gone and HOME moved, every cache is the rehearsal's own.
 _PLACES = re.compile(r"CACHE|WORKSPACE|LOG|DUMP|_(DIR|FILE|FOLDER)$|^XDG_|^(HF|TORCH|TRITON)_HOME")
@@ -58,15 +65,16 @@ class Performance:
     log: bytes = b""
 
 
-def perform(children: ChildProcesses, request: Request) -> Performance:
-    """Raises InputError if the engine refuses the flags."""
+def perform(children: ChildProcesses, request: Request, thorough: bool, order: Order | None) -> Performance:
+    """Raises InputError if the engine refuses the flags. `thorough` drives all the sizes that other JITs tell apart."""
     folder, stack = children.folder, request.stack
     recorder = stand_ins.recorder(folder, stack.toolchain.nvcc)
     environment = _environment(children, request) | {"DG_JIT_NVCC_COMPILER": str(recorder)}
-    shown = _play(children, request, environment, plain=False)
+    play = partial(_play, children, request, environment, thorough, order)
+    shown = play(plain=False)
     if not shown.limits and not shown.sightings and any("trust" in name for name, *_ in request.flags):
         # The server would read the config with the model's own class, and transformers may have another or none.
-        again = _play(children, request, environment, plain=True)
+        again = play(plain=True)
         shown = again if again.sightings or again.limits else shown
     if shown.refusal is not None:
         raise InputError(f"{request.title} refuses these flags: {shown.refusal}")
@@ -76,25 +84,38 @@ def perform(children: ChildProcesses, request: Request) -> Performance:
     return shown
 
 
-def _play(children: ChildProcesses, request: Request, environment: dict[str, str], plain: bool) -> Performance:
+def _play(
+    children: ChildProcesses,
+    request: Request,
+    environment: dict[str, str],
+    thorough: bool,
+    order: Order | None,
+    plain: bool,
+) -> Performance:
     """The first rank, and then each encore that it asks for."""
     folder, shown = children.folder, Performance()
     model = request.model.write(folder / "model", plain)
+    private = folders_for({**request.engine.jit_defaults(Variables()), "HOME": environment["HOME"]})
     job = {
         "engine": request.engine.name,
         "words": [word for flag in request.flags for word in flag],
         "model": model,
         "draft": request.draft and request.draft.write(folder / "draft", plain),
         "events": str(folder / "events"),
+        "thorough": thorough,
+        "order": order and {"folders": order.folders, "private": private, "slots": order.slots},
     }
     runs = [Encore()]
     for run in runs:
         environment = {**environment, **run.variables}
         (folder / "events").write_bytes(b"")
         (folder / "job.json").write_text(json.dumps({**job, "rank": run.rank}))
-        ending, step, problem = _run(children, environment), "starting Python", None
-        for event in map(json.loads, (folder / "events").read_text().split("\n")[:-1]):
+        ending, step, problem = "", "starting Python", None
+        for event in _run(children, environment, _THOROUGH_SECONDS if thorough else _SECONDS):
             step, problem = event.get("step", step), problem or event.get("failed")
+            ending = event.get("ending", ending)
+            if order:
+                order.hear(event)
             if "entries" in event:
                 function = event.get("function") or event["call"]["function"]
                 shown.sightings.append(Sighting(function, event.get("call"), event["entries"]))
@@ -104,10 +125,12 @@ def _play(children: ChildProcesses, request: Request, environment: dict[str, str
                 runs.append(Encore(*event["encore"]))
             elif "refused" in event and not problem:
                 shown.refusal = hide(event["refused"].replace(model, request.model.name)).strip()[:1500]
+        if order:
+            order.close()
         if len(runs) > _MOST_RUNS:
             problem = f"the engine sets its variables differently each time: {', '.join(runs[-1].variables)}"
         if problem or step != "done":
-            shown.failure = hide(f"while {step}: {' '.join((problem or ending).split())}")[:500]
+            shown.failure = hide(f"while {step}: {' '.join(_COLOURS.sub('', problem or ending).split())}")[:500]
             break
     return shown
 
@@ -138,9 +161,9 @@ def _environment(children: ChildProcesses, request: Request) -> dict[str, str]:
     }
 
 
-def _run(children: ChildProcesses, environment: dict[str, str]) -> str:
-    """Returns how the process ended, for when it could not say so itself."""
-    seconds = Variables(os.environ).number("DGPRECOMPILE_REHEARSAL_TIMEOUT", _SECONDS)
+def _run(children: ChildProcesses, environment: dict[str, str], usual_seconds: int) -> Iterator[dict[str, Any]]:
+    """The process's events as they come, and then how it ended, for when it could not say so itself."""
+    seconds = Variables(os.environ).number("DGPRECOMPILE_REHEARSAL_TIMEOUT", usual_seconds)
     memory = os.environ.get("DGPRECOMPILE_REHEARSAL_MEMORY") or _MEMORY
     try:
         most, deadline = parse_size(memory), time.monotonic() + seconds
@@ -149,14 +172,21 @@ def _run(children: ChildProcesses, environment: dict[str, str]) -> str:
     command = [sys.executable, "-m", "dgprecompile.rehearsal.stage", str(children.folder / "job.json")]
     with (children.folder / "log").open("ab") as output:
         child = children.start(command, environment, stdout=output, stderr=output)
-    while True:
-        try:
-            status = child.wait(0.1)
-            return f"the process ended with {f'signal {-status}' if status < 0 else f'status {status}'}"
-        except subprocess.TimeoutExpired:
-            late, large = time.monotonic() > deadline, psutil.Process(child.pid).memory_info().rss > most
-        if late or large:
-            child.kill()
-            child.wait()
-            limit = f"{seconds} seconds" if late else f"{memory} of memory"
-            return f"it passed its limit of {limit}; DGPRECOMPILE_REHEARSAL_{'TIMEOUT' if late else 'MEMORY'} sets that"
+    ending, unread = None, b""
+    with (children.folder / "events").open("rb") as events:
+        while ending is None:
+            try:
+                status = child.wait(0.1)
+                ending = f"the process ended with {f'signal {-status}' if status < 0 else f'status {status}'}"
+            except subprocess.TimeoutExpired:
+                late = time.monotonic() > deadline
+                if late or psutil.Process(child.pid).memory_info().rss > most:
+                    child.kill()
+                    child.wait()
+                    limit, name = (f"{seconds} seconds", "TIMEOUT") if late else (f"{memory} of memory", "MEMORY")
+                    ending = f"it passed its limit of {limit}; DGPRECOMPILE_REHEARSAL_{name} sets that"
+            *lines, unread = (unread + events.read()).split(b"\n")
+            for event in map(json.loads, lines):
+                deadline = math.inf if "building" in event else deadline  # compilers take as long as they take
+                yield event
+    yield {"ending": ending}

@@ -2,6 +2,7 @@
 
 import json
 import os
+import platform
 import re
 import shutil
 import sys
@@ -16,7 +17,7 @@ from dgprecompile.engines.engine import Engine
 from dgprecompile.engines.flag_words import is_flag
 from dgprecompile.engines.flags import Flags
 from dgprecompile.engines.secrets import is_secret
-from dgprecompile.host.library import engine_version
+from dgprecompile.host.library import engine_version, package_folder
 from dgprecompile.host.stack import Stack
 from dgprecompile.models.config import Config
 
@@ -28,6 +29,8 @@ _STEERING_PACKAGE = re.compile(
     r"torch|triton|flash|deep_|sgl|vllm|transformers|cutlass|tilelang|quack|compressed|kernels|modelopt|tokenspeed|pplx",
     re.IGNORECASE,
 )
+
+_JIT_VARIABLE = re.compile(r"(TRITON|FLASHINFER|TILELANG|CUTE_DSL|TVM_FFI|FLA)_(?!.*(CACHE|HOME|WORKSPACE|LOG|PRINT))")
 
 
 class Checkpoint(NamedTuple):
@@ -80,6 +83,15 @@ class Request:
         models = [checkpoint and checkpoint.files for checkpoint in (self.model, self.draft)]
         machine = [self.stack.fingerprint.key, self.stack.gpu.cuda_name, self.stack.gpu.memory_gib, _packages()]
         return digest([REVISION, self.title, machine, models, flags, variables])[:32]
+
+    @property
+    def key_for_other_jits(self) -> str:
+        """They also go by the host's tools, and by where things are installed."""
+        variables = {name: value for name, value in self.variables.items() if _JIT_VARIABLE.match(name)}
+        compiler = shutil.which(self.variables.get("CXX") or "c++")
+        tools = [self.stack.toolchain.home, self.stack.toolchain.version_text, compiler and os.stat(compiler).st_size]
+        python = [sys.version_info[:2], platform.machine(), str(package_folder(self.engine.name))]
+        return digest([self.key, variables, tools, python])[:32]
 
 
 def passed_on(engine: Engine[Any], flags: Flags, folder: Path | None) -> list[list[str]]:

@@ -44,8 +44,12 @@ def _reads_old_folder() -> bool:
     return False
 
 
+def _root(variables: Variables) -> str:
+    return _as_read_here(variables).get("SGLANG_CACHE_DIR") or "~/.cache/sglang"
+
+
 def _new_folder(variables: Variables) -> str:
-    return os.path.join(_as_read_here(variables).get("SGLANG_CACHE_DIR") or "~/.cache/sglang", "deep_gemm")
+    return os.path.join(_root(variables), "deep_gemm")
 
 
 class Sglang(Engine[SglangFlags]):
@@ -64,6 +68,11 @@ class Sglang(Engine[SglangFlags]):
 
     def usual_folders(self, variables: Variables) -> dict[str, str]:
         return {_OLD_FOLDER: "SGLang before 0.5.18", _new_folder(variables): "SGLang from 0.5.18"}
+
+    def jit_defaults(self, variables: Variables) -> dict[str, str]:
+        root = _root(variables)
+        moved = {"TRITON_CACHE_DIR": f"{root}/triton", "TILELANG_CACHE_DIR": f"{root}/tilelang"}
+        return {} if _reads_old_folder() else {**moved, "FLASHINFER_WORKSPACE_BASE": root}
 
     def chunk_size(self, flags: SglangFlags, variables: Variables, gpu: Gpu) -> int:
         return flags.chunk_size(gpu)

@@ -12,7 +12,7 @@ from dataclasses import MISSING, fields
 from typing import Any
 
 from dgprecompile.core.stubs import Stub
-from dgprecompile.engines.player import Encore, Limits, release_of, reset
+from dgprecompile.engines.player import Batch, Encore, Limits, release_of, reset
 from dgprecompile.engines.sglang import stubs
 from dgprecompile.engines.sglang.flags import SglangFlags
 from dgprecompile.engines.sglang.plugin import flags_of
@@ -50,8 +50,9 @@ class Player:
 
     def __init__(self) -> None:
         self._recent = release_of("sglang") >= (0, 5, 21)
+        self._live = False
 
-    def stubs(self) -> list[Stub]:
+    def stubs(self, thorough: bool) -> list[Stub]:
         os.environ.update(
             SGLANG_HOST_IP="127.0.0.1",
             SGLANG_NCCL_SO_PATH=os.environ["DGPRECOMPILE_DRY_NCCL"],
@@ -60,7 +61,7 @@ class Player:
             SGLANG_RUST_SERVER="0",
             SGLANG_SET_CPU_AFFINITY="0",
         )
-        return stubs.for_release(self._recent)
+        return stubs.for_release(self._recent, thorough, lambda: self._live)
 
     def import_engine(self, words: Sequence[str]) -> None:
         self._arguments = importlib.import_module("sglang.srt.server_args")
@@ -141,13 +142,17 @@ class Player:
     def flags(self) -> SglangFlags:
         return flags_of(self._values)
 
-    def serve(self, prompts: Sequence[Sequence[int]], new_tokens: int) -> None:
-        self._serve(prompts, new_tokens)
+    def hidden_from_jits(self) -> list[tuple[str, str]]:
+        return [("sglang", "the all-reduce kernels, which need the other GPUs")] if self.flags().tp > 1 else []
+
+    def serve(self, batch: Batch) -> None:
+        self._live = batch.live
+        self._serve(batch)
         # SGLang picks the experts' layout by the free memory, which the dry device only estimates.
         flags = self.flags()
         if "deep_gemm" in (flags.runner, flags.draft_runner) and os.environ.get(_LAYOUT, "auto").lower() == "auto":
             for os.environ[_LAYOUT] in ("masked", "compact"):
-                self._serve(prompts, new_tokens)
+                self._serve(batch)
             del os.environ[_LAYOUT]
         # On every stage but the last, the indexer leaves an SM free for receiving.
         if self._stages > 1:
@@ -156,10 +161,10 @@ class Player:
             for receives in (True, False) if indexers else ():
                 for indexer in indexers:
                     setattr(indexer, _RECEIVES, receives)
-                self._serve(prompts, new_tokens)
+                self._serve(batch)
 
-    def _serve(self, prompts: Sequence[Sequence[int]], new_tokens: int) -> None:
-        scheduler, waiting = self._scheduler, [[self._request(prompt, new_tokens) for prompt in prompts]]
+    def _serve(self, batch: Batch) -> None:
+        scheduler, waiting = self._scheduler, [[self._request(*request, batch) for request in batch.requests]]
 
         def receive(*args: Any, **kwargs: Any) -> list[Any]:
             if not waiting and scheduler.is_fully_idle():
@@ -172,12 +177,13 @@ class Player:
         except _IdleError:
             return
 
-    def _request(self, prompt: Sequence[int], new_tokens: int) -> Any:
+    def _request(self, prompt: Sequence[int], new_tokens: int, batch: Batch) -> Any:
         from sglang.srt.disaggregation.utils import FAKE_BOOTSTRAP_HOST
         from sglang.srt.managers.io_struct import TokenizedGenerateReqInput
         from sglang.srt.sampling.sampling_params import SamplingParams
 
-        sampling, name = SamplingParams(temperature=0, max_new_tokens=new_tokens, ignore_eos=True), uuid.uuid4()
+        options, name = batch.sampling or {"temperature": 0}, uuid.uuid4()
+        sampling = SamplingParams(max_new_tokens=new_tokens, ignore_eos=True, **options)
         sampling.normalize(None)
         unused = dict.fromkeys(("input_text", "input_embeds", "mm_inputs", "token_type_ids", "token_ids_logprob"))
         plain = {"return_logprob": False, "logprob_start_len": -1, "top_logprobs_num": 0, "stream": False}

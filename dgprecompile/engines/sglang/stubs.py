@@ -1,46 +1,12 @@
 """What a rehearsal changes in SGLang itself."""
 
-import dis
-import sys
-from functools import cache
-from types import CodeType, FrameType
+from collections.abc import Callable
 from typing import Any
 
 from dgprecompile.core.stubs import Stub, returning
 
 _SRT = "sglang.srt"
 _GRAPHS = f"{_SRT}.model_executor.runner"
-
-
-@cache
-def _next_step(code: CodeType, offset: int) -> str:
-    return next(step for step in dis.get_instructions(code) if step.offset > offset).opname
-
-
-def _drops_result(caller: FrameType) -> bool:
-    """Whether the result of the call that this frame is making is thrown away, here or by whoever it is returned to."""
-    while (step := _next_step(caller.f_code, caller.f_lasti)) == "RETURN_VALUE" and caller.f_back:
-        caller = caller.f_back
-    return step == "POP_TOP"
-
-
-def _compiled_when_read(load_jit: Any) -> Any:
-    """Most of SGLang's own kernels only write into tensors. A module is compiled once a caller wants an answer."""
-
-    class Module:
-        def __init__(self, *args: Any, **kwargs: Any) -> None:
-            self._load = cache(lambda: print(f"dgprecompile: compiling {args}") or load_jit(*args, **kwargs))
-
-        def __getattr__(self, name: str) -> Any:
-            if name.startswith("__"):
-                raise AttributeError(name)
-
-            def call(*args: Any) -> Any:
-                return None if _drops_result(sys._getframe(1)) else getattr(self._load(), name)(*args)
-
-            return call
-
-    return Module
 
 
 def _ends_only(sizes_to_capture: Any) -> Any:
@@ -75,17 +41,21 @@ def _accepting_one(resolve: Any) -> Any:
     return resolved
 
 
-def for_release(recent: bool) -> list[Stub]:
+def _declined(try_small_copy: Any) -> Any:
+    """It is still called, so that its kernel is asked for."""
+    return lambda *args, **kwargs: try_small_copy(*args, **kwargs) and False
+
+
+def for_release(recent: bool, thorough: bool, live: Callable[[], bool]) -> list[Stub]:
+    def only_when_live(can_run_graph: Any) -> Any:
+        return lambda *args, **kwargs: live() and can_run_graph(*args, **kwargs)
+
     fewer = "each call is stretched over all Ms later, so the smallest and largest graphs are enough"
     eager = "a replayed graph runs no Python, and a batch that no graph fits may take other code"
     partner = "one role of a disaggregated pair has no partner here, so it takes SGLang's own stand-in for one"
-    loader = "sglang.kernels.jit.utils.compile.loader" if recent else "sglang.jit_kernel.utils.compile"
     stubs = [
-        Stub(f"{loader}:load_jit", _compiled_when_read, "each module takes ten seconds to compile"),
-        Stub(f"{_GRAPHS}.base_cuda_graph_runner:get_batch_sizes_to_capture", _ends_only, fewer),
-        Stub(f"{_GRAPHS}.prefill_cuda_graph_runner:PrefillCudaGraphRunner.capture", _prefill_ends_only, fewer),
-        Stub(f"{_GRAPHS}.prefill_cuda_graph_runner:PrefillCudaGraphRunner.can_run_graph", returning(False), eager),
-        Stub(f"{_GRAPHS}.decode_cuda_graph_runner:DecodeCudaGraphRunner.can_run_graph", returning(False), eager),
+        Stub(f"{_GRAPHS}.prefill_cuda_graph_runner:PrefillCudaGraphRunner.can_run_graph", only_when_live, eager),
+        Stub(f"{_GRAPHS}.decode_cuda_graph_runner:DecodeCudaGraphRunner.can_run_graph", only_when_live, eager),
         Stub(
             f"{_SRT}.layers.deep_gemm_wrapper.compile_utils:_compile_deep_gemm_one_type_all",
             _at_one_m,
@@ -111,9 +81,12 @@ def for_release(recent: bool) -> list[Stub]:
             "this all-reduce maps the memory of other GPUs; SGLang falls back to a plain one",
         ),
     ]
+    if not thorough:
+        stubs += [
+            Stub(f"{_GRAPHS}.base_cuda_graph_runner:get_batch_sizes_to_capture", _ends_only, fewer),
+            Stub(f"{_GRAPHS}.prefill_cuda_graph_runner:PrefillCudaGraphRunner.capture", _prefill_ends_only, fewer),
+        ]
     if recent:
         copy = "torch must make these copies, so that their values can be read back"
-        probe = "it would compile a module to ask the dry device, which can only guess"
-        stubs.append(Stub("sglang.kernels.ops.memory.small_copy:try_small_copy", returning(False), copy))
-        stubs.append(Stub("sglang.kernels.jit.utils.occupancy:get_max_active_clusters", returning(8), probe))
+        stubs.append(Stub("sglang.kernels.ops.memory.small_copy:try_small_copy", _declined, copy))
     return stubs

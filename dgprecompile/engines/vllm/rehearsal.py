@@ -10,7 +10,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from dgprecompile.core.stubs import Stub, returning
-from dgprecompile.engines.player import Encore, Limits, release_of, reset
+from dgprecompile.engines.player import Batch, Encore, Limits, release_of, reset
 from dgprecompile.engines.vllm.flags import VllmFlags
 from dgprecompile.engines.vllm.plugin import flags_of
 
@@ -62,7 +62,7 @@ class Player:
         self._recent = release_of("vllm") >= (0, 27)
         self._requests = count()
 
-    def stubs(self) -> list[Stub]:
+    def stubs(self, thorough: bool) -> list[Stub]:
         os.environ.update(
             VLLM_HOST_IP="127.0.0.1",
             VLLM_NO_USAGE_STATS="1",
@@ -133,6 +133,7 @@ class Player:
             given.speculative_config = {**given.speculative_config, "model": draft, "revision": None}
         # The context decides the default sizes of a step.
         config = AsyncEngineArgs.from_cli_args(given).create_engine_config(UsageContext.OPENAI_API_SERVER)
+        self._compiles = config.compilation_config.mode != CompilationMode.NONE
         # Only now, since --enforce-eager would also turn off warm-ups that call DeepGEMM.
         config.compilation_config.mode = CompilationMode.NONE
         config.compilation_config.cudagraph_mode = CUDAGraphMode.NONE
@@ -188,18 +189,22 @@ class Player:
     def flags(self) -> VllmFlags:
         return self._flags
 
-    def serve(self, prompts: Sequence[Sequence[int]], new_tokens: int) -> None:
+    def hidden_from_jits(self) -> list[tuple[str, str]]:
+        return [("torch_compile", "the model, since Inductor times its kernels on the GPU")] if self._compiles else []
+
+    def serve(self, batch: Batch) -> None:
         from vllm.sampling_params import SamplingParams
         from vllm.v1.request import Request
 
+        prompts, options = batch.prompts, batch.sampling or {"temperature": 0}
         core, names = self._core, [str(next(self._requests)) for _ in prompts]
-        for name, prompt in zip(names, prompts, strict=True):
-            sampling = SamplingParams(max_tokens=new_tokens, ignore_eos=True, temperature=0, detokenize=False)
+        for name, (prompt, new_tokens) in zip(names, batch.requests, strict=True):
+            sampling = SamplingParams(max_tokens=new_tokens, ignore_eos=True, detokenize=False, **options)
             tokens = {"prompt_token_ids": list(prompt), "block_hasher": core.request_block_hasher}
             core.add_request(Request(request_id=name, sampling_params=sampling, pooling_params=None, **tokens))
         # No token is really sampled, so with speculation a request may never end by itself.
         prefills = -(-sum(map(len, prompts)) // self._config.scheduler_config.max_num_batched_tokens)
-        for _ in range(prefills + new_tokens + 2):
+        for _ in range(prefills + max(tokens for _, tokens in batch.requests) + 2):
             if core.scheduler.has_requests() or core.batch_queue:
                 core.post_step(core.step_fn()[1])
         core.abort_requests(names)

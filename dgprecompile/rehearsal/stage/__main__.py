@@ -17,10 +17,12 @@ from pathlib import Path
 from typing import Any
 
 from dgprecompile.engines import ENGINES
-from dgprecompile.engines.player import Limits, Player
-from dgprecompile.rehearsal.stage import confinement, deep_ep, jits, peers, traffic
+from dgprecompile.engines.player import Batch, Limits, Player
+from dgprecompile.jits import JITS
+from dgprecompile.rehearsal.stage import confinement, deep_ep, peers, traffic
 from dgprecompile.rehearsal.stage.patching import Patches
 from dgprecompile.rehearsal.stage.watcher import Watcher
+from dgprecompile.rehearsal.stage.workshop import Forks
 
 
 def _said(error: BaseException) -> str:
@@ -33,6 +35,7 @@ class Stage:
         self.job, self.started = job, time.monotonic()
         self.player: Player = ENGINES[job["engine"]].part("rehearsal").Player()
         self._events = os.open(job["events"], os.O_WRONLY | os.O_APPEND | os.O_CREAT)
+        self.workshop = Forks(job["order"], self.report)
 
     def report(self, **event: Any) -> None:
         os.write(self._events, json.dumps(event).encode() + b"\n")
@@ -46,7 +49,9 @@ class Stage:
         self.step("importing the engine")
         gc.disable()  # a fifth of the imports' time is collections that free nothing
         watcher = Watcher(self.report)
-        Patches(lambda problem: self.report(failed=problem)).add([*player.stubs(), *peers.STUBS, *jits.STUBS])
+        silencers = [stub for jit in JITS.values() for stub in jit.stubs(self.workshop)]
+        patches = Patches(lambda problem: self.report(failed=problem))
+        patches.add([*player.stubs(job["thorough"]), *peers.STUBS, *silencers])
         deep_ep.install(job["words"])
         player.import_engine(job["words"])
 
@@ -64,9 +69,11 @@ class Stage:
         limits = player.start(job["rank"])
         flags = player.flags()
         self.report(limits=limits, flags={name: getattr(flags, name) for name in flags.table()})
-        for name, prompts, new_tokens in self._requests(limits, watcher):
-            self.step(f"serving {name}")
-            player.serve(prompts, new_tokens)
+        for what in player.hidden_from_jits():
+            self.workshop.leave(*what)
+        for batch in self._requests(limits, watcher):
+            self.step(f"serving {batch.name}")
+            player.serve(batch)
         for encore in player.encores():
             self.report(encore=encore)
         self.step("done")
@@ -89,23 +96,28 @@ class Stage:
             self.step("done")
         return not encore
 
-    def _requests(self, limits: Limits, watcher: Watcher) -> Iterator[traffic.Batch]:
+    def _requests(self, limits: Limits, watcher: Watcher) -> Iterator[Batch]:
         yield from traffic.usual(limits)
         if watcher.saw_unreplayable:
             yield from traffic.ladder(limits)
+        if self.job["thorough"]:
+            yield from traffic.varied(limits)
 
 
 def main() -> None:
     faulthandler.enable()
     job = json.loads(Path(sys.argv[1]).read_text())
     del os.environ["LD_PRELOAD"]  # not for the compilers that the engine starts
-    confinement.confine(os.environ["TMPDIR"])
+    os.umask(0o022)  # the server may be another user
+    confinement.confine([os.environ["TMPDIR"], *(job["order"]["folders"].values() if job["order"] else ())])
     stage = Stage(job)
     try:
         stage.run()
     except BaseException as error:
         traceback.print_exc()
         stage.report(failed=f"{type(error).__name__}: {_said(error)}")
+    stage.report(building=True)
+    stage.workshop.finish()
     sys.stdout.flush()
     sys.stderr.flush()
     os._exit(0)  # the engine's threads and exit handlers expect a real server

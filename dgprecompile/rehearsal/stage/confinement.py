@@ -1,4 +1,4 @@
-"""Keeps the engine from writing outside its own folder, and from starting anything but compilers.
+"""Keeps the engine from writing outside the folders that it is given, and from starting anything but compilers.
 
 The engines' flags that name such things are left out already, and the dry device shuts out the network and real
 GPUs. This is for whatever a new release adds. It guards against accidents, not against hostile code.
@@ -13,7 +13,7 @@ import sys
 from typing import Any
 
 _PROGRAMS = re.compile(
-    r"(.*-)?(cc|c\+\+|gcc|g\+\+|ld|nvcc|ptxas|ninja|cuobjdump|ldconfig|uname|which|file|lscpu)[-.\d]*"
+    r"(.*-)?(cc|clang|c\+\+|gcc|g\+\+|ld|nvcc|ptxas|ninja|cuobjdump|ldconfig|uname|which|file|lscpu)(-blackwell)?[-.\d]*"
 )
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT
 
@@ -22,13 +22,14 @@ _CHANGES = {"os.mkdir": [0], "os.remove": [0], "os.rmdir": [0], "os.truncate": [
 _CHANGES |= {"os.symlink": [1], "os.link": [1], "os.chmod": [0], "shutil.rmtree": [0]}
 
 
-def confine(folder: str) -> None:
-    allowed = (os.path.realpath(folder) + "/", "/dev/null", "/proc/")
+def confine(folders: list[str]) -> None:
+    allowed = (*(os.path.realpath(folder) + "/" for folder in folders), "/dev/null", "/proc/")
 
     def check(path: Any) -> None:
         if not isinstance(path, int):
             real = os.path.realpath(os.fsdecode(path))
-            if not ((real + "/").startswith(allowed) or "__pycache__" in real):
+            on_the_way = not os.path.lexists(real) and any(place.startswith(real + "/") for place in allowed)
+            if not ((real + "/").startswith(allowed) or on_the_way or "__pycache__" in real):
                 raise PermissionError(errno.EACCES, "a rehearsal writes only to its own folder", real)
 
     def audit(event: str, details: tuple[Any, ...]) -> None:

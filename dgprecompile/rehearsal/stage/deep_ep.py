@@ -59,6 +59,10 @@ class Buffer:
         if use_fp8:
             block, dtype = (512, torch.int32) if options.get("use_ue8m0") else (128, torch.float32)
             received = received, x.new_empty(experts, -(-hidden // block), rows, dtype=dtype).mT
+        elif options.get("use_nvfp4"):  # the experts are the last axis, and the scales come in tiles
+            scales = x.new_empty(experts, -(-rows // 128), hidden // 64, 32, 4, 4, dtype=torch.float8_e4m3fn)
+            packed = x.new_empty(experts, rows, hidden // 2, dtype=torch.uint8)
+            received = packed.permute(1, 2, 0), scales.permute(3, 4, 1, 5, 2, 0)
         return received, x.new_zeros(experts, dtype=torch.int32), (), EventOverlap(), Nothing()
 
     def low_latency_combine(

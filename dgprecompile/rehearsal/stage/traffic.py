@@ -1,23 +1,18 @@
-"""The requests of a rehearsal. They need only reach each call once: the plan adds the other Ms."""
+"""The requests of a rehearsal. For DeepGEMM they need only reach each call once: the plan adds the other Ms."""
 
 from collections.abc import Iterator
 from itertools import count
-from typing import NamedTuple
 
-from dgprecompile.engines.player import Limits
+from dgprecompile.engines.player import Batch, Limits
 
 # SGLang expands a cached prefix only from 8192 tokens on.
 _LONG_PREFIX = 8192
 _MOST_TOKENS = 1 << 17
+_MOST_REQUESTS = 528  # a multiple of 16 beyond 512
 _ROOM_TO_ANSWER = 32
+_SAMPLING = {"temperature": 0.7, "top_p": 0.9, "top_k": 20}
 
 _first_tokens = count(10)
-
-
-class Batch(NamedTuple):
-    name: str
-    prompts: list[list[int]]
-    new_tokens: int
 
 
 def _prompt(length: int, limits: Limits) -> list[int]:
@@ -49,3 +44,27 @@ def ladder(limits: Limits) -> Iterator[Batch]:
     while length < min(limits.tokens, limits.longest_prompt, _MOST_TOKENS):
         yield Batch(f"a prompt of {length} tokens", [_prompt(length, limits)], 1)
         length += max(1, length // 3)
+
+
+def varied(limits: Limits) -> Iterator[Batch]:
+    """For the other JITs, which compile a kernel again for a size of 1, a multiple of 16, and each power of two."""
+    step = min(limits.tokens, _MOST_TOKENS)
+    powers = [1 << power for power in range(step.bit_length())]
+    for length in sorted({size for power in powers for size in (power, power + 1, power * 3 // 2) if size <= step}):
+        yield Batch(f"a prompt of {length} tokens", [_prompt(length, limits)], 2, live=True)
+    for length in (16, 33, 640):
+        shared = _prompt(length + 32, limits)
+        for end in (length, length + 1, length + 17, length + 32):
+            yield Batch(f"a cached prefix and {end} tokens", [shared[:end]], 2, live=True)
+    most = min(limits.requests, _MOST_REQUESTS)
+    for size in (2, 3, 16, 17):
+        for length in (5, 16):
+            yield Batch(f"{size} prompts at once", [_prompt(length, limits) for _ in range(size)], 2, live=True)
+    # Requests cost far more here than steps do, so one batch shrinks through all the sizes.
+    for top, sampling in ((most, None), (min(most, 64), _SAMPLING)):
+        sizes = sorted({size for power in powers for size in (power, power + 1) if size <= top} | {top})
+        tokens = [2 + sum(size > number for size in sizes) for number in range(top)]
+        yield Batch(f"{top} prompts that end in turn", [_prompt(3, limits) for _ in tokens], tokens, sampling, True)
+    for name, value in [*_SAMPLING.items(), ("min_p", 0.05), ("presence_penalty", 0.5)]:
+        prompts = [_prompt(9, limits) for _ in range(3)]
+        yield Batch(f"prompts with {name}", prompts, [2, 3, 4], {"temperature": 0.7, name: value}, live=True)

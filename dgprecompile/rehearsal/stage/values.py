@@ -5,14 +5,15 @@ a copy of each storage. What a custom kernel would have written is still zero.
 """
 
 import mmap
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
 import torch
 import torch.utils._device
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
+_HOST = torch.device("cpu")
 _SMALL = 1 << 18
 _INTEGERS = (torch.bool, torch.int16, torch.int32, torch.int64)
 _MAP_NORESERVE = 0x4000
@@ -58,8 +59,16 @@ def _on_device(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     return result
 
 
+def _mapped(change: Callable[[Any], Any], value: Any) -> Any:
+    """An operator's arguments nest only lists, and this is several times as quick as torch's own walk."""
+    if isinstance(value, list | tuple):
+        return (list if isinstance(value, list) else tuple)([_mapped(change, item) for item in value])
+    return change(value)
+
+
 def _by_way_of_the_host(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    name, leaves = op.overloadpacket.__name__, tree_leaves((args, kwargs))
+    name, leaves = op.overloadpacket.__name__, list[Any]()
+    _mapped(leaves.append, (args, list(kwargs.values())))
     tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
     named = [leaf for leaf in leaves if isinstance(leaf, torch.device)]
     devices = [*named, *(tensor.device for tensor in tensors if tensor.is_cuda)]
@@ -71,26 +80,26 @@ def _by_way_of_the_host(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
             return made
 
     copies = {id(tensor): _on_host(tensor) for tensor in tensors}
-    host = tree_map(
-        lambda leaf: torch.device("cpu") if isinstance(leaf, torch.device) else copies.get(id(leaf), leaf),
-        (args, kwargs),
-    )
+
+    def on_host(leaf: Any) -> Any:
+        return _HOST if isinstance(leaf, torch.device) else copies.get(id(leaf), leaf)
+
     try:
-        result = op(*host[0], **host[1])
+        result = op(*_mapped(on_host, args), **{key: _mapped(on_host, value) for key, value in kwargs.items()})
     except (RuntimeError, IndexError):  # such as an index that a custom kernel should have written
         return op(*args, **kwargs)
     # An argument comes back as itself, unless that stands for a move between devices.
     own = {id(copies[id(tensor)]): tensor for tensor in tensors if not named or tensor.device.type == named[0].type}
 
-    def back(value: torch.Tensor) -> torch.Tensor:
-        if id(value) in own:
-            return own[id(value)]
+    def back(value: Any) -> Any:
+        if id(value) in own or not isinstance(value, torch.Tensor):
+            return own.get(id(value), value)
         moved = torch.empty_like(value, device=devices[0])
         if _is_kept(moved) or not moved.is_cuda:
             _on_host(moved).copy_(value)
         return moved
 
-    return tree_map_only(torch.Tensor, back, result)
+    return _mapped(back, result)
 
 
 class _SmallValues(TorchDispatchMode):

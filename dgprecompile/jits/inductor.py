@@ -1,0 +1,31 @@
+"""torch.compile, which is never baked: Inductor times its kernels as it compiles, and keeps the winners."""
+
+from functools import partial, wraps
+from types import FunctionType
+from typing import Any
+
+from dgprecompile.core.stubs import Stub
+from dgprecompile.jits.protocol import OtherJit, Workshop
+
+
+class Inductor(OtherJit):
+    name, package = "torch_compile", "torch"
+
+    def stubs(self, workshop: Workshop) -> list[Stub]:
+        """A rehearsal has it switched off, so this only names what the server would compile."""
+        noting = Stub("torch:compile", lambda original: partial(_compile, workshop, original), "its uses are listed")
+        return [noting] if workshop.takes(self.name) else []
+
+
+def _compile(workshop: Workshop, original: Any, model: Any = None, **options: Any) -> Any:
+    if model is None:
+        return partial(_compile, workshop, original, **options)
+    if options.get("disable") or not isinstance(model, FunctionType):
+        return original(model, **options)
+
+    @wraps(model)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        workshop.leave("torch_compile", f"{model.__name__}, since Inductor times its kernels on the GPU")
+        return model(*args, **kwargs)
+
+    return call

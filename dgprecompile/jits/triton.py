@@ -1,0 +1,144 @@
+"""Triton's kernels, the host library that launches each, and the one that talks to the driver."""
+
+import json
+import os
+import platform
+import sys
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import cache, partial
+from types import SimpleNamespace
+from typing import Any
+
+from dgprecompile.core.stubs import Nothing, Stub
+from dgprecompile.jits.protocol import NEVER_RUNS, OtherJit, Unit, Workshop
+
+_DRIVER = "triton.backends.nvidia.driver"
+
+# The driver's folder is in a key, and a machine with no GPU cannot ask for it. Container runtimes use these.
+_DRIVER_FOLDERS = ("/usr/lib/{}-linux-gnu", "/lib/{}-linux-gnu", "/usr/local/nvidia/lib64", "/usr/lib64", "/lib64")
+
+# The autotuner passes over a candidate that fails in these ways.
+_UNFIT = ("CompileTimeAssertionFailure", "OutOfResources", "PTXASError")
+
+
+class Triton(OtherJit):
+    name = package = "triton"
+
+    def folder(self, variables: Mapping[str, str]) -> str:
+        return variables.get("TRITON_CACHE_DIR") or f"{variables.get('TRITON_HOME') or '~'}/.triton/cache"
+
+    def stubs(self, workshop: Workshop) -> list[Stub]:
+        requests = _Requests(workshop)
+        return [
+            Stub(f"{_DRIVER}:CudaUtils", requests.driver_library, "it would compile a library to ask the driver"),
+            Stub("triton.runtime.jit:JITFunction.run", requests.launch, NEVER_RUNS),
+            Stub("triton.runtime.autotuner:Autotuner.run", requests.candidates, "it would time kernels that never run"),
+        ]
+
+    def on_import(self, files: dict[str, bytes], baked_in: str, folder: str, stamp: int) -> dict[str, bytes]:
+        """A kernel lists its files by their whole paths."""
+        old, new = (json.dumps(f"{root}/")[:-1].encode() for root in (baked_in, folder))
+        return {name: data.replace(old, new) if "/__grp__" in name else data for name, data in files.items()}
+
+
+def _properties(device: int) -> dict[str, int]:
+    gpu = sys.modules["torch"].cuda.get_device_properties(device)
+    sizes = {"max_shared_mem": gpu.shared_memory_per_block_optin, "max_num_regs": 1 << 16, "warpSize": 32}
+    return {**sizes, "multiprocessor_count": gpu.multi_processor_count}
+
+
+class _Requests:
+    def __init__(self, workshop: Workshop) -> None:
+        self._workshop, self._tuning = workshop, False
+        self._prepare = cache(self._first_request)
+
+    def driver_library(self, original: Any) -> Any:
+        self._driver_library = original
+        return lambda: SimpleNamespace(get_device_properties=_properties)
+
+    def launch(self, run: Any) -> Any:
+        def request(function: Any, *args: Any, **kwargs: Any) -> Nothing:
+            if self._workshop.takes("triton"):
+                with self._workshop.asking("triton"):
+                    self._prepare()
+                    function._do_compile = partial(self._missed, function)
+                    run(function, *args, **{**kwargs, "warmup": True})
+            return Nothing()
+
+        return request
+
+    def candidates(self, run: Any) -> Any:
+        """The server compiles every candidate in order to time it, so all are baked and none is chosen."""
+
+        def request(tuner: Any, *args: Any, **kwargs: Any) -> Nothing:
+            if self._workshop.takes("triton"):
+                with self._workshop.asking("triton"):
+                    tuner.nargs, self._tuning = dict(zip(tuner.arg_names, args, strict=False)), len(tuner.configs) > 1
+                    for config in tuner.prune_configs(kwargs) if self._tuning else tuner.configs:
+                        if config.pre_hook:
+                            config.pre_hook({**tuner.nargs, **kwargs, **config.all_kwargs()})
+                        tuner.fn.run(*args, **kwargs, **config.all_kwargs())
+                    if self._tuning:
+                        self._workshop.leave("triton", f"timing the candidates of {tuner.base_fn.__name__}")
+                self._tuning = False
+            return Nothing()
+
+        return request
+
+    def _first_request(self) -> None:
+        triton = sys.modules["triton"]
+        self._folder = self._workshop.real_folder("triton", triton.knobs.cache.dir)
+        triton.runtime.cache.triton_key()  # a second of hashing, which the forks inherit
+        try:
+            self._drivers = [sys.modules[_DRIVER].libcuda_dirs()]
+        except (AssertionError, OSError):
+            self._drivers = [[folder.format(platform.machine())] for folder in _DRIVER_FOLDERS]
+        self._workshop.later("triton", "cuda_utils", partial(self._build, self._driver_libraries))
+
+    def _missed(self, function: Any, key: Any, signature: Any, device: int, *rest: Any) -> Nothing:
+        optional = self._tuning
+
+        def compile_it() -> None:
+            try:
+                kernel = type(function)._do_compile(function, key, signature, device, *rest)
+            except Exception as error:
+                if optional and type(error).__name__ in _UNFIT:
+                    return
+                raise
+            if hasattr(driver := sys.modules[_DRIVER], "make_launcher"):  # later releases have one for all kernels
+                driver.CudaLauncher(kernel.src, kernel.metadata)
+
+        self._workshop.later("triton", function.__name__, partial(self._build, compile_it))
+        function.device_caches[device][0][key] = Nothing()
+        return Nothing()
+
+    def _driver_libraries(self) -> None:
+        driver: Any = sys.modules[_DRIVER]
+        driver.CudaUtils = self._driver_library  # it refers to itself by name
+        for folders in self._drivers:
+            _link_against(folders)
+            driver.CudaUtils()
+
+    def _build(self, work: Callable[[], None]) -> list[Unit]:
+        triton, used = sys.modules["triton"], []
+
+        class Noting(triton.runtime.cache.FileCacheManager):  # type: ignore[name-defined,misc]
+            def __init__(self, *args: Any, **kwargs: Any) -> None:
+                super().__init__(*args, **kwargs)
+                used.append(self.cache_dir)
+
+        triton.knobs.cache.dir, triton.knobs.cache.manager_class = self._folder, Noting
+        _link_against(self._drivers[0])
+        work()
+        for folder in used:
+            with suppress(OSError):  # the folder of a candidate that was unfit
+                os.rmdir(folder)
+        return [Unit(folder) for folder in used if os.path.isdir(folder)]
+
+
+def _link_against(folders: list[str]) -> None:
+    """Where they hold no driver, the linker goes on to the dry device's, which has the same name."""
+    driver: Any = sys.modules[_DRIVER]
+    driver.libcuda_dirs = lambda: folders
+    driver.library_dirs.cache_clear()
