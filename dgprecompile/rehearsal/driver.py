@@ -40,7 +40,7 @@ _MOST_RUNS = 4
 _COLOURS = re.compile(r"\x1b\[[\d;]*m")
 
 # With these gone and HOME moved, every cache is the rehearsal's own.
-_PLACES = re.compile(r"CACHE|WORKSPACE|LOG|DUMP|_(DIR|FILE|FOLDER)$|^XDG_|^(HF|TORCH|TRITON)_HOME")
+_PLACES = re.compile(r"(?<!PYTHONPY)CACHE|WORKSPACE|LOG|DUMP|_(DIR|FILE|FOLDER)$|^XDG_|^(HF|TORCH|TRITON)_HOME")
 _NOT_PASSED_ON = re.compile(
     r"DGPRECOMPILE|LD_PRELOAD$|CUDA_VISIBLE_DEVICES$|.*(_TOKEN|_KEY)$|(LOCAL_)?(RANK|WORLD_SIZE)$"
 )

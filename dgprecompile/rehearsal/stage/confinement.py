@@ -23,6 +23,7 @@ _CHANGES |= {"os.symlink": [1], "os.link": [1], "os.chmod": [0], "shutil.rmtree"
 
 
 def confine(folders: list[str]) -> None:
+    folders = [*folders, *filter(None, [sys.pycache_prefix])]
     allowed = (*(os.path.realpath(folder) + "/" for folder in folders), "/dev/null", "/proc/")
 
     def check(path: Any) -> None:

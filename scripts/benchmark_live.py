@@ -1,0 +1,105 @@
+"""Times a real server from its start to ready, sends it traffic, and lists what each JIT compiled.
+
+python -m scripts.benchmark_live RESULTS.json ROW... -- SERVER COMMAND
+
+Give the command dummy weights, and no address. The rows run in order, each with a home folder of the benchmark's own,
+and are added to RESULTS.json:
+
+\b
+bake            `dgprecompile bake --all-jits` into an empty home, with the GPU hidden
+bake-deep-gemm  the same with --from-engine, which leaves the other JITs out
+first           a start with the plugin, on a home that holds only the last bake
+second          a start with the plugin, on the home that the row before left
+no-plugin       a start without the plugin, on a home that holds only the last bake
+own             a start on an empty home, with no plugin and no sweep, which compiles only what it calls
+stock           a start on an empty home, with no plugin
+"""
+
+import json
+import os
+import re
+import shutil
+import sys
+import tempfile
+import time
+from itertools import takewhile
+from pathlib import Path
+from typing import Any
+
+import click
+
+from dgprecompile.engines.command import read_command
+from dgprecompile.host.gpu import present_gpu
+from scripts.live_server import OFFLINE, compiled_between, products, serving
+from scripts.measure import measure
+
+_BAKES = {"bake": "--all-jits", "bake-deep-gemm": "--from-engine"}
+_PLUGIN = {"DGPRECOMPILE": "1", "DGPRECOMPILE_STRICT": "1"}
+_NO_SWEEP = {"SGLANG_JIT_DEEPGEMM_PRECOMPILE": "0", "VLLM_DEEP_GEMM_WARMUP": "skip"}
+_STARTS = {"first": _PLUGIN, "second": _PLUGIN, "no-plugin": {}, "own": _NO_SWEEP, "stock": {}}
+
+
+class Bench:
+    def __init__(self, folder: Path, engine: str, command: list[str], limit: float) -> None:
+        self.folder, self.engine, self.command, self.limit = folder, engine, command, limit
+        self.home, self.baked = folder / "home", folder / "baked"
+        # Inductor's cache is in the temporary folder.
+        self.environment = {**OFFLINE, "HOME": str(self.home), "TMPDIR": str(self.home / "tmp")}
+
+    def _fresh_home(self, baked: bool) -> None:
+        shutil.rmtree(self.home, ignore_errors=True)
+        if baked:
+            shutil.copytree(self.baked, self.home)
+        (self.home / "tmp").mkdir(parents=True, exist_ok=True)
+
+    def bake(self, row: str, gpu: str) -> dict[str, Any]:
+        self._fresh_home(baked=False)
+        words = [sys.executable, "-m", "dgprecompile", "bake", _BAKES[row], "--json", "--gpu", gpu, "--", *self.command]
+        hidden = {**self.environment, "CUDA_VISIBLE_DEVICES": ""}
+        done, again = measure(words, hidden), measure(words, hidden)
+        shutil.rmtree(self.baked, ignore_errors=True)
+        shutil.copytree(self.home, self.baked)
+        jits = {name: {"kernels": jit["kernels"], "left": jit.get("not_covered")} for name, jit in done["jits"].items()}
+        return {"seconds": done["wall_seconds"], "again_seconds": again["wall_seconds"], "jits": jits}
+
+    def start(self, row: str) -> dict[str, Any]:
+        if row != "second":
+            self._fresh_home(baked=row in ("first", "no-plugin"))
+        before, log = products(self.home), self.folder / f"{row}-{time.time():.0f}.log"
+        environment = {**os.environ, **self.environment, **_STARTS[row]}
+        with serving(self.engine, self.command, environment, log, self.limit) as server:
+            ready = products(self.home)
+            result: dict[str, Any] = {"seconds": server.seconds, "at_start": compiled_between(before, ready)}
+            if server.seconds is None:
+                return {**result, "over_seconds": self.limit}
+            result["tokens"] = server.traffic()
+            result["in_traffic"] = compiled_between(ready, products(self.home))
+        compiling = re.findall(r"torch\.compile (?:took|takes) ([\d.]+) s", log.read_text(errors="replace"))
+        return {**result, "torch_compile_seconds": sum(map(float, compiling))}
+
+
+@click.command(help=__doc__)
+@click.argument("results", type=click.Path(dir_okay=False, path_type=Path))
+@click.argument("words", nargs=-1, required=True, metavar="ROW... -- SERVER COMMAND")
+@click.option("--name", help="The deployment's name in the results. Default: the engine's.")
+@click.option("--limit", default=1200.0, help="The seconds after which a start is given up.")
+@click.option("--folder", type=click.Path(path_type=Path), help="Keep the homes and logs here.")
+def main(results: Path, words: tuple[str, ...], name: str | None, limit: float, folder: Path | None) -> None:
+    rows = list(takewhile(lambda word: word in (*_BAKES, *_STARTS), words))
+    command, gpu = list(words[len(rows) :]), present_gpu()
+    engine = read_command(command).engine if command else None
+    if not rows or engine is None or gpu is None:
+        raise click.UsageError("it needs a GPU, at least one row, and the command of an SGLang or vLLM server")
+    with tempfile.TemporaryDirectory() as scratch:
+        bench = Bench(Path(folder or scratch).absolute(), engine, command, limit)
+        for row in rows:
+            result = bench.bake(row, gpu.name) if row in _BAKES else bench.start(row)
+            data = json.loads(results.read_text()) if results.exists() else {}
+            data["machine"] = {"gpu": gpu.name, "cores": len(os.sched_getaffinity(0))}
+            data.setdefault("deployments", {}).setdefault(name or engine, {}).setdefault(row, []).append(result)
+            results.write_text(json.dumps(data, indent=1) + "\n")
+            click.echo(f"{name or engine}, {row}: {json.dumps({k: v for k, v in result.items() if k != 'tokens'})}")
+
+
+if __name__ == "__main__":
+    main()
