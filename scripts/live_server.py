@@ -40,7 +40,12 @@ _PRODUCTS = {
 
 def products(home: Path) -> dict[Path, int]:
     """Every compiled file under `home`, with its time."""
-    return {path: path.stat().st_mtime_ns for path in home.rglob("*") if path.suffix in (".cubin", ".so")}
+    times = {}
+    for folder, _, names in os.walk(home):
+        for path in (Path(folder, name) for name in names if name.endswith((".cubin", ".so"))):
+            with suppress(FileNotFoundError):
+                times[path] = path.stat().st_mtime_ns
+    return times
 
 
 def compiled_between(before: Mapping[Path, int], after: Mapping[Path, int]) -> dict[str, list[str]]:

@@ -65,7 +65,7 @@ class StoredUnit(NamedTuple):
         own = [path for path in self.folder.rglob("*") if path.is_file() and path.name != CHECKSUM_FILE]
         files = {os.path.relpath(path, self.root): Path(path).read_bytes() for path in (*map(str, own), *inputs)}
         write_through(self.folder / CHECKSUM_FILE, _checksum_file(files))
-        return max((path.stat().st_mtime for path in own if "lock" not in path.name), default=0)
+        return max((path.stat().st_mtime for path in own if not path.name.endswith(".lock")), default=0)
 
     def publish(self, files: Mapping[str, bytes], baked_in: str) -> bool:
         """Returns False if the folder was there first, be it ours or the server's own."""

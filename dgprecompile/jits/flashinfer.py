@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+import traceback
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
@@ -12,6 +13,7 @@ from typing import Any
 
 from dgprecompile.core.imports import AfterImport
 from dgprecompile.core.stubs import Nothing, Stub
+from dgprecompile.host.library import package_folder
 from dgprecompile.jits import ninja_state
 from dgprecompile.jits.protocol import NEVER_RUNS, OtherJit, Unit, Workshop
 
@@ -30,7 +32,10 @@ class FlashInfer(OtherJit):
     def stubs(self, workshop: Workshop) -> list[Stub]:
         requests = _Requests(workshop)
         AfterImport([_PATHS], requests.use_real_folders)
+        recent = (package_folder("flashinfer") or Path()).joinpath("fused_moe", "shared", "inputs.py").exists()
+        unpack = "shared.inputs:unpack_trtllm_moe_output"
         return [
+            *[Stub(f"flashinfer.fused_moe.{unpack}", _unsummed, "the module would make these tensors")] * recent,
             Stub("flashinfer.jit.core:JitSpec.build_and_load", requests.module, NEVER_RUNS),
             Stub("flashinfer.jit:JitSpec", requests.no_downloads, "some modules download parts just to be described"),
             Stub(
@@ -101,6 +106,21 @@ class _Requests:
             return runners[0], -1
 
         return choose
+
+
+def _unsummed(unpack: Any) -> Any:
+    """An engine may ask for the experts' results before they are summed, in tensors that the module allocates."""
+
+    def unpacked(made: Any, output: Any, do_finalize: bool, *rest: Any) -> Any:
+        if do_finalize:
+            return unpack(made, output, do_finalize, *rest)
+        callers = (frame.f_locals for frame, _ in traceback.walk_stack(sys._getframe()))
+        call = next(values for values in callers if {"top_k", "hidden_size"} <= values.keys())
+        pairs, torch = len(output) * call["top_k"], sys.modules["torch"]
+        weights = output.new_empty(len(output), call["top_k"])
+        return [output.new_empty(pairs, call["hidden_size"]), weights, output.new_empty(pairs, dtype=torch.int32)]
+
+    return unpacked
 
 
 def _build(build_and_load: Any, spec: Any) -> list[Unit]:

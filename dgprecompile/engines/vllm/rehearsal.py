@@ -133,7 +133,6 @@ class Player:
             given.speculative_config = {**given.speculative_config, "model": draft, "revision": None}
         # The context decides the default sizes of a step.
         config = AsyncEngineArgs.from_cli_args(given).create_engine_config(UsageContext.OPENAI_API_SERVER)
-        self._compiles = config.compilation_config.mode != CompilationMode.NONE
         # Only now, since --enforce-eager would also turn off warm-ups that call DeepGEMM.
         config.compilation_config.mode = CompilationMode.NONE
         config.compilation_config.cudagraph_mode = CUDAGraphMode.NONE
@@ -190,7 +189,8 @@ class Player:
         return self._flags
 
     def hidden_from_jits(self) -> list[tuple[str, str]]:
-        return [("torch_compile", "the model, since Inductor times its kernels on the GPU")] if self._compiles else []
+        eager = self._config.model_config.enforce_eager
+        return [] if eager else [("torch_compile", "the model, since Inductor times its kernels on the GPU")]
 
     def serve(self, batch: Batch) -> None:
         from vllm.sampling_params import SamplingParams
