@@ -30,8 +30,9 @@ def _running(pid: int) -> bool:
 class Watch:
     """A death on this host shows at once; on another, after `silence` seconds without a beat."""
 
-    def __init__(self, world: World, silence: float) -> None:
+    def __init__(self, world: World, silence: float, arrival: float) -> None:
         self._world, self._silence, self._space = world, silence, _pid_space()
+        self._arrival, self._started = arrival, time.monotonic()
         self._beats = 0
         self._heard: dict[int, tuple[int, float]] = {}
         self._port, self._counted, self._short = hosted_port(), time.monotonic(), 0
@@ -44,7 +45,9 @@ class Watch:
         rank, size, store = self._world
         for other in {(rank - 1) % size, (rank + 1) % size}:
             if (beat := store.get(f"beat/{other}")) is None:
-                continue  # it has not come yet
+                if time.monotonic() - self._started > self._arrival:
+                    return f"rank {other} did not come within {self._arrival:g} s. Set every rank up alike."
+                continue
             beats, space, pid = json.loads(beat)
             if space and space == self._space and not _running(pid):
                 return f"rank {other} died"

@@ -31,7 +31,8 @@ class NodeJob:
     Every rank of the default process group makes a NodeJob, in the same order, and calls `wait`.
     `local_rank` overrides how the first rank is found; on a node where none is 0, the lowest rank works.
     With no process group, each process runs `work` in turn under a file lock, so `work` should look first
-    whether anything is left to do.
+    whether anything is left to do. With `arrival`, a rank that has not made its NodeJob that many seconds
+    after this one fails the job, long before the time-out.
     """
 
     def __init__(
@@ -42,6 +43,7 @@ class NodeJob:
         local_rank: int | None = None,
         timeout: float = 1800,
         silence: float = 120,
+        arrival: float | None = None,
         background: bool = True,
         lock_file: str | os.PathLike[str] | None = None,
     ) -> None:
@@ -56,7 +58,7 @@ class NodeJob:
         self._world = ranks.join(name, timeout)
         if self._world is not None:
             self._world.store.patience = min(timeout, silence)
-            watch = Watch(self._world, silence)
+            watch = Watch(self._world, silence, math.inf if arrival is None else arrival)
             ranks.announce_host(self._world)
             watch.beat()
             threading.Thread(target=self._watch, args=(watch,), name="symm_guard-watch", daemon=True).start()
@@ -95,6 +97,13 @@ class NodeJob:
             self._announce(error)
             raise
         finally:
+            self._leave()
+
+    def cancel(self, cause: BaseException) -> None:
+        """In place of `wait`, on a rank that cannot go on. The others raise PeerError, with this cause."""
+        if not self._over.is_set():
+            self._wait_error = cause
+            self._announce(cause)
             self._leave()
 
     def _lead(self) -> None:

@@ -21,6 +21,7 @@ from dgprecompile.cli.bake_job import BakeJob
 from dgprecompile.cli.plan_commands import notes, summary
 from dgprecompile.core.errors import DgprecompileError, InputError
 from dgprecompile.core.plan import Plan
+from dgprecompile.core.switches import plugin_is_on
 from dgprecompile.engines import choose_engine
 from dgprecompile.engines.command import ServerCommand, read_command
 from dgprecompile.engines.secrets import hidden_in_errors, hide, hide_in_command
@@ -28,7 +29,8 @@ from dgprecompile.engines.shell import ASSIGNMENT, UNKNOWN_VALUE
 from dgprecompile.models.families import UnknownArchitectureError
 from dgprecompile.pipeline.cautions import unexpanded_tildes
 from dgprecompile.pipeline.folders import cache_of_server
-from dgprecompile.planning.given_variables import for_the_cache
+from dgprecompile.pipeline.plugin_setup import left_out, plugin_variables
+from dgprecompile.planning.given_variables import for_the_cache, server_variables
 from dgprecompile.planning.server import RemoteModelError
 from dgprecompile.tracing.recording import prepare
 
@@ -48,7 +50,7 @@ log = logging.getLogger(__name__)
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED, metavar="-- SERVER COMMAND")
 @hidden_in_errors()
 def run(command: tuple[str, ...], keep_going: bool, dry_run: bool, as_json: bool, **given: Any) -> None:
-    """Bake what a server's command needs, point the engine at the cache, and become the server."""
+    """Bake what a server's command needs, and become the server, with the plugin on and pointed at the cache."""
     from dgprecompile.pipeline.serving import check_cache_path, server_environment
 
     on_miss, record, cache_dir, engine = (given.pop(name) for name in ("on_miss", "record", "cache_dir", "engine"))
@@ -62,7 +64,8 @@ def run(command: tuple[str, ...], keep_going: bool, dry_run: bool, as_json: bool
         raise InputError(f"found no program {name!r}; expected the server's command after `--`. Check PATH.")
 
     report: dict[str, Any] = {"kernels": 0, "compiled": 0, "cached": 0, "seconds": 0.0, "cache_dir": None}
-    cache, environment = None, dict(os.environ)
+    cache, environment, server = None, dict(os.environ), ServerCommand()
+    rehearse = bool(given["from_engine"] or given.get("all_jits"))
     with _survived(keep_going and not dry_run, report):
         server = _read(command, engine)
         engine = choose_engine(server.engine or engine).name
@@ -76,19 +79,15 @@ def run(command: tuple[str, ...], keep_going: bool, dry_run: bool, as_json: bool
         job = BakeJob(cache.setting, **work)
         rehearsal = {"cache_dir": cache.setting, "keep": False} if dry_run else job.rehearsal
         # A server's start is never held up by a rehearsal that nobody asked for.
-        plans = _plans(
-            command, server, engine, given | {"from_engine": bool(given["from_engine"]), "rehearsal": rehearsal}
-        )
+        plans = _plans(command, server, engine, given | {"from_engine": rehearse, "rehearsal": rehearsal})
         _check_own_cache(server, engine, cache, plans)
         if dry_run:
             _show(plans, cache, command, work["memory_budget"], as_json)
             return
         if plans:
             # A bake that nothing but a script's text asks for never stops that script.
-            with _survived(
-                server.indirect and not any(given[name] for name in ("model", "shapes", "replay", "from_engine")),
-                report,
-            ):
+            asked = rehearse or any(given[name] for name in ("model", "shapes", "replay"))
+            with _survived(server.indirect and not asked, report):
                 result = job.finish(plans)
                 log.info("%s", summary(result))
                 report = {**asdict(result), **notes(plans)}
@@ -104,6 +103,10 @@ def run(command: tuple[str, ...], keep_going: bool, dry_run: bool, as_json: bool
                 prepare(record)
             if on_miss or record is not None:
                 environment = server_environment(cache, "warn" if failed and on_miss else on_miss, record)
+    # The plugin's own compiles would be refused, and its own calls would be recorded.
+    by_default = on_miss != "error" and record is None
+    with _survived(True, report):
+        environment |= _plugin_variables(server, by_default, given | work)
     if as_json:
         output.print_json(report)
     sys.stdout.flush()
@@ -123,6 +126,19 @@ def _survived(keep_going: bool, report: dict[str, Any]) -> Iterator[None]:
         reason = hide(str(error) if isinstance(error, DgprecompileError) else f"{type(error).__name__}: {error}")
         log.warning("%s The server is started all the same, and compiles what it lacks.", reason)
         report.setdefault("error", reason)
+
+
+def _plugin_variables(server: ServerCommand, by_default: bool, given: dict[str, Any]) -> dict[str, str]:
+    """What the command itself sets wins over these, so the coverage is passed on even if the plugin seems off."""
+    added = plugin_variables(given)
+    if given["mode"] == "full" and os.environ.get("DGPRECOMPILE_MODE"):  # the option's default, which yields
+        del added["DGPRECOMPILE_MODE"]
+    if by_default and not os.environ.get("DGPRECOMPILE"):
+        added["DGPRECOMPILE"] = "1"
+    theirs = server_variables({**added, **server.variables})
+    if server.engine and plugin_is_on(theirs) and (problem := left_out(server.engine, theirs)):
+        log.warning("the server will run its own sweep: %s", problem)
+    return added
 
 
 def _can_write(folder: Path) -> bool:
@@ -148,13 +164,13 @@ def _plans(command: Sequence[str], server: ServerCommand, engine: str, given: di
     except UnknownArchitectureError:
         log.warning("the rules do not know this model, so nothing is baked for it; add --from-engine")
     except RemoteModelError as error:
-        log.warning("%s Or set DGPRECOMPILE=1, and the plugin bakes once the engine has the config.", error)
+        log.warning("%s Without it, the plugin (DGPRECOMPILE=1) bakes once the engine has the config.", error)
     except DgprecompileError as error:
         # A script or a launcher can change folders, variables and flags in ways that are not seen from here.
         if not server.indirect or given["model"] or given["from_engine"]:
             raise
         log.warning("the server inside this command is not planned: %s", error)
-    common |= {"model": None, "from_engine": False}
+    common |= {"model": None, "from_engine": False} | ({"all_jits": False} if "all_jits" in given else {})
     return options.make_plans((), **common) if given["shapes"] or given["replay"] else []
 
 

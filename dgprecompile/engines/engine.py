@@ -3,6 +3,7 @@
 import importlib
 import re
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
@@ -31,12 +32,21 @@ class Patch(NamedTuple):
     """A change to a module of the engine, made as it is imported, if it still has all of `needs`."""
 
     module: str
-    needs: tuple[str, ...]
+    needs: tuple[str, ...]  # `a|b` for a name that differs between releases
     apply: Callable[[Any], None]
+    optional: bool = False  # only the count of late compiles depends on it
 
 
 class Launcher(Protocol):
     """What an engine's plugin calls, in each rank of a server."""
+
+    active: bool  # false once it has fallen back: the engine's own warm-up must then run
+
+    def guarded(self) -> AbstractContextManager[None]:
+        """Falls back on any error. `configure`, `start` and `finish` go inside, and no code of the engine's does."""
+
+    def loading(self) -> AbstractContextManager[None]:
+        """Goes around the engine's loading of weights. An error passes through, and the other ranks hear of it."""
 
     def configure(self, flags: Flags) -> None:
         """Take the server's flags, as the engine has resolved them."""
@@ -47,8 +57,14 @@ class Launcher(Protocol):
     def finish(self, shapes: Iterable[Shape]) -> None:
         """Load the plan's kernels, and those of any other weights that the loaded model has."""
 
-    def first_use(self, kernel_type: IntEnum, n: int, k: int, groups: int) -> None:
-        """Bake and load a shape that turns up while serving."""
+    def first_use(self, kernel_type: IntEnum, n: int, k: int, groups: int) -> bool:
+        """Bake and load a shape that turns up while serving. False if that is left to the engine."""
+
+    def serving(self) -> None:
+        """Start-up is over, so compiles are counted from now on."""
+
+    def expose(self, registry: Any) -> None:
+        """Add the node's count of late compiles to a Prometheus registry that serves one process alone."""
 
 
 class Engine(Protocol[F]):

@@ -6,7 +6,7 @@ arrive on a node bakes, under the cache's lock.
 
 import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from enum import IntEnum, auto
@@ -49,14 +49,14 @@ class Settings:
     cache_dir: CacheDir = None
     memory_budget: int | None = None
 
-    def plan_for(self, shapes: Sequence[Shape] = ()) -> Plan:
-        """For these shapes alone, or else for the flags' model."""
-        flags = replace(self.flags, model=None) if shapes else self.flags
-        options: dict[str, Any] = {"engine": self.engine.name, "mode": self.mode, "max_m": self.max_m}
-        if not shapes:  # an earlier bake may have rehearsed this deployment
+    def plan_for(self, model: str | None = None, **options: Any) -> Plan:
+        """`options` are the planner's."""
+        flags = replace(self.flags, model=model)
+        options |= {"engine": self.engine.name, "mode": self.mode, "max_m": self.max_m}
+        if model:  # an earlier bake may have rehearsed this deployment
             store = loader.point_at(self.cache_dir, self.engine.name)
             options |= {"from_engine": True, "ask_engine": partial(kept_for_server, store=store)}
-        return plan(None, flags, shapes=shapes, gpu=current_gpu(), allow_empty=True, **options)
+        return plan(None, flags, gpu=current_gpu(), allow_empty=True, **options)
 
 
 def _find_num_sms() -> int:
@@ -93,13 +93,19 @@ def update_deep_gemm_config(
     `gpu_id` is not used: no rank is special, and kernels load on the device that is current at the time.
     """
     flags = SglangFlags(chunk=getattr(server_args, "chunked_prefill_size", None))
-    configure(ENGINES["sglang"], flags, max_m, cache_dir, memory_budget)
+    mode = ENGINES["sglang"].sweep_mode(Variables(os.environ))
+    configure(Settings(ENGINES["sglang"], flags, mode, max_m, cache_dir, memory_budget))
     loader.point_at(cache_dir, choose_engine(None).name)
 
 
-def configure(engine: Engine[Any], flags: Flags, max_m: int | None, cache_dir: CacheDir, budget: int | None) -> None:
+def configure(new: Settings) -> None:
     global settings
-    settings = Settings(engine, flags, engine.sweep_mode(Variables(os.environ)), max_m, cache_dir, budget)
+    settings = new
+
+
+def is_new(kernel_type: IntEnum, n: int, k: int, groups: int) -> bool:
+    """Whether the hook would have anything to do."""
+    return (kernel_type, n, k, groups, _num_sms()) not in _done
 
 
 def deep_gemm_execution_hook(
@@ -126,6 +132,6 @@ def _first_use(key: tuple[IntEnum, int, int, int, int]) -> None:
     shape = Shape(kind, n, k, groups, num_sms=0 if num_sms == current_gpu().num_sms else num_sms)
     with _lock:
         if not loader.is_covered(shape):
-            made = replace(settings.plan_for([shape]), engine=choose_engine(None).name)
+            made = replace(settings.plan_for(shapes=[shape]), engine=choose_engine(None).name)
             warm_up(made, settings.cache_dir, memory_budget=settings.memory_budget, meet=False)
         _done.add(key)

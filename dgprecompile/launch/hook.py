@@ -4,21 +4,24 @@ import logging
 import time
 from collections.abc import Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from threading import Thread
 
 import symm_guard
+from dgprecompile.core import events
 from dgprecompile.core.errors import BakeError, InputError
 from dgprecompile.core.plan import Plan
 from dgprecompile.host.gpu import current_gpu
-from dgprecompile.launch import loader
+from dgprecompile.launch import loader, misses, report
 from dgprecompile.launch.loader import LoadResult
 from dgprecompile.pipeline.baking import Options, complete
 from dgprecompile.pipeline.folders import CacheDir
 from dgprecompile.pipeline.targets import Inspection, group
 
 log = logging.getLogger(__name__)
+
+_MEETING = "dgprecompile"
 
 
 @contextmanager
@@ -29,6 +32,12 @@ def _as_bake_error() -> Iterator[None]:
         raise BakeError(f"DeepGEMM's kernels are not ready: {error}") from error
 
 
+def decline(cause: BaseException) -> None:
+    """In place of a `Launch`, on a rank that cannot make one, so that the others do not wait for it."""
+    with suppress(Exception):  # `cause` is the error to report
+        symm_guard.NodeJob(lambda: None, name=_MEETING, timeout=30, background=False).cancel(cause)
+
+
 class Launch:
     """Starts baking what `plan` lacks, in the background, on the first rank of each node.
 
@@ -37,7 +46,8 @@ class Launch:
     `cache_dir` defaults to DG_JIT_CACHE_DIR, else to the engine's folder; DeepGEMM is pointed at it.
     `memory_budget`, in bytes, defaults to the device's free memory less headroom. `local_rank` overrides
     how the first rank is found. With `meet=False` this rank waits for no other, and only takes the node's
-    lock: use it for a draft model, or a rank that rejoins alone.
+    lock: use it for a draft model, or a rank that rejoins alone. With `arrival`, a rank that has made no
+    Launch that many seconds after this one is a failure.
     """
 
     def __init__(
@@ -50,14 +60,21 @@ class Launch:
         meet: bool = True,
         timeout: float = 1800,
         jobs: int | None = None,
+        arrival: float | None = None,
     ) -> None:
         import torch.distributed as dist
 
-        self._plan, self._budget, self._options = plan, memory_budget, Options(jobs)
-        self._cache = loader.point_at(cache_dir, plan.engine)
-        self._gpu = current_gpu()
+        try:
+            self._cache = loader.point_at(cache_dir, plan.engine)
+            self._gpu = current_gpu()
+        except Exception as error:
+            if meet:
+                decline(error)
+            raise
+        self._progress = report.BakeProgress()
+        self._plan, self._budget, self._options = plan, memory_budget, Options(jobs, progress=self._progress)
         self._baked: list[Inspection] | None = None
-        self._compiled = 0
+        self._compiled, self._bake_seconds = 0, 0.0
         self._result: LoadResult | None = None
         self._job: symm_guard.NodeJob | None = None
         self._alone: Future[None] = Future()
@@ -65,7 +82,7 @@ class Launch:
         if meet and dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
             with _as_bake_error():
                 self._job = symm_guard.NodeJob(
-                    self._bake_plan, name="dgprecompile", local_rank=local_rank, timeout=timeout
+                    self._bake_plan, name=_MEETING, local_rank=local_rank, timeout=timeout, arrival=arrival
                 )
         else:
             Thread(target=self._bake_alone, name="dgprecompile", daemon=True).start()
@@ -78,13 +95,25 @@ class Launch:
         """
         if self._result is None:
             started = time.monotonic()
-            with _as_bake_error():
-                if self._job is None:
-                    self._alone.result()
-                    self._result = self._load(more, started)
-                else:
-                    self._result = self._job.wait(lambda: self._load(more, started))
+            try:
+                with _as_bake_error():
+                    if self._job is None:
+                        self._alone.result()
+                        self._result = self._load(more, started)
+                    else:
+                        self._result = self._job.wait(lambda: self._load(more, started))
+            except BaseException as error:
+                if self._job is not None:  # another rank may have failed while this one bakes
+                    self.cancel(error)
+                raise
+            report.loaded(self._plan, self._result, self._bake_seconds, self._job is None or self._job.worked)
         return self._result
+
+    def cancel(self, cause: BaseException) -> None:
+        """In place of `finish`, on a rank that cannot go on. The bake stops, and `finish` raises on the others."""
+        self._progress.stop()
+        if self._job is not None:
+            self._job.cancel(cause)
 
     def _bake(self, plans: list[Plan]) -> list[Inspection]:
         for plan in plans:
@@ -93,11 +122,19 @@ class Launch:
                     f"the plan is for {plan.gpu.spec}, but this rank runs on {self._gpu.name} ({self._gpu.spec}). "
                     f"Plan with gpu={self._gpu.spec!r}."
                 )
+        started = time.monotonic()
         # Only calls of a known kind are safe to launch on zeros. The others' kernels load at their first use.
         baked = complete(self._cache, group([replace(p, replays=(), rehearsals=()) for p in plans]), self._options)
         if baked.rejected:
             raise InputError("\n".join(baked.rejected.values()))
-        self._compiled += len(baked.compiled)
+        if baked.compiled:
+            seconds, compiled = round(time.monotonic() - started, 3), len(baked.compiled)
+            self._compiled, self._bake_seconds = self._compiled + compiled, self._bake_seconds + seconds
+            kernels = sum(len(inspection.sources) for inspection in baked.inspections)
+            counts = {"kernels": kernels, "compiled": compiled, "cached": kernels - compiled}
+            events.emit("bake", **counts, seconds=seconds, cache_dir=self._cache.root)
+            misses.note_baked(baked.compiled)
+            report.claim_line(self._plan)  # before the first rank does, which may have compiled nothing
         return baked.inspections
 
     def _bake_plan(self) -> None:
@@ -126,9 +163,6 @@ class Launch:
         if missed:
             log.warning("DeepGEMM missed the cache and compiled %s. Run `dgprecompile verify`.", ", ".join(missed))
         seconds, loaded = time.monotonic() - started, kernels - len(not_loaded)
-        log.info(
-            "loaded %d DeepGEMM kernels from %s in %.2f s (%d compiled)", loaded, cache.root, seconds, self._compiled
-        )
         return LoadResult(kernels, loaded, tuple(not_loaded), self._compiled, tuple(missed), seconds, cache.root)
 
 

@@ -1,101 +1,209 @@
-"""What the engines' plugins call, and the variables that set it up."""
+"""What the engines' plugins call. Whatever fails here, the server goes on with the engine's own warm-up."""
 
 import logging
 import os
-import time
-from collections.abc import Iterable
+import sys
+import traceback
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from enum import IntEnum
-from functools import cache, partial
-from operator import attrgetter
-from types import ModuleType
 from typing import Any
 
-from dgprecompile.core.errors import DgprecompileError, InputError
-from dgprecompile.core.imports import AfterImport
+from dgprecompile.core import events
+from dgprecompile.core.calls import CallSet
+from dgprecompile.core.errors import BakeError, DgprecompileError, InputError
 from dgprecompile.core.plan import Plan
 from dgprecompile.core.sizes import parse_size
+from dgprecompile.core.switches import is_strict
 from dgprecompile.core.variables import Variables
-from dgprecompile.core.warmup import Shape
-from dgprecompile.engines import ENGINES
-from dgprecompile.engines.engine import Engine, Patch
+from dgprecompile.core.warmup import MAX_M, Shape
+from dgprecompile.engines.engine import Engine
 from dgprecompile.engines.flags import Flags
+from dgprecompile.engines.secrets import hide
 from dgprecompile.host.gpu import current_gpu
-from dgprecompile.host.library import package_folder
-from dgprecompile.launch import first_use, loader
-from dgprecompile.launch.hook import Launch, warm_up
+from dgprecompile.launch import board, first_use, loader, misses, report
+from dgprecompile.launch.hook import Launch, decline, warm_up
+from dgprecompile.pipeline.folders import open_cache
+from dgprecompile.pipeline.plugin_setup import read_additions
 
 log = logging.getLogger(__name__)
 
-_GONE = "dgprecompile: this %s has no %s, so that hook is off and its own warmup is left in place"
-_RETRY_SECONDS = 60
-
-
-@cache  # engines load their plugins more than once
-def patch_engines() -> None:
-    for name, engine in ENGINES.items():
-        if folder := package_folder(name):
-            for patch in engine.part("plugin").patches(Launcher(engine)):
-                if not folder.joinpath(*patch.module.split(".")[1:]).with_suffix(".py").is_file():
-                    log.warning(_GONE, name, patch.module)
-                AfterImport([patch.module], partial(_apply, name, patch))
-
-
-def _apply(engine: str, patch: Patch, module: ModuleType) -> None:
-    for name in patch.needs:
-        try:
-            attrgetter(name)(module)
-        except AttributeError:
-            log.warning(_GONE, engine, f"{patch.module}.{name}")
-            return
-    patch.apply(module)
+# Ranks start together, right after they have made their group. One that stays away has no working plugin.
+_ARRIVAL_SECONDS = 120
+_LONGEST_CAUSE = 1000
 
 
 def launch_options() -> dict[str, Any]:
     budget = os.environ.get("DGPRECOMPILE_MEMORY_BUDGET")
+    timeout = Variables(os.environ).number("DGPRECOMPILE_TIMEOUT", 1800)
     try:
-        timeout = Variables(os.environ).number("DGPRECOMPILE_TIMEOUT", 1800)
         return {"memory_budget": parse_size(budget) if budget else None, "timeout": timeout}
     except ValueError as problem:
         raise InputError(f"DGPRECOMPILE_MEMORY_BUDGET: {problem}") from None
 
 
 def max_m() -> int | None:
-    return Variables(os.environ).number("DGPRECOMPILE_MAX_M", 0) or None
+    if (top := Variables(os.environ).number("DGPRECOMPILE_MAX_M", 0)) > MAX_M:
+        raise InputError(f"DGPRECOMPILE_MAX_M is {top}; expected at most {MAX_M}.")
+    return top or None
+
+
+def _describe(error: Exception) -> str:
+    text = str(error) if isinstance(error, DgprecompileError) else f"{type(error).__name__}: {error}"
+    return hide(" ".join(text.split()))[:_LONGEST_CAUSE]
+
+
+def _store() -> Any:
+    """For a failure after the ranks have met. None without a process group."""
+    import torch.distributed as dist
+
+    if not (dist.is_available() and dist.is_initialized()):
+        return None
+    prefix = f"dgprecompile/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
+    return dist.PrefixStore(prefix, dist.distributed_c10d._get_default_store())  # type: ignore[attr-defined]
 
 
 class Launcher:
     def __init__(self, engine: Engine[Any]) -> None:
+        self.active = True
         self._engine = engine
         self._planned: set[tuple[int, int, int]] = set()
         self._launch: Launch | None = None
-        self._retry_at = 0.0
+        self._cause: Exception | None = None
+        self._awaited = True  # the other ranks may be waiting to hear from this one
+        self._launched = False
+        self._spared: set[tuple[int, int, int]] = set()  # loaded before a late failure, so never swept
+
+    @contextmanager
+    def guarded(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._fall_back(error)
+
+    @contextmanager
+    def counting(self) -> Iterator[None]:
+        """Guards what only counts compiles, and so is no reason to fall back."""
+        try:
+            yield
+        except Exception as error:
+            if self.active and board.claim("not counting"):
+                log.warning("compiles after start-up may not be counted: %s", _describe(error))
+
+    @contextmanager
+    def loading(self) -> Iterator[None]:
+        if self._cause is not None:  # it may have come before there was a process group
+            self._tell_others(self._cause)
+        try:
+            yield
+        except Exception as error:
+            if self._launch is not None:
+                self._tell_others(error)
+            raise
 
     def configure(self, flags: Flags) -> None:
-        first_use.configure(self._engine, flags, max_m(), None, launch_options()["memory_budget"])
+        if self.active:
+            variables, budget = Variables(os.environ), launch_options()["memory_budget"]
+            variables.switch("DGPRECOMPILE_STRICT", False)  # a misspelt value must not pass for 0 in silence
+            usual = self._engine.sweep_mode(variables)
+            mode = variables.choice("DGPRECOMPILE_MODE", usual, "fast" if usual == "full" else "full")
+            first_use.configure(first_use.Settings(self._engine, flags, mode, max_m(), None, budget))
 
     def start(self, meet: bool) -> None:
+        self._awaited &= meet
+        if self.active:
+            plan, options = self._plan(), launch_options()
+            self._planned = {(shape.n, shape.k, shape.groups) for shape in plan.requests}
+            self._awaited = False
+            self._launch = Launch(plan, meet=meet, arrival=_ARRIVAL_SECONDS, **options)
+
+    def _plan(self) -> Plan:
+        settings, additions = first_use.settings, read_additions(Variables(os.environ))
+        model = additions.pop("model") or settings.flags.model
+        for count in additions["num_sms"]:  # checked here, or a bad count would pass for an unknown model
+            CallSet(current_gpu()).again_with_sms(count, "DGPRECOMPILE_NUM_SMS", lambda call: True)
         try:
-            plan = first_use.settings.plan_for()
-        except (DgprecompileError, AttributeError, ImportError, TypeError, ValueError) as error:
-            log.warning("dgprecompile: no plan for this model, so its shapes are read once it is loaded (%s)", error)
-            plan = Plan(self._engine.name, current_gpu(), ())  # the ranks must meet all the same
-        self._planned = {(shape.n, shape.k, shape.groups) for shape in plan.requests}
-        self._launch = Launch(plan, meet=meet, **launch_options())
+            return settings.plan_for(model, **additions)
+        except InputError as error:
+            unplanned = error
+        if additions["shapes"] or additions["replay"]:
+            plan = settings.plan_for(**additions)
+        else:
+            plan = Plan(self._engine.name, current_gpu(), ())
+        if board.claim("no plan"):
+            log.info("no plan for this model, so its shapes are read once it is loaded (%s)", unplanned)
+        return plan
 
     def finish(self, shapes: Iterable[Shape]) -> None:
+        if not self.active:
+            return
         # The plan may have a weight under another kind.
         new = [s for s in dict.fromkeys(shapes) if not ((s.n, s.k, s.groups) in self._planned or loader.is_covered(s))]
-        more = first_use.settings.plan_for(new) if new else None
-        launch, self._launch = self._launch, None
-        if launch is not None:
-            launch.finish(more)
+        more = first_use.settings.plan_for(shapes=new) if new else None
+        if self._launch is not None:
+            self._launch.finish(more)
         elif more is not None:
+            self._follow_others()
             warm_up(more, meet=False, **launch_options())
+        self._launch, self._launched = None, True
+        self._watch()
 
-    def first_use(self, kernel_type: IntEnum, n: int, k: int, groups: int) -> None:
-        if not self._retry_at or time.monotonic() > self._retry_at:
+    def first_use(self, kernel_type: IntEnum, n: int, k: int, groups: int) -> bool:
+        if self.active:
             try:
-                first_use.deep_gemm_execution_hook(1, n, k, groups, kernel_type)
-            except DgprecompileError as error:  # in mid-serving, a slow call is better than a dead server
-                log.warning("dgprecompile: %s DeepGEMM compiles what it needs meanwhile.", error)
-                self._retry_at = time.monotonic() + _RETRY_SECONDS
+                if first_use.is_new(kernel_type, n, k, groups):
+                    self._follow_others()
+                    first_use.deep_gemm_execution_hook(1, n, k, groups, kernel_type)
+                return True
+            except Exception as error:
+                self._fall_back(error)
+        return (n, k, groups) in self._spared
+
+    def serving(self) -> None:
+        self._watch()
+        with self.counting():
+            misses.start_counting(warns=self.active)
+
+    def expose(self, registry: Any) -> None:
+        with self.counting():
+            misses.expose(registry)
+
+    def _watch(self) -> None:
+        with self.counting():
+            if folder := os.environ.get("DG_JIT_CACHE_DIR"):  # or else DeepGEMM is not in use
+                misses.watch(open_cache(folder, self._engine.name))
+
+    def _fall_back(self, error: Exception) -> None:
+        self._tell_others(error)
+        if is_strict():
+            raise error
+        if not self.active:
+            return
+        self.active, self._cause = False, error
+        # Until every rank has loaded, none may keep what it loaded, or they would differ in what they sweep.
+        self._spared = loader.covered_weights() if self._launched else set()
+        events.emit("fallback", cause=_describe(error))
+        if board.claim("fell back"):
+            log.warning("falling back to %s's own warm-up. %s", self._engine.title, _describe(error))
+        log.debug("%s", "".join(traceback.format_exception(error)))
+
+    def _tell_others(self, error: Exception) -> None:
+        launch, self._launch = self._launch, None
+        with suppress(Exception):  # `error` is the one to report
+            if launch is not None:
+                launch.cancel(error)
+            # While the engine is being imported there is no group yet, and torch may be half imported.
+            elif "torch.distributed" in sys.modules and (store := _store()) is not None:
+                if self._awaited:
+                    self._awaited = False
+                    decline(error)
+                store.compare_set("failed", "", f"rank {report.rank()} failed: {_describe(error)}")
+
+    def _follow_others(self) -> None:
+        """Ranks come to a new shape at different times, and some never, so they leave a note and do not meet."""
+        failure = None
+        with suppress(RuntimeError):  # the store's host may have left an elastic group
+            if (store := _store()) is not None and store.check(["failed"]):
+                failure = store.get("failed").decode(errors="replace")
+        if failure:
+            raise BakeError(failure)

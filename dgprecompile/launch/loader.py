@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 HEADROOM = 256 << 20
 
 # Asking nvcc for its version takes milliseconds; compiling, seconds.
-_COMPILER_CPU_SECONDS = 0.5
+COMPILER_CPU_SECONDS = 0.5
 
 # DeepGEMM's settings are the whole process's, so one thread loads at a time.
 _loading = threading.Lock()
@@ -61,6 +61,11 @@ def is_covered(shape: Shape) -> bool:
     return _identity(shape) in _covered
 
 
+def covered_weights() -> set[tuple[int, int, int]]:
+    """The N, K and groups of those shapes."""
+    return {identity[1:4] for identity in _covered}
+
+
 def load(baked: Inspection, cache: Cache, memory_budget: int | None) -> tuple[list[str], list[str]]:
     """Returns the entries that did not fit the budget, and what DeepGEMM compiled meanwhile."""
     import torch
@@ -71,7 +76,7 @@ def load(baked: Inspection, cache: Cache, memory_budget: int | None) -> tuple[li
         free = torch.cuda.mem_get_info()[0] - HEADROOM
         budget = free if memory_budget is None else min(free, memory_budget)
         library = DeepGemm(import_deep_gemm(stack.library.module, stack.library.folder))
-        before, cpu_before = set(cache.entry_names()), _children_cpu()
+        before, cpu_before = set(cache.entry_names()), children_cpu()
         try:
             _launch(_choose(baked, library, budget, mirrored=True), mirrored=True)
         except MirrorUnavailableError as error:
@@ -79,14 +84,18 @@ def load(baked: Inspection, cache: Cache, memory_budget: int | None) -> tuple[li
             _launch(_choose(baked, library, budget, mirrored=False), mirrored=False)
         _covered.update(map(_identity, baked.maps))
 
-    # Another rank's bake may be adding entries too; those have our checksum.
-    compiled = [e for e in cache.entry_names() if e not in before and not (cache.locate(e) / CHECKSUM_FILE).exists()]
-    if not compiled and _children_cpu() - cpu_before > _COMPILER_CPU_SECONDS:
+    compiled = [entry for entry in cache.entry_names() if entry not in before and is_deep_gemms_own(cache, entry)]
+    if not compiled and children_cpu() - cpu_before > COMPILER_CPU_SECONDS:
         compiled = [f"kernels outside {cache.root} (set DG_JIT_CACHE_DIR before DeepGEMM's first call)"]
     return [entry for entry in baked.sources if entry not in _loaded], compiled
 
 
-def _children_cpu() -> float:
+def is_deep_gemms_own(cache: Cache, entry: str) -> bool:
+    """A bake may be adding entries too; those have our checksum."""
+    return not (cache.locate(entry) / CHECKSUM_FILE).exists()
+
+
+def children_cpu() -> float:
     usage = resource.getrusage(resource.RUSAGE_CHILDREN)
     return usage.ru_utime + usage.ru_stime
 

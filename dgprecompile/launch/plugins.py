@@ -2,9 +2,27 @@
 
 import os
 
+from dgprecompile.core.switches import is_strict, plugin_is_on
 
-def register() -> None:
-    if os.environ.get("DGPRECOMPILE", "").lower() in ("1", "true"):
-        from dgprecompile.launch.launcher import patch_engines
 
-        patch_engines()
+def register(engine: str | None = None) -> None:
+    """With no `engine`, for each one that is installed."""
+    if (on := plugin_is_on(os.environ)) is False:
+        return
+    try:
+        if on is None:
+            raise ValueError(f"DGPRECOMPILE is {os.environ['DGPRECOMPILE']!r}; expected 1 or 0.")
+        from dgprecompile.launch.patching import patch_engines
+
+        patch_engines(engine)
+    except Exception as error:
+        import logging
+
+        cause = f"{type(error).__name__}: {error}"
+        if is_strict():  # SGLang would log any Exception, and go on
+            raise SystemExit(
+                f"dgprecompile: the plugin cannot start, and DGPRECOMPILE_STRICT is set. {cause}"
+            ) from error
+        os.environ["DGPRECOMPILE"] = "0"  # or each of the server's other processes would say the same
+        logger = logging.getLogger(f"{engine}.dgprecompile" if engine else __name__)
+        logger.warning("dgprecompile: falling back to the engine's own warm-up. %s", cause)

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator
+from importlib.metadata import entry_points
 from typing import Literal, NamedTuple
 
 from dgprecompile.cache.store import Cache
@@ -9,15 +10,18 @@ from dgprecompile.compiler.builder import Builder
 from dgprecompile.core.errors import DgprecompileError, SetupError
 from dgprecompile.core.gpus import Gpu
 from dgprecompile.core.jits import OLD_JIT
+from dgprecompile.core.switches import plugin_is_on
+from dgprecompile.core.variables import Variables
 from dgprecompile.core.warmup import MSet, Shape
 from dgprecompile.discovery.driver import discover
 from dgprecompile.engines import ENGINES, find_library, find_stack
 from dgprecompile.host.gpu import present_gpu
-from dgprecompile.host.library import torch_version
+from dgprecompile.host.library import engine_version, package_folder, torch_version
 from dgprecompile.host.processes import ChildProcesses, shell_safe
 from dgprecompile.host.resources import shortages_explained
 from dgprecompile.host.toolchain import find_toolchain, host_compiler
 from dgprecompile.pipeline.folders import caches_elsewhere
+from dgprecompile.pipeline.plugin_setup import left_out
 
 
 class Check(NamedTuple):
@@ -77,6 +81,23 @@ def diagnose(engine: str, gpu: Gpu, cache: Cache) -> Iterator[Check]:
     yield _gpu(gpu)
     yield Check("test compile", "skipped", "needs the above") if failed else _attempt("test compile", test_compile)
     yield from _cache(engine, cache)
+    yield _plugin(engine)
+
+
+def _plugin(engine: str) -> Check:
+    """A bake needs no plugin, so nothing here is a failure."""
+    title, variables = ENGINES[engine].title, Variables(os.environ)
+    if not package_folder(engine):
+        return Check(
+            "plugin", "ok", f"{title} is not installed here; its plugin needs dgprecompile installed beside it"
+        )
+    problem = left_out(engine, variables)
+    if not (problem or entry_points(group=ENGINES[engine].part("plugin").ENTRY_POINTS, name="dgprecompile")):
+        problem = "dgprecompile is on the path, but its entry points are not. Install it with pip."
+    if problem:
+        return Check("plugin", "warning", f"{title} will not load it, and will run its own sweep: {problem}")
+    when = "" if plugin_is_on(variables) else "; it is on under `dgprecompile run`, or with DGPRECOMPILE=1"
+    return Check("plugin", "ok", f"{title} {engine_version(engine) or '(version unknown)'} will load it{when}")
 
 
 def _gpu(wanted: Gpu) -> Check:

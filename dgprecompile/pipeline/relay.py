@@ -6,12 +6,16 @@ the server has no child that it did not start. It needs only the standard librar
 
 import fcntl
 import os
+import re
+import runpy
 import select
 import shutil
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 
 _POLL_SECONDS = 0.2
+_MISS = re.compile(rb"dgprecompile: (compiling|refused to compile) (.*), which is not in the cache")
 
 
 def _read(pid: str, name: str) -> bytes:
@@ -60,8 +64,17 @@ def _follow_stderr(members: list[str]) -> None:
                 os.close(opened)
 
 
+def _event_writer() -> Callable[..., None]:
+    if not (path := os.environ.get("DGPRECOMPILE_EVENTS")):
+        return lambda event, **details: None
+    os.environ["DGPRECOMPILE_EVENTS"] = os.path.abspath(path)
+    emit: Callable[..., None] = runpy.run_path(os.path.join(os.path.dirname(__file__), "../core/events.py"))["emit"]
+    return emit
+
+
 def main() -> None:
     launcher, folder = sys.argv[1:]
+    emit = _event_writer()
     try:
         if os.fork():
             return
@@ -81,6 +94,8 @@ def main() -> None:
             lines = os.read(0, 1 << 16)
             with suppress(OSError):
                 os.write(2, lines)
+            for verb, kernel in _MISS.findall(lines):
+                emit("miss", kernel=kernel.decode(errors="replace"), source="monitor", refused=verb != b"compiling")
     shutil.rmtree(folder, ignore_errors=True)
 
 

@@ -8,7 +8,7 @@ from dgprecompile.discovery.driver import discover
 from dgprecompile.engines import find_stack
 from dgprecompile.host import stand_ins
 from dgprecompile.host.processes import ChildProcesses
-from tests.dgprecompile.configs import DEEPEP, TOY, V3, write
+from tests.dgprecompile.configs import DEEPEP, V3, write
 from tests.support import cli, engine_python, entries, forbidden_nvcc, on, real_nvcc, run
 
 SERVER = ["--attention-backend=triton", "--sampling-backend=pytorch", "--skip-tokenizer-init", "--disable-cuda-graph"]
@@ -52,21 +52,6 @@ def test_every_key_of_sglangs_whole_sweep_is_planned(in_sglang, deepseek, tmp_pa
     assert len(theirs) > 60 and theirs <= {entry for sweep in sweeps.values() for entry in sweep.sources}
 
 
-def test_the_sglang_plugin(in_sglang, tmp_path):
-    done = in_sglang("plugin", 0, [f"--model-path={write(tmp_path, TOY)}"], DGPRECOMPILE="1", DGPRECOMPILE_MAX_M="16")
-    seen = done.last_json
-    assert "no plan for this model" not in done.err
-    # The planned layers have K = 512, the unforeseen one 768; each K has a layout kernel of its own.
-    assert sum("transpose" in entry for entry in seen["at_launch"]) == 2
-    assert (seen["known_shape"], seen["new_shape"], seen["locks"]) == (2, 4, False)
-
-
-def test_a_hook_point_that_is_gone(in_sglang):
-    done = in_sglang("hook_point_gone", 0, [], DGPRECOMPILE="1")
-    assert done.last_json == {"patched": False}
-    assert "its own warmup is left in place" in done.err
-
-
 @pytest.mark.parametrize("engine", ["sglang", "vllm"])
 def test_plugins_are_inert_until_asked_for(engine):
     script = (
@@ -86,25 +71,6 @@ def test_vllm_end_to_end(dry, tmp_path):
     assert baked["cache_dir"] == str(tmp_path / "deep_gemm")
     assert any("Psum" in (entry / "kernel.cu").read_text() for entry in entries(tmp_path / "deep_gemm"))
     assert cli("verify", *options, python=python, env=env).ok().json["kernels"] == baked["kernels"]
-
-
-@pytest.mark.parametrize(("planned", "at_launch"), [(True, 5), (False, 2)])
-def test_the_vllm_plugin(planned, at_launch, dry, tmp_path):
-    env = {
-        **dry(),
-        "VLLM_CACHE_ROOT": tmp_path,
-        "DGPRECOMPILE": "1",
-        "DGPRECOMPILE_MAX_M": "16",
-        "VLLM_NO_USAGE_STATS": "1",
-    }
-    model = write(tmp_path, TOY, **({} if planned else {"architectures": ["NewForCausalLM"]}))
-    done = run(engine_python("vllm"), "-m", "tests.programs.in_vllm", model, env=env)
-    seen = done.last_json
-    assert ("no plan for this model" in done.err) != planned
-    # The planned layers have K = 512, the unforeseen one 768; each K has a layout kernel of its own.
-    assert sum("transpose" in entry for entry in seen["at_launch"]) == 1 + planned
-    assert (seen["target_sweep"], seen["draft_sweep"]) == (0, 2)
-    assert (len(seen["at_launch"]), len(entries(tmp_path / "deep_gemm"))) == (at_launch, at_launch + 2)
 
 
 def test_a_default_that_compiles_m_in_is_recorded(dry, tmp_path):

@@ -1,11 +1,15 @@
 import json
+import os
 import signal
 import subprocess
 import sys
 
 import pytest
 
+from dgprecompile.core.variables import Variables
+from dgprecompile.core.warmup import Shape
 from dgprecompile.engines.command import read_command
+from dgprecompile.pipeline.plugin_setup import read_additions
 from tests.dgprecompile.configs import TOY, write
 from tests.support import ROOT, cli, entries, run
 
@@ -125,3 +129,52 @@ def test_a_dry_run_shows_all_and_does_nothing(server, tmp_path):
     report = json.loads(cli("run", "--dry-run", "--json", *words).ok().out)
     assert (report["deployments"][0]["deployment"], report["command"][-1]) == (f"vllm: {V3} --tp 8", "***")
     assert list(tmp_path.iterdir()) == [server]
+
+
+def plugin_variables(*options, env=None, before=()):
+    out = cli("run", *options, "--", *before, "env", env=env).ok().out
+    found = (
+        line.removeprefix("DGPRECOMPILE").partition("=") for line in out.splitlines() if line[:12] == "DGPRECOMPILE"
+    )
+    return {name: value for name, _, value in found if name != "_ENVS"}
+
+
+@pytest.mark.parametrize(
+    ("options", "env", "before", "switch"),
+    [
+        ([], None, [], "1"),
+        ([], "", [], "1"),
+        ([], "0", [], "0"),
+        ([], None, ["DGPRECOMPILE=0"], "0"),
+        (["--on-miss=warn"], None, [], "1"),
+        (["--on-miss=error"], None, [], None),
+        (["--on-miss=error"], "1", [], "1"),
+        (["--record=calls"], None, [], None),
+        (["--record=calls"], None, ["DGPRECOMPILE=1"], "1"),
+    ],
+)
+def test_when_run_turns_the_plugin_on(options, env, before, switch, tmp_path):
+    options = [option.replace("calls", f"{tmp_path}/calls") for option in options]
+    assert plugin_variables(*options, env={"DGPRECOMPILE": env}, before=before).get("") == switch
+
+
+@pytest.mark.quick
+def test_the_plugin_reads_back_the_options_of_run(tmp_path):
+    recording, model = tmp_path / "my calls", write(tmp_path, TOY)
+    options = ["--max-m=9", "--mode=fast", "--num-sms=100", "--num-sms=64", "--memory-budget=1MiB", "--keep-going"]
+    options += ["--shape=masked:256x512x2", "--replay", recording, "--model", os.path.relpath(model, ROOT)]
+    seen = plugin_variables(*options, env={"DGPRECOMPILE_MAX_M": 5})
+    assert [seen[name] for name in ("_MAX_M", "_MODE", "_MEMORY_BUDGET")] == ["9", "fast", "1048576"]
+    assert read_additions(Variables({f"DGPRECOMPILE{name}": value for name, value in seen.items()})) == {
+        "model": str(model),
+        "num_sms": [100, 64],
+        "shapes": [Shape("masked", 256, 512, 2)],
+        "replay": [str(recording)],
+    }
+
+
+@pytest.mark.quick
+def test_run_warns_if_the_engine_leaves_the_plugin_out(server, tmp_path):
+    words = ["run", "--cache-dir", tmp_path, "--", "VLLM_PLUGINS=other", server, "serve", "s3://bucket/model"]
+    assert "will run its own sweep: VLLM_PLUGINS leaves" in cli(*words).ok().err
+    assert "VLLM_PLUGINS" not in cli(*words, env={"DGPRECOMPILE": 0}).ok().err

@@ -6,7 +6,6 @@ import json
 import logging
 import os
 import sys
-from types import SimpleNamespace
 
 import torch
 
@@ -66,47 +65,6 @@ def product(wrapper, n, k):
         return torch.empty(rows, k, dtype=torch.float8_e4m3fn, device="cuda"), scales
 
     wrapper.gemm_nt_f8f8bf16(fp8(8, 1), fp8(n, 128), torch.empty(8, n, dtype=torch.bfloat16, device="cuda"))
-
-
-def plugin(max_m, flags):
-    """SGLang loads the plugin by its entry point. Only the reading of weights is left out."""
-    from sglang.srt.plugins import load_plugins
-
-    from dgprecompile.core.imports import AfterImport
-
-    layer = torch.nn.Module()
-
-    def skip_weights(module):
-        module.ModelRunner.load_model = lambda runner: setattr(runner, "model", layer)
-
-    AfterImport(["sglang.srt.model_executor.model_runner"], skip_weights)
-    load_plugins()
-    from sglang.srt.layers.quantization.fp8_utils import deepgemm_w8a8_block_fp8_linear_with_fallback
-    from sglang.srt.model_executor.model_runner import ModelRunner
-
-    # A layer that no planner could have foreseen.
-    layer.weight = torch.empty(256, 768, dtype=torch.float8_e4m3fn, device="cuda")
-    layer.quant_method = SimpleNamespace(w8a8_block_fp8_linear=deepgemm_w8a8_block_fp8_linear_with_fallback)
-    wrapper, _ = configure(flags)
-    ModelRunner.load_model(SimpleNamespace())
-    seen = {"at_launch": sorted(set(launches()))}
-    product(wrapper, 256, 768)
-    seen["known_shape"] = len(launches())
-    product(wrapper, 256, 1024)
-    seen["new_shape"] = len(launches())
-    return {**seen, "locks": os.path.exists(os.path.join(os.environ["DG_JIT_CACHE_DIR"], "locks"))}
-
-
-def hook_point_gone(max_m, flags):
-    from sglang.srt.plugins import load_plugins
-
-    from dgprecompile.core.imports import AfterImport
-
-    AfterImport([SWEEPS], lambda module: delattr(module, "_maybe_compile_deep_gemm_one_type_all"))
-    load_plugins()
-    from sglang.srt.layers.deep_gemm_wrapper import compile_utils
-
-    return {"patched": hasattr(compile_utils.update_deep_gemm_config, "__wrapped__")}
 
 
 if __name__ == "__main__":

@@ -8,11 +8,15 @@ from typing import Any
 
 from dgprecompile.core.errors import InputError
 from dgprecompile.core.text_files import parse_json_or_file
+from dgprecompile.core.variables import Variables
 from dgprecompile.core.warmup import Shape
 from dgprecompile.engines.engine import Launcher, Patch
+from dgprecompile.engines.sglang import before
 from dgprecompile.engines.sglang.flags import SglangFlags
 
 log = logging.getLogger(__name__)
+
+ENTRY_POINTS = "sglang.srt.plugins"
 
 _SWEEP = "_maybe_compile_deep_gemm_one_type_all"  # the function below it runs on the first rank only
 
@@ -28,6 +32,19 @@ KIND_OF = {
 }
 
 
+def left_out(version: str | None, variables: Variables) -> str | None:
+    """Why this SGLang will not load the plugin, with the remedy."""
+    if before(version, 0, 5, 11):
+        return (
+            f"SGLang {version} loads no plugins. Upgrade to 0.5.11 or later, "
+            "or turn its sweep off with SGLANG_JIT_DEEPGEMM_PRECOMPILE=0."
+        )
+    allowed = variables.get("SGLANG_PLUGINS")
+    if allowed and "dgprecompile" not in map(str.strip, allowed.split(",")):
+        return "SGLANG_PLUGINS leaves the plugin out. Add dgprecompile to that list."
+    return None
+
+
 def patches(launcher: Launcher) -> list[Patch]:
     plugin = _Plugin(launcher)
     return [
@@ -35,6 +52,7 @@ def patches(launcher: Launcher) -> list[Patch]:
             "sglang.srt.layers.deep_gemm_wrapper.compile_utils", (_SWEEP, "update_deep_gemm_config"), plugin.patch_sweep
         ),
         Patch("sglang.srt.model_executor.model_runner", ("ModelRunner.load_model",), plugin.patch_runner),
+        Patch("sglang.srt.managers.scheduler", ("Scheduler.run_event_loop",), plugin.patch_scheduler, optional=True),
     ]
 
 
@@ -48,10 +66,9 @@ class _Plugin:
         known = {member for member in getattr(module, "DeepGemmKernelType", ()) if member.name in KIND_OF}
 
         def sweep(kernel_type: Any, n: int, k: int, num_groups: int, *args: Any, **kwargs: Any) -> None:
-            if kernel_type not in known or args or kwargs:  # a later release's
+            strange = kernel_type not in known or args or kwargs  # a later release's
+            if strange or not self.launcher.first_use(kernel_type, n, k, num_groups):
                 own_sweep(kernel_type, n, k, num_groups, *args, **kwargs)
-            else:
-                self.launcher.first_use(kernel_type, n, k, num_groups)
 
         @wraps(own_configure)
         def configure(*args: Any, **kwargs: Any) -> Any:
@@ -59,10 +76,11 @@ class _Plugin:
             # SGLang configures DeepGEMM again for a draft model, sometimes on one pipeline stage alone.
             if not self.configured:
                 self.configured = True
-                values = _resolved(kwargs.get("server_args", args[1] if len(args) > 1 else None))
-                self.launcher.configure(flags_of(values))
-                if self.can_finish:
-                    self.launcher.start(meet=not (values.get("ep_join_mode") or values.get("elastic_ep_rejoin")))
+                with self.launcher.guarded():
+                    values = _resolved(kwargs.get("server_args", args[1] if len(args) > 1 else None))
+                    self.launcher.configure(flags_of(values))
+                    if self.can_finish:
+                        self.launcher.start(meet=not (values.get("ep_join_mode") or values.get("elastic_ep_rejoin")))
             return result
 
         setattr(module, _SWEEP, sweep)
@@ -73,26 +91,34 @@ class _Plugin:
 
         @wraps(own_load)
         def load_model(runner: Any, *args: Any, **kwargs: Any) -> Any:
-            result = own_load(runner, *args, **kwargs)
-            if self.configured:  # or else DeepGEMM is off, or the sweep is SGLang's own
-                self.launcher.finish(_shapes_of(getattr(runner, "model", None)))
+            with self.launcher.loading():
+                result = own_load(runner, *args, **kwargs)
+            with self.launcher.guarded():
+                if self.configured:  # or else DeepGEMM is off, or the sweep is SGLang's own
+                    self.launcher.finish(_shapes_of(getattr(runner, "model", None)))
             return result
 
         module.ModelRunner.load_model = load_model
         self.can_finish = True
 
+    def patch_scheduler(self, module: Any) -> None:
+        own_loop = module.Scheduler.run_event_loop
+
+        @wraps(own_loop)
+        def run_event_loop(*args: Any, **kwargs: Any) -> Any:
+            self.launcher.serving()
+            return own_loop(*args, **kwargs)
+
+        module.Scheduler.run_event_loop = run_event_loop
+
 
 def _resolved(server_args: Any) -> dict[str, Any]:
     """The server's arguments once SGLang has filled in its defaults."""
-    try:
-        if server_args is None:  # from 0.5.21 they are not passed
-            from sglang.srt.runtime_context import get_server_args
+    if server_args is None:  # from 0.5.21 they are not passed
+        from sglang.srt.runtime_context import get_server_args
 
-            server_args = get_server_args()
-        return dict(server_args.resolved_dict() if hasattr(server_args, "resolved_dict") else vars(server_args))
-    except (ImportError, ValueError, TypeError) as error:
-        log.warning("dgprecompile: cannot read this SGLang's arguments (%s), so the default Ms are covered", error)
-        return {}
+        server_args = get_server_args()
+    return dict(server_args.resolved_dict() if hasattr(server_args, "resolved_dict") else vars(server_args))
 
 
 def flags_of(values: dict[str, Any]) -> SglangFlags:
@@ -107,7 +133,7 @@ def flags_of(values: dict[str, Any]) -> SglangFlags:
             try:
                 found[name] = parse_json_or_file(value, name) if (flag.kind, type(value)) == ("dict", str) else value
             except InputError as error:
-                log.warning("dgprecompile: %s", error)
+                log.warning("%s", error)
     flags = SglangFlags(**found)
     replicas = max(flags.dp if flags.dp_attention else 1, flags.attn_dp or 1)
     # The chunk has been divided already.

@@ -14,21 +14,34 @@ from dgprecompile.engines.engine import Launcher, Patch
 from dgprecompile.engines.vllm.flags import VllmFlags
 from dgprecompile.host.gpu import current_gpu
 
+ENTRY_POINTS = "vllm.general_plugins"
+
 _WARMUP = "vllm.model_executor.warmup.deep_gemm_warmup"
+_WORKER = "vllm.v1.worker.gpu_worker"
+_METRICS = "vllm.v1.metrics.prometheus"
 _SWEEPS = ("deepgemm_fp8_gemm_nt_warmup", "deepgemm_grouped_fp8_gemm_nt_contiguous_warmup")
 _INDEXER_OPTIONS = ("indexer_logits_dtype", "indexer_kv_dtype", "use_fp4_indexer_cache")
 _READERS = (
-    "_deep_gemm_linear_data",
+    "_deep_gemm_linear_data|_fp8_linear_may_use_deep_gemm",
     "_fused_moe_grouped_gemm_may_use_deep_gemm",
     "_extract_data_from_fused_moe_module",
 )
+
+
+def left_out(version: str | None, variables: Variables) -> str | None:
+    """Why this vLLM will not load the plugin, with the remedy."""
+    if "dgprecompile" not in variables.get("VLLM_PLUGINS", "dgprecompile").split(","):
+        return "VLLM_PLUGINS leaves the plugin out. Add dgprecompile to that list, with no spaces."
+    return None
 
 
 def patches(launcher: Launcher) -> list[Patch]:
     plugin = _Plugin(launcher)
     return [
         Patch(_WARMUP, (*_SWEEPS, *_READERS), plugin.patch_sweeps),
-        Patch("vllm.v1.worker.gpu_worker", ("Worker.load_model",), plugin.patch_worker),
+        Patch(_WORKER, ("Worker.load_model",), plugin.patch_worker),
+        Patch(_WORKER, ("Worker.compile_or_warm_up_model",), plugin.patch_end_of_start, optional=True),
+        Patch(_METRICS, ("REGISTRY",), plugin.patch_metrics, optional=True),
     ]
 
 
@@ -39,46 +52,76 @@ class _Plugin:
         self.met = False
 
     def patch_sweeps(self, module: Any) -> None:
-        def sweep(model: Any, max_tokens: int, *args: Any, **kwargs: Any) -> None:
+        def sweep(own_sweep: Any, model: Any, max_tokens: int, *args: Any, **kwargs: Any) -> None:
             """What is left by now is a draft model's."""
-            self.launcher.configure(VllmFlags(tokens=max_tokens))
-            self.launcher.finish(self._shapes_of(model))
+            with self.launcher.guarded():
+                self.launcher.configure(VllmFlags(tokens=max_tokens))
+                self.launcher.finish(self._shapes_of(model))
+            if not self.launcher.active:
+                own_sweep(model, max_tokens, *args, **kwargs)
 
         self.warmup = module
         for name in _SWEEPS:
-            setattr(module, name, sweep)
+            setattr(module, name, partial(sweep, getattr(module, name)))
 
     def patch_worker(self, module: Any) -> None:
         own_load = module.Worker.load_model
 
         @wraps(own_load)
         def load_model(worker: Any, *args: Any, **kwargs: Any) -> Any:
-            variables = Variables(os.environ)
-            # The switch does not reach sparse attention's indexer.
-            sparse = _read(worker, "vllm_config.model_config.hf_text_config.index_topk")
-            if not (current_gpu().supported and (sparse or variables.switch("VLLM_USE_DEEP_GEMM", True))):
-                return own_load(worker, *args, **kwargs)
-            joining = kwargs.get("load_dummy_weights") or variables.get("VLLM_ELASTIC_EP_SCALE_UP_LAUNCH") == "1"
-            self.launcher.configure(flags_of(worker.vllm_config))
-            self.launcher.start(meet=not (self.met or joining))
-            self.met = True
-            result = own_load(worker, *args, **kwargs)
-            self.launcher.finish(self._shapes_of(worker.get_model()))
+            wanted = False
+            with self.launcher.guarded():
+                if wanted := _may_call_deep_gemm(worker):
+                    joining = kwargs.get("load_dummy_weights") or os.getenv("VLLM_ELASTIC_EP_SCALE_UP_LAUNCH") == "1"
+                    self.launcher.configure(flags_of(worker.vllm_config))
+                    self.launcher.start(meet=not (self.met or joining))
+                    self.met = True
+            with self.launcher.loading():
+                result = own_load(worker, *args, **kwargs)
+            with self.launcher.guarded():
+                if wanted:
+                    self.launcher.finish(self._shapes_of(worker.get_model()))
             return result
 
         module.Worker.load_model = load_model
+
+    def patch_end_of_start(self, module: Any) -> None:
+        own_warm_up = module.Worker.compile_or_warm_up_model
+
+        @wraps(own_warm_up)
+        def warm_up(*args: Any, **kwargs: Any) -> Any:
+            result = own_warm_up(*args, **kwargs)
+            self.launcher.serving()
+            return result
+
+        module.Worker.compile_or_warm_up_model = warm_up
+
+    def patch_metrics(self, module: Any) -> None:
+        """With a single API server, vLLM serves that process's registry, and no worker's."""
+        self.launcher.expose(module.REGISTRY)
 
     def _shapes_of(self, model: Any) -> Iterator[Shape]:
         """vLLM's own tests say which modules call DeepGEMM."""
         if self.warmup is None:
             return
-        linear_data, has_experts, expert_data = (getattr(self.warmup, name) for name in _READERS)
         for module in model.modules():
-            if (data := linear_data(module)) is not None:
-                yield Shape("normal", *data[0].shape)
-            elif has_experts(module):
-                gate_up, _, down, *_ = expert_data(module)
+            if (weight := self._dense_weight(module)) is not None:
+                yield Shape("normal", *weight.shape)
+            elif self.warmup._fused_moe_grouped_gemm_may_use_deep_gemm(module):
+                gate_up, _, down, *_ = self.warmup._extract_data_from_fused_moe_module(module)
                 yield from (Shape("contiguous", n, k, groups) for groups, n, k in (gate_up.shape, down.shape))
+
+    def _dense_weight(self, module: Any) -> Any:
+        if hasattr(self.warmup, "_deep_gemm_linear_data"):
+            data = self.warmup._deep_gemm_linear_data(module)
+            return None if data is None else data[0]
+        return module.weight if self.warmup._fp8_linear_may_use_deep_gemm(module) else None  # vLLM 0.26
+
+
+def _may_call_deep_gemm(worker: Any) -> bool:
+    # The switch does not reach sparse attention's indexer.
+    sparse = _read(worker, "vllm_config.model_config.hf_text_config.index_topk")
+    return bool(sparse or Variables(os.environ).switch("VLLM_USE_DEEP_GEMM", True)) and current_gpu().supported
 
 
 def _read(root: Any, path: str) -> Any:

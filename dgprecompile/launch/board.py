@@ -1,0 +1,65 @@
+"""A list that a server's processes on one node share, so that each thing is said and counted once.
+
+It is a file with no name, in the first process that loads the plugin. Its descendants open it through /proc. So it
+needs no room on any disk, and nothing is left behind when a server is killed.
+"""
+
+import fcntl
+import os
+import tempfile
+import threading
+from contextlib import suppress
+
+_VARIABLE = "DGPRECOMPILE_BOARD"
+
+_file: int | None = None
+_lock = threading.Lock()  # a file's lock does not keep out this process's own threads
+
+
+def join() -> None:
+    """Open an ancestor's board, or else start one."""
+    global _file
+    path, _, identity = os.environ.get(_VARIABLE, "").partition(" ")
+    with suppress(OSError):
+        if _file is None and _identity(path) == identity:  # or else the process id is someone else's by now
+            _file = os.open(path, os.O_RDWR)
+    with suppress(OSError):
+        if _file is None:
+            _file = _nameless_file()
+            path = f"/proc/{os.getpid()}/fd/{_file}"
+            os.environ[_VARIABLE] = f"{path} {_identity(path)}"
+
+
+def _nameless_file() -> int:
+    if hasattr(os, "memfd_create"):  # some builds of Python lack it
+        return os.memfd_create("dgprecompile")
+    with tempfile.TemporaryFile() as stream:
+        return os.dup(stream.fileno())
+
+
+def _identity(path: str) -> str:
+    found = os.stat(path)
+    return f"{found.st_dev}:{found.st_ino}"
+
+
+def _read(file: int) -> bytes:
+    return os.pread(file, os.fstat(file).st_size, 0)
+
+
+def claim(topic: str, name: str = "") -> bool:
+    """Whether this is the node's first claim to it. With no board, every claim is."""
+    line = os.fsencode(f"\n{topic}: {name};")
+    if _file is not None:
+        with _lock, suppress(OSError):
+            fcntl.lockf(_file, fcntl.LOCK_EX)
+            try:
+                if line in (lines := _read(_file)):
+                    return False
+                os.pwrite(_file, line, len(lines))
+            finally:
+                fcntl.lockf(_file, fcntl.LOCK_UN)
+    return True
+
+
+def count(topic: str) -> int:
+    return 0 if _file is None else _read(_file).count(os.fsencode(f"\n{topic}: "))

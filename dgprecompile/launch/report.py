@@ -1,0 +1,81 @@
+"""What the launch hook says in a server's log."""
+
+import logging
+import os
+import time
+from dataclasses import asdict
+
+from dgprecompile.core import events
+from dgprecompile.core.errors import BakeError
+from dgprecompile.core.fingerprint import digest
+from dgprecompile.core.plan import Plan
+from dgprecompile.engines.secrets import hide
+from dgprecompile.launch import board
+from dgprecompile.launch.loader import LoadResult
+
+log = logging.getLogger(__name__)
+
+_SECONDS_BETWEEN_LINES = 5
+_PROGRESS = {
+    "discover": "looking for missing DeepGEMM kernels: %d of %d Ms",
+    "compile": "compiling DeepGEMM kernels: %d of %d",
+}
+
+
+class _Forward(logging.Handler):
+    def __init__(self, engine: str) -> None:
+        super().__init__()
+        self._to = f"{engine}.dgprecompile"
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if (theirs := logging.getLogger(self._to)).isEnabledFor(record.levelno):
+            changes = {"name": self._to, "msg": f"dgprecompile: {hide(record.getMessage())}", "args": None}
+            theirs.handle(logging.makeLogRecord(vars(record) | changes))
+
+
+def log_through(engine: str) -> None:
+    """An engine may set up only its own logger, so our lines go to a child of that."""
+    ours = logging.getLogger("dgprecompile")
+    ours.handlers = [*(handler for handler in ours.handlers if not isinstance(handler, _Forward)), _Forward(engine)]
+    ours.propagate = False
+    ours.setLevel(logging.DEBUG if os.environ.get("DGPRECOMPILE_DEBUG") == "1" else logging.INFO)
+
+
+class BakeProgress:
+    """Logs a line now and then. A bake calls it often, so it is also the place to stop one."""
+
+    def __init__(self) -> None:
+        self._due: dict[str, float] = {}
+        self._stopped = False
+
+    def __call__(self, stage: str, done: int, total: int) -> None:
+        if self._stopped:
+            raise BakeError("the bake was stopped")
+        if stage in _PROGRESS and (now := time.monotonic()) >= self._due.get(stage, now):
+            self._due[stage] = now + _SECONDS_BETWEEN_LINES
+            log.info(_PROGRESS[stage], done, total)
+
+    def stop(self) -> None:
+        self._stopped = True
+
+
+def rank() -> int:
+    import torch.distributed as dist
+
+    return int(dist.get_rank()) if dist.is_available() and dist.is_initialized() else 0
+
+
+def claim_line(plan: Plan) -> bool:
+    return board.claim("loaded", digest(sorted(map(str, plan.requests))))
+
+
+def loaded(plan: Plan, result: LoadResult, bake_seconds: float, leads: bool) -> None:
+    """An event for each rank, and a line for each node. A rank that compiled always speaks, since only it knows."""
+    events.emit("load", rank=rank(), **asdict(result) | {"seconds": round(result.seconds, 3)})
+    first = leads and claim_line(plan)
+    log.log(
+        logging.INFO if first or result.compiled else logging.DEBUG,
+        "loaded %d DeepGEMM kernels from %s in %.2f s (%d compiled%s)",
+        *(result.loaded, result.cache_dir, result.seconds, result.compiled),
+        f" in {bake_seconds:.1f} s" if result.compiled else "",
+    )

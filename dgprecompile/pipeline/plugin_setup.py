@@ -1,0 +1,74 @@
+"""The variables that make the plugin load what a bake covered, and whether the engine will load the plugin."""
+
+import logging
+import os
+import shlex
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from dgprecompile.core.errors import InputError
+from dgprecompile.core.plan import Plan
+from dgprecompile.core.variables import Variables
+from dgprecompile.engines import ENGINES
+from dgprecompile.host.library import engine_version
+from dgprecompile.pipeline.folders import open_cache
+from dgprecompile.planning.extra_calls import parse_shape
+
+log = logging.getLogger(__name__)
+
+
+def plugin_variables(options: Mapping[str, Any]) -> dict[str, str]:
+    """From the command line's options. Paths are made whole, since a server may change its folder."""
+    model = options.get("model")
+    values = {
+        "MODEL": os.path.abspath(model) if model and os.path.exists(model) else model,
+        "MAX_M": options.get("max_m"),
+        "MODE": options.get("mode"),
+        "NUM_SMS": shlex.join(map(str, options.get("num_sms") or ())),
+        "SHAPES": shlex.join(options.get("shapes") or ()),
+        "REPLAY": shlex.join(map(os.path.abspath, options.get("replay") or ())),
+        "MEMORY_BUDGET": options.get("memory_budget"),
+    }
+    return {f"DGPRECOMPILE_{name}": str(value) for name, value in values.items() if value not in (None, "")}
+
+
+def read_additions(variables: Variables) -> dict[str, Any]:
+    """The planner's options that those variables add to a server's own flags."""
+
+    def listed(name: str, parse: Any) -> list[Any]:
+        try:
+            return [parse(word) for word in shlex.split(variables.get(name, ""))]
+        except (InputError, ValueError) as problem:
+            raise InputError(f"{name} is {variables[name]!r}: {problem}") from None
+
+    return {
+        "model": variables.get("DGPRECOMPILE_MODEL"),
+        "num_sms": listed("DGPRECOMPILE_NUM_SMS", int),
+        "shapes": listed("DGPRECOMPILE_SHAPES", parse_shape),
+        "replay": listed("DGPRECOMPILE_REPLAY", str),
+    }
+
+
+def left_out(engine: str, variables: Variables) -> str | None:
+    """Why the installed engine will not load the plugin under these variables, with the remedy."""
+    problem: str | None = ENGINES[engine].part("plugin").left_out(engine_version(engine), variables)
+    return problem
+
+
+def say_how_to_start(plans: Sequence[Plan], cache_dir: str | None, options: Mapping[str, Any]) -> None:
+    """One line for the end of a bake, with the command line's `options`."""
+    engines = list(dict.fromkeys(plan.engine for plan in plans if plan.requests))
+    if not engines:
+        return
+    for engine in engines:
+        if problem := left_out(engine, Variables(os.environ)):
+            log.info("the server will still run its own sweep: %s", problem)
+            return
+    # The server names its own model, and covers every M unless it is told otherwise.
+    variables = {"DGPRECOMPILE": "1", **plugin_variables({**options, "model": None})}
+    if options.get("mode") == "full":
+        del variables["DGPRECOMPILE_MODE"]
+    if cache_dir is not None:
+        variables |= {ENGINES[engine].cache_variable: open_cache(cache_dir, engine).setting for engine in engines}
+    words = " ".join(f"{name}={shlex.quote(value)}" for name, value in variables.items())
+    log.info("to skip the engine's own sweep, start the server with %s, or under `dgprecompile run`", words)
