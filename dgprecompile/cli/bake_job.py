@@ -10,6 +10,7 @@ from typing import Any
 from dgprecompile.cli import output
 from dgprecompile.cli.jit_text import warn_of_gaps
 from dgprecompile.cli.plan_text import doubts, harmless_flags, joined
+from dgprecompile.core import events
 from dgprecompile.core.errors import IncompleteError
 from dgprecompile.core.plan import Plan
 from dgprecompile.host.slots import Slots
@@ -66,8 +67,12 @@ class BakeJob:
             raise
 
     def _whole(self, last: baking.BakeResult, plans: list[Plan]) -> baking.BakeResult:
-        if not any(plan.rehearsals for plan in plans):
-            return last
+        result = self._summed(last) if any(plan.rehearsals for plan in plans) else last
+        names = ("kernels", "compiled", "cached", "seconds", "cache_dir")
+        events.emit("bake", **{name: getattr(result, name) for name in names})
+        return result
+
+    def _summed(self, last: baking.BakeResult) -> baking.BakeResult:
         parts = [*self._early, last]
         compiled = sum(part.compiled for part in parts)
         counts = {"kernels": last.kernels, "compiled": compiled, "cached": last.kernels - compiled}

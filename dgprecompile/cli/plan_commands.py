@@ -16,6 +16,7 @@ from dgprecompile.core.fingerprint import digest
 from dgprecompile.core.plan import Plan
 from dgprecompile.host.processes import shell_safe
 from dgprecompile.pipeline import baking, cautions
+from dgprecompile.pipeline.plugin_setup import say_how_to_start
 from dgprecompile.pipeline.targets import group
 
 log = logging.getLogger(__name__)
@@ -64,6 +65,8 @@ def bake(cache_dir: str | None, as_json: bool, shard: tuple[int, int], **deploym
         show_counts(result.jits)
         if memory_budget is not None:
             output.say(f"{result.loadable} of them can be loaded within {output.size(memory_budget)}.")
+    if not failure and shard[1] == 1:
+        say_how_to_start(plans, cache_dir, deployment | work)
     return _status(failure)
 
 

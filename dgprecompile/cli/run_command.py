@@ -29,7 +29,7 @@ from dgprecompile.engines.shell import ASSIGNMENT, UNKNOWN_VALUE
 from dgprecompile.models.families import UnknownArchitectureError
 from dgprecompile.pipeline.cautions import unexpanded_tildes
 from dgprecompile.pipeline.folders import cache_of_server
-from dgprecompile.pipeline.plugin_setup import left_out, plugin_variables
+from dgprecompile.pipeline.plugin_setup import jit_variables, left_out, plugin_variables
 from dgprecompile.planning.given_variables import for_the_cache, server_variables
 from dgprecompile.planning.server import RemoteModelError
 from dgprecompile.tracing.recording import prepare
@@ -65,7 +65,7 @@ def run(command: tuple[str, ...], keep_going: bool, dry_run: bool, as_json: bool
 
     report: dict[str, Any] = {"kernels": 0, "compiled": 0, "cached": 0, "seconds": 0.0, "cache_dir": None}
     cache, environment, server = None, dict(os.environ), ServerCommand()
-    rehearse = bool(given["from_engine"] or given.get("all_jits"))
+    rehearse = bool(given["from_engine"] or given["all_jits"])
     with _survived(keep_going and not dry_run, report):
         server = _read(command, engine)
         engine = choose_engine(server.engine or engine).name
@@ -107,6 +107,8 @@ def run(command: tuple[str, ...], keep_going: bool, dry_run: bool, as_json: bool
     by_default = on_miss != "error" and record is None
     with _survived(True, report):
         environment |= _plugin_variables(server, by_default, given | work)
+        if server.engine:
+            environment |= jit_variables(server.engine, server_variables(server.variables))
     if as_json:
         output.print_json(report)
     sys.stdout.flush()
@@ -170,7 +172,7 @@ def _plans(command: Sequence[str], server: ServerCommand, engine: str, given: di
         if not server.indirect or given["model"] or given["from_engine"]:
             raise
         log.warning("the server inside this command is not planned: %s", error)
-    common |= {"model": None, "from_engine": False} | ({"all_jits": False} if "all_jits" in given else {})
+    common |= {"model": None, "from_engine": False, "all_jits": False}
     return options.make_plans((), **common) if given["shapes"] or given["replay"] else []
 
 

@@ -55,6 +55,10 @@ class OtherJit(Protocol):
         """Its cache, in which `~` is the server's home. None if it has none that can be filled."""
         return None
 
+    def held_in_place(self, folder: str) -> dict[str, str]:
+        """The variables without which a server would stop looking in `folder` part way through its start."""
+        return {}
+
     def would_rebuild(self, unit: Path) -> bool:
         """Whether it would pass over a unit whose files are whole."""
         return False

@@ -28,6 +28,10 @@ class Triton(OtherJit):
     def folder(self, variables: Mapping[str, str]) -> str:
         return variables.get("TRITON_CACHE_DIR") or f"{variables.get('TRITON_HOME') or '~'}/.triton/cache"
 
+    def held_in_place(self, folder: str) -> dict[str, str]:
+        """Inductor sets this to a folder of its own, for every later kernel, unless it is set already."""
+        return {"TRITON_CACHE_DIR": folder}
+
     def stubs(self, workshop: Workshop) -> list[Stub]:
         requests = _Requests(workshop)
         return [

@@ -1,5 +1,6 @@
 """Makes a plugin's patches as the engine's modules are imported. No failure of ours fails such an import."""
 
+import os
 from contextlib import suppress
 from functools import cache, partial
 from operator import attrgetter
@@ -13,6 +14,7 @@ from dgprecompile.engines.engine import Patch
 from dgprecompile.host.library import package_folder
 from dgprecompile.launch import board, report
 from dgprecompile.launch.launcher import Launcher
+from dgprecompile.pipeline.plugin_setup import jit_variables
 
 
 def patch_engines(only: str | None) -> None:
@@ -26,6 +28,8 @@ def _patch_engine(name: str, folder: Path) -> None:
     board.join()
     report.log_through(name)
     launcher = Launcher(ENGINES[name])
+    with suppress(Exception):  # it only saves time
+        os.environ.update(jit_variables(name, os.environ))
     for patch in ENGINES[name].part("plugin").patches(launcher):
         if folder.joinpath(*patch.module.split(".")[1:]).with_suffix(".py").is_file():
             AfterImport([patch.module], partial(_apply, launcher, patch))

@@ -4,14 +4,16 @@ import logging
 import os
 import shlex
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
+from dgprecompile.cache.entries import CHECKSUM_FILE
 from dgprecompile.core.errors import InputError
 from dgprecompile.core.plan import Plan
 from dgprecompile.core.variables import Variables
 from dgprecompile.engines import ENGINES
 from dgprecompile.host.library import engine_version
-from dgprecompile.pipeline.folders import open_cache
+from dgprecompile.pipeline.folders import folders_of_other_jits, open_cache
 from dgprecompile.planning.extra_calls import parse_shape
 
 log = logging.getLogger(__name__)
@@ -49,6 +51,18 @@ def read_additions(variables: Variables) -> dict[str, Any]:
     }
 
 
+def jit_variables(engine: str, variables: Mapping[str, str]) -> dict[str, str]:
+    """Those that keep a server reading what was baked for the other JITs. It will write there too."""
+    from dgprecompile.jits import JITS
+
+    added = {}
+    for name, folder in folders_of_other_jits(ENGINES[engine], variables).items():
+        needed = {key: value for key, value in JITS[name].held_in_place(folder).items() if key not in variables}
+        if needed and os.access(folder, os.W_OK) and any(Path(folder).glob(f"*/{CHECKSUM_FILE}")):
+            added |= needed
+    return added
+
+
 def left_out(engine: str, variables: Variables) -> str | None:
     """Why the installed engine will not load the plugin under these variables, with the remedy."""
     problem: str | None = ENGINES[engine].part("plugin").left_out(engine_version(engine), variables)
@@ -57,7 +71,7 @@ def left_out(engine: str, variables: Variables) -> str | None:
 
 def say_how_to_start(plans: Sequence[Plan], cache_dir: str | None, options: Mapping[str, Any]) -> None:
     """One line for the end of a bake, with the command line's `options`."""
-    engines = list(dict.fromkeys(plan.engine for plan in plans if plan.requests))
+    engines = list(dict.fromkeys(plan.engine for plan in plans if plan.requests or plan.rehearsals))
     if not engines:
         return
     for engine in engines:
