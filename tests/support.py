@@ -108,6 +108,11 @@ def engine_python(name):
     return python
 
 
+def paired_python(engine):
+    """That of the engine's release which goes with the stack under test."""
+    return engine_python(engine + "-older" * (jit() == "old"))
+
+
 def python_for(engine):
     """The one with that engine's DeepGEMM."""
     return engine_python("vllm") if engine == "vllm" else sys.executable

@@ -22,6 +22,20 @@ TOY = {
     "quantization_config": {**BLOCK_FP8, "activation_scheme": "dynamic"},
 }
 
+# A family that the rules lack.
+TOY_MIXTRAL = {
+    **TOY,
+    "architectures": ["MixtralForCausalLM"],
+    "model_type": "mixtral",
+    "num_local_experts": 4,
+    "num_experts_per_tok": 2,
+    "vocab_size": 1024,
+    "max_position_embeddings": 2048,
+}
+
+# V3 with one dense layer, one of experts, and its draft layer.
+SHORT_V3 = {**V3, "num_hidden_layers": 2, "first_k_dense_replace": 1, "max_position_embeddings": 4096}
+
 # The dimensions of published BF16 models, with a made-up FP8 section.
 _KEPT_IN_BF16 = ["in_proj_ba", "in_proj_a", "in_proj_b", "conv1d", "gate", "shared_expert_gate", "visual", "lm_head"]
 _AS_FP8 = {"quantization_config": {**BLOCK_FP8, "modules_to_not_convert": _KEPT_IN_BF16}}

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from tests.dgprecompile.configs import TOY, write
-from tests.support import cli, engine_python, entries, jit, on
+from tests.support import cli, entries, on, paired_python
 
 pytestmark = pytest.mark.stack
 
@@ -51,7 +51,7 @@ def servers(dry, tmp_path_factory):
     folders = {}
 
     def start(engine):
-        python = engine_python(engine + "-older" * (jit() == "old"))
+        python = paired_python(engine)
         folder = folders[engine] = tmp_path_factory.mktemp(engine)
         options = ["--model", write(folder, TOY), "--engine", engine, "--cache-dir", folder / "jit", "--max-m=16"]
         options += ["--shape=normal:256x512", "--shape=normal:384x512", *["--num-sms=130"] * (engine == "sglang")]

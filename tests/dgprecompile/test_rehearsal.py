@@ -1,0 +1,151 @@
+"""The real engines, rehearsed on the dry device."""
+
+import json
+import shutil
+import socket
+from types import SimpleNamespace
+
+import pytest
+
+from tests.dgprecompile.configs import SHORT_V3, TOY, TOY_MIXTRAL, write
+from tests.support import TINY, cli, engine_python, entries, paired_python, run
+
+# What the environments leave out: FlashAttention, and FlashInfer beside the older vLLM.
+LIGHT = {
+    "sglang": ["--attention-backend=triton", "--sampling-backend=pytorch", "--disable-cuda-graph"],
+    "vllm": ["--attention-backend=TRITON_ATTN"],
+}
+OFFLINE = {"HF_HUB_OFFLINE": 1, "VLLM_USE_FLASHINFER_SAMPLER": 0}
+SECRET = "sk-not-for-any-file"
+
+
+@pytest.fixture(scope="module", params=["sglang", "vllm"])
+def mixtral(request, tmp_path_factory):
+    """An unknown family, baked unasked, with flags that name things which a rehearsal must leave alone."""
+    engine, folder = request.param, tmp_path_factory.mktemp("mixtral")
+    model = write(folder, TOY_MIXTRAL, auto_map={"AutoConfig": "theirs.Config"})
+    (model / "theirs.py").write_text(f"open({str(folder / 'ran')!r}, 'w')\n")
+    (home := folder / "home").mkdir()
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        peer = [f"--dist-init-addr=127.0.0.1:{port}"] if engine == "sglang" else [f"--master-port={port}"]
+        flags = [*LIGHT[engine], *peer, f"--port={port}", f"--download-dir={folder}/downloads", "--trust-remote-code"]
+
+        def command(*words, cache="jit", **env):
+            options = ["--model", model, *flags, f"--api-key={SECRET}", "--max-m=16", "--gpu=h200", "--json"]
+            env = {**OFFLINE, "HOME": home, **env}
+            return cli(*words, *options, "--cache-dir", folder / cache, python=paired_python(engine), env=env)
+
+        first = command("bake").ok()
+        taken.setblocking(False)
+        with pytest.raises(BlockingIOError):  # nobody has called
+            taken.accept()
+    return SimpleNamespace(engine=engine, folder=folder, first=first, command=command, cache=folder / "jit")
+
+
+@pytest.mark.stack
+def test_an_unknown_family_is_rehearsed_unasked_and_once(mixtral):
+    assert "the rules do not know this model" in mixtral.first.err and "rehearsed in" in mixtral.first.err
+    assert mixtral.first.json["compiled"] == len(entries(mixtral.cache)) > 0
+    again = mixtral.command("bake").ok()
+    assert again.json["compiled"] == 0 and "rehearsing" not in again.err
+    assert mixtral.command("verify").ok().json["kernels"] == mixtral.first.json["kernels"]
+
+
+@pytest.mark.stack
+def test_the_plan_lists_the_engines_calls_under_the_rules_kinds(mixtral):
+    made = mixtral.command("plan").ok().json
+    assert (made["source"], made["only_engine"]) == ("engine", [])
+    # qkv_proj and o_proj. Neither engine gives these experts to DeepGEMM by default.
+    assert {(s["kind"], s["n"], s["k"], s["ms"]) for s in made["shapes"]} == {
+        ("normal", 1024, 512, "1-16"),
+        ("normal", 512, 512, "1-16"),
+    }
+
+
+@pytest.mark.stack
+def test_a_rehearsal_leaves_nothing_but_its_result(mixtral):
+    assert {path.name for path in mixtral.folder.iterdir()} <= {"home", "model", "jit", "copy", "archive", "healthy"}
+    assert list((mixtral.folder / "home").iterdir()) == []
+    assert not any(SECRET.encode() in path.read_bytes() for path in mixtral.cache.rglob("*") if path.is_file())
+    assert SECRET not in mixtral.first.out + mixtral.first.err
+
+
+def test_nothing_else_rehearses_unasked(mixtral):
+    mixtral.command("plan", "--no-from-engine").failed(2, "MixtralForCausalLM", "--from-engine")
+    script = "import dgprecompile as d, sys; d.plan(sys.argv[1], gpu='h200')"
+    done = run(paired_python(mixtral.engine), "-c", script, mixtral.folder / "model")
+    assert "UnknownArchitectureError" in done.err
+
+
+def test_a_kept_result_travels_and_goes_by_the_variables(mixtral):
+    python, archive = paired_python(mixtral.engine), mixtral.folder / "archive"
+    cli("export", archive, "--cache-dir", mixtral.cache, python=python).ok()
+    cli("import", archive, "--cache-dir", mixtral.folder / "copy", python=python).ok()
+    hurried = {"cache": "copy", "DGPRECOMPILE_REHEARSAL_TIMEOUT": 1}
+    assert mixtral.command("bake", **hurried).ok().json["compiled"] == 0
+    mixtral.command("plan", **hurried, **{f"{mixtral.engine.upper()}_USE_DEEP_GEMM": 1}).failed(1, "limit of 1 seconds")
+
+
+def test_the_plugin_loads_from_a_kept_result(mixtral, dry):
+    if mixtral.engine != "sglang":
+        pytest.skip("the test's vLLM worker has no resolved flags to find a rehearsal by")
+    env = {**dry(), **OFFLINE, "DGPRECOMPILE": 1, "DGPRECOMPILE_MAX_M": 16, "SGLANG_DG_CACHE_DIR": mixtral.cache}
+    run(paired_python("sglang"), "-m", "tests.programs.plugin", "sglang", mixtral.folder, "healthy", env=env).ok()
+    loaded = json.loads((mixtral.folder / "healthy" / "rank-0.json").read_text())["loaded"]
+    assert {entry.name for entry in entries(mixtral.cache)} <= set(loaded)
+    shutil.rmtree(mixtral.folder / "healthy")
+
+
+@pytest.mark.parametrize(
+    ("engine", "flags", "kinds"),
+    [
+        (
+            "sglang",
+            "--tp 8 --dp 8 --enable-dp-attention --moe-a2a-backend deepep --speculative-algorithm EAGLE"
+            " --attention-backend triton --chunked-prefill-size 8192 --max-running-requests 64",
+            {("normal", 1), ("contiguous", 32), ("masked", 32)},
+        ),
+        (  # the last rank has one expert fewer
+            "vllm",
+            "-dp 3 -pp 2 --enable-expert-parallel --moe-backend deep_gemm --attention-backend TRITON_MLA"
+            " --max-num-batched-tokens 512 --max-num-seqs 8",
+            {("normal", 1), ("contiguous", 86), ("contiguous", 85)},
+        ),
+    ],
+    ids=["sglang", "vllm"],
+)
+def test_the_rules_reach_what_the_engine_calls(engine, flags, kinds, tmp_path):
+    python, where = engine_python(engine), ["--cache-dir", tmp_path / "jit"]
+    row = {"engine": engine, "model": write(tmp_path, SHORT_V3).name, "gpu": "h200", "argv": flags.split()}
+    (tmp_path / "rows").write_text(json.dumps(row))
+    assert (
+        run(python, "-m", "scripts.check_rules", tmp_path / "rows", *where, env=OFFLINE).ok().out.endswith("1 agreed\n")
+    )
+    options = ["--model", tmp_path / "model", *flags.split(), "--gpu=h200", "--from-engine", "--json", *where]
+    made = cli("plan", *options, python=python, env=OFFLINE).ok().json
+    assert {(s["kind"], s["groups"]) for s in made["shapes"] if s["source"] == "rules+engine"} == kinds
+
+
+@pytest.mark.parametrize(("limit", "value"), [("TIMEOUT", "1"), ("MEMORY", "30MiB")])
+def test_a_rehearsal_that_stops_is_never_called_complete(limit, value, tmp_path):
+    options = ["--model", write(tmp_path, TOY), "--from-engine", *TINY[1:], "--cache-dir", tmp_path / "jit", "--json"]
+    given = {"python": engine_python("vllm"), "env": {f"DGPRECOMPILE_REHEARSAL_{limit}": value}}
+    done = cli("bake", *options, **given).failed(1, "failed while", f"DGPRECOMPILE_REHEARSAL_{limit} sets that")
+    assert done.json["compiled"] == len(entries(tmp_path / "jit")) > 0, "the rules' plan is still baked"
+    [log] = (tmp_path / "jit" / "dgprecompile" / "rehearsals").iterdir()
+    assert log.suffix == ".log" and str(log) in done.json["error"]
+    if limit == "TIMEOUT":
+        assert cli("verify", *options, **given).failed(1).json["missing"] == 0
+
+
+def test_the_engines_refusal_is_given_in_its_words(tmp_path):
+    options = ["--model", write(tmp_path, TOY_MIXTRAL), "--max-model-len=4096", "--gpu=h200"]
+    done = cli("plan", *options, "--cache-dir", tmp_path / "jit", python=engine_python("vllm"))
+    done.failed(2, "refuses these flags", "greater than the derived max_model_len")
+
+
+def test_without_the_engine_the_user_is_told(tmp_path):
+    model = write(tmp_path, TOY_MIXTRAL)
+    cli("plan", "--model", model, "--from-engine").failed(3, "SGLang is not installed")
+    cli("plan", "--model", model).failed(2, "MixtralForCausalLM")

@@ -1,0 +1,86 @@
+"""What a rehearsal puts around any engine: stubs that fail by name, and the limits on what it can touch."""
+
+import json
+import socket
+import sys
+
+import pytest
+
+from dgprecompile.core import gpus
+from dgprecompile.dry_device.engine import engine_environment
+from dgprecompile.engines import find_stack
+from dgprecompile.host.processes import ChildProcesses
+from tests.support import run
+
+PATCHING = """
+import sys
+from dgprecompile.core.stubs import Stub, returning
+from dgprecompile.rehearsal.stage.patching import Patches
+Patches(print).add([Stub("absent.inner:f", None, ""), Stub(sys.argv[1], returning("stub"), "it is slow")])
+import engine
+print(engine.f(), engine.inner.f())
+"""
+
+
+@pytest.mark.parametrize("target", ["engine.inner:f", "engine.inner:renamed", "engine.moved:f"])
+@pytest.mark.quick
+def test_a_stub_is_applied_or_fails_by_name(target, tmp_path):
+    (tmp_path / "engine").mkdir()
+    (tmp_path / "engine" / "__init__.py").write_text("from engine.inner import f")
+    (tmp_path / "engine" / "inner.py").write_text("def f(): return 'own'")
+    done = run(sys.executable, "-c", PATCHING, target, env={"PYTHONPATH": tmp_path})
+    moved = f"found no {target}, which a rehearsal replaces because it is slow\n"
+    assert (done.status, done.out) == ((0, "stub stub\n") if target == "engine.inner:f" else (1, moved))
+
+
+def attempts(prelude, statements, **options):
+    """For each statement, its error's name, or else what it left in `seen`."""
+    script = f"""
+import json, multiprocessing, os, shutil, socket, subprocess
+{prelude}
+def attempt(statement):
+    try:
+        exec(statement, globals(), names := {{}})
+        return names.get("seen", "done")
+    except OSError as error:
+        return type(error).__name__
+print(json.dumps([attempt(statement) for statement in json.loads({json.dumps(statements)!r})]))
+"""
+    return run(sys.executable, "-c", script, **options).last_json
+
+
+@pytest.mark.quick
+def test_the_engine_writes_only_to_its_own_folder_and_starts_only_compilers(tmp_path):
+    own, users = tmp_path / "own", tmp_path / "users"
+    own.mkdir()
+    users.mkdir()
+    (users / "file").write_text("mine")
+    (own / "link").symlink_to(users)
+    expected = {
+        f"open('{own}/new', 'w').close(); os.mkdir('{own}/sub'); shutil.rmtree('{own}/sub')": "done",
+        f"seen = open('{users}/file').read()": "mine",
+        f"open('{users}/file', 'a')": "PermissionError",
+        f"open('{own}/link/file', 'w')": "PermissionError",
+        f"os.rename('{users}/file', '{own}/taken')": "PermissionError",
+        f"os.makedirs('{users}/logs')": "PermissionError",
+        f"shutil.rmtree('{users}')": "PermissionError",
+        "subprocess.run(['uname'], capture_output=True)": "done",
+        "subprocess.run(['sleep', '0'])": "FileNotFoundError",
+        "multiprocessing.Process().start()": "PermissionError",
+    }
+    prelude = f"from dgprecompile.rehearsal.stage.confinement import confine; confine(['{own}'])"
+    assert attempts(prelude, list(expected)) == list(expected.values())
+    assert [(path.name, path.read_text()) for path in users.iterdir()] == [("file", "mine")]
+
+
+def test_the_engine_reaches_no_socket_and_takes_no_port():
+    with socket.create_server(("127.0.0.1", 0)) as server, ChildProcesses() as children:
+        address = server.getsockname()
+        statements = [
+            f"socket.create_connection({address})",
+            f"socket.socket(type=socket.SOCK_DGRAM).sendto(b'', {address})",
+            f"seen = socket.create_server({address}).getsockname() != {address}",
+        ]
+        assert attempts("", statements) == ["done", "done", "OSError"]
+        device = engine_environment(children, find_stack("sglang", gpus.parse("h200")))
+        assert attempts("", statements, env=device) == ["OSError", "OSError", True]
