@@ -19,10 +19,12 @@ _CONTIGUOUS = _Signature(("a", "b", "d", "grouped_layout"), (0, None, 0, 0), ali
 _MASKED = _Signature(("a", "b", "d", "masked_m", "expected_m"))
 _EINSUM = _Signature(("expr", "a", "b", "d", "c"), (None, 0, None, 0, 0))
 _PRENORM = _Signature(("a", "b", "d", "sqr_sum"), (0, None, -2, -1))
+_DUAL_PRENORM = _Signature(("a", "b", "b2", "d", "d2", "sqr_sum"), (0, None, None, -2, -2, -1))
 SCHEDULE = _Signature(("context_lens", "block_kv", "num_sms", "indices"), (0, None, None, 0))
 _AS_RECORDED = _Signature()
 
 _PRECISIONS = ("fp8", "fp4", "fp8_fp4", "bf16")
+_PAGED = ("", "paged_")
 
 # Only these are ever recorded or replayed: a recording cannot name any other function.
 FUNCTIONS = {
@@ -32,16 +34,25 @@ FUNCTIONS = {
     **{f"m_grouped_{p}_gemm_nt_masked": _MASKED for p in _PRECISIONS},
     **{f"{p}_m_grouped_gemm_nt_masked": _MASKED for p in ("fp8", "bf16")},
     **{f"k_grouped_{p}_gemm_{order}_contiguous": _AS_RECORDED for p in _PRECISIONS for order in ("nt", "tn")},
-    **{f"{p}_{paged}mqa_logits": _AS_RECORDED for p in ("fp8", "fp8_fp4") for paged in ("", "paged_")},
+    **{f"{p}_{paged}mqa_logits": _AS_RECORDED for p in ("fp8", "fp8_fp4") for paged in _PAGED},
+    **{
+        f"fp8_fp4_{paged}{name}": _AS_RECORDED
+        for paged in _PAGED
+        for name in ("sparse_mqa_logits", "mqa_logits_legacy")
+    },
+    **{f"get_{paged}sparse_mqa_logits_metadata": _AS_RECORDED for paged in _PAGED},
     "fp8_gemm_nt_skip_head_mid": _Signature(("a", "b", "d"), (0, None, 0)),
     "einsum": _EINSUM,
     "fp8_einsum": _EINSUM,
     "tf32_hc_prenorm_gemm": _PRENORM,
+    "tf32_hc_prenorm_gemm_dual": _DUAL_PRENORM,
     "get_mqa_logits_metadata": _AS_RECORDED,
+    "get_mqa_logits_metadata_legacy": _AS_RECORDED,
     "get_paged_mqa_logits_metadata": SCHEDULE,
     "get_mn_major_tma_aligned_tensor": _AS_RECORDED,
     "get_mn_major_tma_aligned_packed_ue8m0_tensor": _AS_RECORDED,
     "transform_sf_into_required_layout": _AS_RECORDED,
+    "transform_ue4m3_sf_into_required_layout": _AS_RECORDED,
 }
 
 

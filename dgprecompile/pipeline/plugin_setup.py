@@ -55,7 +55,7 @@ def jit_variables(engine: str, variables: Mapping[str, str]) -> dict[str, str]:
     """Those that keep a server reading what was baked for the other JITs. It will write there too."""
     from dgprecompile.jits import JITS
 
-    added = {}
+    added: dict[str, str] = {}
     for name, folder in folders_of_other_jits(ENGINES[engine], variables).items():
         needed = {key: value for key, value in JITS[name].held_in_place(folder).items() if key not in variables}
         if needed and os.access(folder, os.W_OK) and any(Path(folder).glob(f"*/{CHECKSUM_FILE}")):

@@ -97,6 +97,22 @@ def test_a_broken_installation(edit, phrase, tmp_path):
     assert entries(tmp_path / "jit") == []
 
 
+def test_discovery_killed_for_memory_says_so(tmp_path):
+    env = {**copy_of_deep_gemm(tmp_path, "os.kill(os.getpid(), 9)"), "CUDA_VISIBLE_DEVICES": ""}
+    cli(*TINY, "--cache-dir", tmp_path / "jit", env=env).failed(3, "killed, as the system does when memory runs out")
+
+
+def test_one_bad_part_does_not_cost_the_rest(tmp_path):
+    env, recording = copy_of_deep_gemm(tmp_path, "del fp8_mqa_logits; _C.fp8_mqa_logits = None"), tmp_path / "calls"
+    calls = [{"function": name, "args": [], "kwargs": {}, "settings": {}} for name in ("fp8_mqa_logits", "fp8_gemm_nt")]
+    recording.write_text("".join(json.dumps({**call, "gpu": "sm90:132", "format": 1}) + "\n" for call in calls))
+    options = [*TINY, "--replay", recording, "--cache-dir", tmp_path / "jit", "--json"]
+    done = cli(*options, env=env).failed(1, "this DeepGEMM has no fp8_mqa_logits", "Record it again")
+    assert done.json["compiled"] == len(entries(tmp_path / "jit")) == 2
+    cli("verify", *options, env=env).failed(1, "this DeepGEMM has no fp8_mqa_logits")
+    cli("verify", *TINY, "--cache-dir", tmp_path / "jit", env=env).ok()
+
+
 def test_another_install_path_misses_only_under_the_old_jit(baked, tmp_path):
     done = cli("verify", *TINY, "--cache-dir", baked, env=copy_of_deep_gemm(tmp_path))
     done.failed(1, f"install path: {tmp_path}/deep_gemm here") if jit() == "old" else done.ok()

@@ -60,6 +60,21 @@ def logits(m):
     dg.fp8_fp4_mqa_logits(queries, keys, floats(m, HEADS), counts(0, m), counts(256, m), max_seqlen_k=256)
 
 
+def sparse_logits(m):
+    """Only Blackwell has these, in the newer builds."""
+    if torch.cuda.get_device_capability()[0] != 10 or not hasattr(dg, "fp8_fp4_sparse_mqa_logits"):
+        return
+    blocks, dtype = counts(0, m, 32), torch.float8_e4m3fn
+    queries, keys, gates = (fp8(m, HEADS, 128), counts(0, m, HEADS)), (fp8(256, 128), counts(0, 256)), zeros(m, HEADS)
+    metadata = dg.get_sparse_mqa_logits_metadata(counts(0, m), counts(256, m), 256, blocks, dtype, 16)
+    dg.fp8_fp4_sparse_mqa_logits(queries, keys, gates, torch.from_dlpack(metadata), 32, 16)
+    metadata = dg.get_paged_sparse_mqa_logits_metadata(
+        counts(PAGE, m), counts(0, m, 1), counts(0, m), 128, blocks, dtype, 16
+    )
+    queries, cache = tuple(part[:, None] for part in queries), zeros(1, 128, 1, 132, dtype=torch.uint8)
+    dg.fp8_fp4_paged_sparse_mqa_logits(queries, cache, gates, torch.from_dlpack(metadata), 32, 16)
+
+
 def k_grouped():
     out, ks = floats(GROUPS, N, N), [128] * GROUPS
     operand = zeros(sum(ks), N)
@@ -88,6 +103,7 @@ CALLS = {
     "prenorm": lambda m: dg.tf32_hc_prenorm_gemm(zeros(m, K), floats(24, K), floats(2, m, 24), floats(2, m), 2),
     "logits": logits,
     "paged logits": paged_logits,
+    "sparse logits": sparse_logits,
     "scales": lambda m: dg.get_mn_major_tma_aligned_tensor(floats(m + 1, 3)),
 }
 

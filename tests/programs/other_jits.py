@@ -1,0 +1,94 @@
+"""A tiny request to each of the other JITs that is installed. Usage: other_jits bake|serve FOLDER
+
+`bake` makes them under a rehearsal's stubs, which build into FOLDER/home. `serve` makes them as a server does, with
+that as its home.
+"""
+
+import json
+import os
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+import torch
+
+from dgprecompile.host.slots import Slots
+from dgprecompile.jits import JITS, folders_for
+from dgprecompile.rehearsal.building import Order
+from dgprecompile.rehearsal.stage.patching import Patches
+from dgprecompile.rehearsal.stage.workshop import Forks
+
+MODE, FOLDER = sys.argv[1], Path(sys.argv[2])
+
+
+def ask_triton():
+    global tl  # Triton looks names up in the module
+    import triton
+    import triton.language as tl
+
+    @triton.jit
+    def fill(out, n, block: tl.constexpr):
+        tl.store(out + tl.arange(0, block), n)
+
+    if MODE == "serve":  # the dry device does not say how many threads a kernel may have
+        utils = triton.runtime.driver.active.utils
+        utils.load_binary = lambda *args, load=utils.load_binary: (*load(*args)[:-1], 1024)
+    out, tuned = torch.empty(64, device="cuda"), [triton.Config({"block": size}) for size in (32, 64)]
+    for n in (1, 7, 9):  # 1 is compiled in
+        fill[(1,)](out, n, 16)
+    triton.autotune(tuned, ["n"], do_bench=lambda run, **_: run() or [1, 1, 1])(fill)[(1,)](out, 7)
+
+
+def ask_sglang():
+    recent = "sglang.kernels.jit.utils"
+    utils = __import__(recent if "jit" in JITS["sglang"].folder({}) else "sglang.jit_kernel.utils", fromlist=["*"])
+    module = utils.load_jit("tiny", cpp_files=[str(FOLDER / "tiny.h")], cpp_wrappers=[("answer", "answer")])
+    assert module.answer() == 42, "a module whose answer is used is really loaded"
+
+
+def ask_flashinfer():
+    from flashinfer.jit import gen_jit_spec
+
+    gen_jit_spec("tiny", [FOLDER / "tiny.cu"]).build_and_load()
+
+
+def ask_tilelang():
+    import tilelang
+    import tilelang.language as T
+
+    @tilelang.jit
+    def filler(n):
+        @T.prim_func
+        def fill(out: T.Tensor((n,), "float32")):
+            with T.Kernel(1, threads=32):
+                T.fill(out, 1)
+
+        return fill
+
+    filler(32)
+
+
+def ask():
+    for name, request in list(globals().items()):
+        if name.startswith("ask_") and find_spec(name.removeprefix("ask_")):
+            request()
+
+
+def bake():
+    (FOLDER / "tiny.h").write_text("inline int answer() { return 42; }\n")
+    (FOLDER / "tiny.cu").write_text("__global__ void tiny() {}\n")
+    order = Order(folders_for({"HOME": str(FOLDER / "home")}), Slots(str(FOLDER / "slots"), 2).create())
+    with (FOLDER / "events").open("ab", buffering=0) as events:
+        job = {"folders": order.folders, "private": folders_for(os.environ), "slots": order.slots}
+        workshop = Forks(job, lambda **event: events.write(json.dumps(event).encode() + b"\n"))
+        Patches(print).add(stub for jit in JITS.values() for stub in jit.stubs(workshop))
+        ask()
+        workshop.finish()
+    for line in (FOLDER / "events").read_text().splitlines():
+        order.hear(json.loads(line))
+    order.close()
+    return {name: vars(outcome) for name, outcome in order.outcomes.items()}
+
+
+del os.environ["LD_PRELOAD"]  # not for the compilers
+print(json.dumps(bake() if MODE == "bake" else ask()))
