@@ -1,13 +1,21 @@
 """`--all-jits`: each JIT by itself, and then a real engine's caches through every command."""
 
+import shutil
+from pathlib import Path
+
 import pytest
 
 from dgprecompile.core import gpus
 from dgprecompile.dry_device.engine import engine_environment
 from dgprecompile.engines import find_stack
 from dgprecompile.host.processes import ChildProcesses
+from dgprecompile.pipeline.plugin_setup import jit_variables
 from scripts.live_server import compiled_between, products
-from tests.support import jit, paired_python, program
+from tests.dgprecompile.configs import TOY, write
+from tests.support import cli, jit, paired_python, program, snapshot
+
+# Its real modules take minutes, and need more headers than nvcc brings.
+NO_FLASHINFER = {"VLLM_USE_FLASHINFER_SAMPLER": 0, "VLLM_BLOCKSCALE_FP8_GEMM_FLASHINFER": 0}
 
 
 @pytest.mark.stack
@@ -29,3 +37,71 @@ def test_each_jit_hits_what_was_built_for_it(tmp_path):
     assert built["triton"]["not_covered"] == ["timing the candidates of fill"]
     assert compiled_between(before, products(home)) == {}
     assert products(tmp_path / "private") == {}
+
+
+@pytest.fixture(scope="module")
+def vllm(tmp_path_factory):
+    """A real engine's caches. `vllm(home, ...)` runs a command for a user with that home."""
+    folder = tmp_path_factory.mktemp("all-jits")
+    flags = "--attention-backend=TRITON_ATTN --max-num-batched-tokens=16 --max-num-seqs=1 --max-model-len=128"
+    server = ["--all-jits", "--gpu=h200", "--max-m=16", "--", "vllm", "serve", write(folder, TOY), *flags.split()]
+
+    def command(home, name, *words):
+        env = {"HOME": home, "HF_HUB_OFFLINE": 1, **NO_FLASHINFER}
+        words = server if name in ("bake", "verify") else words
+        return cli(name, "--json", *words, python=paired_python("vllm"), env=env)
+
+    command.first, command.home = command(folder / "home", "bake").ok().json["jits"], folder / "home"
+    return command
+
+
+@pytest.fixture
+def home(vllm, tmp_path):
+    """Another user's, who has imported those caches."""
+    exported = vllm(vllm.home, "export", tmp_path / "archive").ok().json
+    imported = vllm(tmp_path / "home", "import", tmp_path / "archive").ok().json
+    assert exported["other_kernels"] == imported["other_imported"] == vllm.first["triton"]["kernels"]
+    return tmp_path / "home"
+
+
+def kernels(home):
+    return sorted((home / ".triton" / "cache").glob("*/*.cubin"))
+
+
+def test_a_second_bake_does_nothing(vllm):
+    triton, before = vllm.first["triton"], snapshot(vllm.home)
+    assert triton["compiled"] == triton["kernels"] == len(list(Path(triton["folder"]).iterdir()))
+    assert {"kernel_unified_attention"} <= {path.stem for path in kernels(vllm.home)}
+    assert vllm.first["torch_compile"]["not_covered"] and vllm.first["sglang"]["skipped"] == "it is not installed"
+    again = vllm(vllm.home, "bake").ok()
+    assert again.json["jits"]["triton"] == {**triton, "compiled": 0, "cached": triton["kernels"]}
+    assert "rehearsing" not in again.err and snapshot(vllm.home) == before
+
+
+def test_imported_caches_are_whole_in_their_new_place(vllm, home):
+    assert not any(bytes(vllm.home) in path.read_bytes() for path in home.rglob("__grp__*"))
+    assert vllm(home, "bake").ok().json["jits"]["triton"]["compiled"] == 0
+    assert jit_variables("vllm", {"HOME": str(home)}) == {"TRITON_CACHE_DIR": f"{home}/.triton/cache"}
+    assert jit_variables("vllm", {"HOME": str(home / "empty")}) == {}
+
+
+def test_damage_is_found_and_never_shipped(vllm, home):
+    damaged, gone = kernels(home)[:2]
+    damaged.write_bytes(damaged.read_bytes()[:-1])
+    shutil.rmtree(gone.parent)
+    for name in ("status", "verify"):
+        counts = vllm(home, name).failed(1).json["jits"]["triton"]
+        assert (counts["corrupt"], counts["missing"]) == (1, 1)
+    vllm(home, "export", home / "again").failed(1, damaged.parent.name)
+
+
+def test_prune_removes_only_what_we_wrote(vllm, home):
+    touched, ours = kernels(home)[:2]
+    (theirs := home / ".triton" / "cache" / "THEIRS").mkdir()
+    (theirs / "kernel.cubin").write_text("the server's")
+    (touched.parent / "choice.autotune.json").write_text("the server's")
+    assert vllm(home, "prune", "--unused").ok().json["removed"] == 0
+    [inventory] = (home / ".cache" / "vllm" / "deep_gemm" / "dgprecompile" / "jits").glob("*.json")
+    inventory.unlink()
+    vllm(home, "prune", "--unused").ok()
+    assert set(kernels(home)) == {touched, theirs / "kernel.cubin"} and not ours.parent.exists()

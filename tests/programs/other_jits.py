@@ -12,8 +12,10 @@ from pathlib import Path
 
 import torch
 
+from dgprecompile.engines import ENGINES
 from dgprecompile.host.slots import Slots
-from dgprecompile.jits import JITS, folders_for
+from dgprecompile.jits import JITS
+from dgprecompile.pipeline.folders import folders_of_other_jits
 from dgprecompile.rehearsal.building import Order
 from dgprecompile.rehearsal.stage.patching import Patches
 from dgprecompile.rehearsal.stage.workshop import Forks
@@ -69,6 +71,8 @@ def ask_tilelang():
 
 
 def ask():
+    import sglang.srt.environ  # noqa: F401  # it may move the other JITs' caches
+
     for name, request in list(globals().items()):
         if name.startswith("ask_") and find_spec(name.removeprefix("ask_")):
             request()
@@ -77,9 +81,10 @@ def ask():
 def bake():
     (FOLDER / "tiny.h").write_text("inline int answer() { return 42; }\n")
     (FOLDER / "tiny.cu").write_text("__global__ void tiny() {}\n")
-    order = Order(folders_for({"HOME": str(FOLDER / "home")}), Slots(str(FOLDER / "slots"), 2).create())
+    real, private = (folders_of_other_jits(ENGINES["sglang"], {"HOME": str(FOLDER / n)}) for n in ("home", "private"))
+    order = Order(real, Slots(str(FOLDER / "slots"), 2).create())
     with (FOLDER / "events").open("ab", buffering=0) as events:
-        job = {"folders": order.folders, "private": folders_for(os.environ), "slots": order.slots}
+        job = {"folders": order.folders, "private": private, "slots": order.slots}
         workshop = Forks(job, lambda **event: events.write(json.dumps(event).encode() + b"\n"))
         Patches(print).add(stub for jit in JITS.values() for stub in jit.stubs(workshop))
         ask()
