@@ -28,12 +28,12 @@ _TRAFFIC = [*((1, n) for n in (1, 7, 50, 333, 1000, 4100, 9000)), (2, 20), (7, 1
 
 # The first that matches a file's path names its JIT, and the kernel.
 _PRODUCTS = {
-    "torch_compile": r".*(?:inductor|torch_compile_cache).*/([^/]+)\.(?:cubin|so)",
+    "torch_compile": r".*/(triton_(?:(?:poi|red|per|tem|for)_\w+)?)\.cubin",
     "deep_gemm": r".*deep_gemm/cache/(?:kernel\.)?(\w+)\.\w+/kernel\.cubin",
     "flashinfer": r".*/cached_ops/.*/([^/]+)\.so",
     "sglang": r".*/(?:tvm-ffi|sglang/jit)/.*/([^/]+)\.so",
     "tilelang": r".*tilelang/.*/(\w+)/[^/]+\.so",
-    "triton": r".*triton.*/([^/.]+)[^/]*\.(?:cubin|so)",
+    "triton": r".*(?:triton|inductor).*/([^/.]+)[^/]*\.(?:cubin|so)",
     "other": r".*/([^/]+)\.(?:cubin|so)",
 }
 

@@ -10,9 +10,10 @@ from dgprecompile.jits.protocol import OtherJit
 from dgprecompile.jits.sglang_jit import SglangJit
 from dgprecompile.jits.tilelang import TileLang
 from dgprecompile.jits.triton import Triton
+from dgprecompile.jits.vllm_registry import VllmRegistry
 
 JITS: dict[str, OtherJit] = {
-    jit.name: jit for jit in (Triton(), SglangJit(), FlashInfer(), TileLang(), Cute(), Inductor())
+    jit.name: jit for jit in (Triton(), SglangJit(), FlashInfer(), TileLang(), Cute(), Inductor(), VllmRegistry())
 }
 
 

@@ -53,6 +53,7 @@ def test_a_whole_deployment_loads_and_is_right(engine, model, flags, kinds, tmp_
     monkeypatch.setenv("SGLANG_USE_DEEPGEMM_BMM", "1")
     monkeypatch.setenv("SGLANG_OPT_FP8_WO_A_GEMM", "1")
     monkeypatch.setenv("SGLANG_OPT_BF16_FP32_GEMM_ALGO", "deep_gemm")
+    monkeypatch.setenv("SGLANG_OPT_USE_JIT_INDEXER_METADATA", "0")
     python = python_for(engine)
     keywords = {"model": model, "flags": flags, "engine": engine, "max_m": 128}
     assert {shape.kind for shape in plan(**keywords).requests} >= set(kinds.split())

@@ -1,5 +1,6 @@
 """`--all-jits`: each JIT by itself, and then a real engine's caches through every command."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -60,7 +61,7 @@ def home(vllm, tmp_path):
     """Another user's, who has imported those caches."""
     exported = vllm(vllm.home, "export", tmp_path / "archive").ok().json
     imported = vllm(tmp_path / "home", "import", tmp_path / "archive").ok().json
-    assert exported["other_kernels"] == imported["other_imported"] == vllm.first["triton"]["kernels"]
+    assert exported["other_kernels"] == imported["other_imported"] == vllm.first["triton"]["kernels"] + 1
     return tmp_path / "home"
 
 
@@ -81,6 +82,8 @@ def test_a_second_bake_does_nothing(vllm):
 def test_imported_caches_are_whole_in_their_new_place(vllm, home):
     assert not any(bytes(vllm.home) in path.read_bytes() for path in home.rglob("__grp__*"))
     assert vllm(home, "bake").ok().json["jits"]["triton"]["compiled"] == 0
+    [note] = (home / ".cache" / "vllm" / "modelinfos").glob("*Qwen3ForCausalLM.json")
+    assert json.loads(note.read_text())["modelinfo"]["architecture"] == "Qwen3ForCausalLM"
     assert jit_variables("vllm", {"HOME": str(home)}) == {"TRITON_CACHE_DIR": f"{home}/.triton/cache"}
     assert jit_variables("vllm", {"HOME": str(home / "empty")}) == {}
 

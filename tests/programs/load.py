@@ -20,7 +20,10 @@ def main():
         """Each call reads, as counts and indices, what the calls before it have left."""
         with zeros(span, mirrored) as buffer:
             yield buffer
+            seen["peak"] = max(seen.get("peak", 0), torch.cuda.max_memory_reserved())  # counting takes memory too
             seen["changed_bytes"] = sum(part.count_nonzero().item() for part in buffer.split(8 << 20))
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
 
     if torch.ones(1, device="cuda").item():  # everything reads as zero on the dry device
         loader.zeros = watched
@@ -30,7 +33,7 @@ def main():
     plan = dgprecompile.plan(gpu="h200", **json.loads(sys.argv[2]))
     result = dgprecompile.warm_up(plan, sys.argv[1], memory_budget=budget)
     torch.cuda.synchronize()
-    print(json.dumps({**asdict(result), **seen, "peak": torch.cuda.max_memory_reserved()}, default=str))
+    print(json.dumps({**asdict(result), **seen}, default=str))
 
 
 if __name__ == "__main__":

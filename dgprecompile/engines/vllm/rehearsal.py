@@ -202,12 +202,13 @@ class Player:
             sampling = SamplingParams(max_tokens=new_tokens, ignore_eos=True, detokenize=False, **options)
             tokens = {"prompt_token_ids": list(prompt), "block_hasher": core.request_block_hasher}
             core.add_request(Request(request_id=name, sampling_params=sampling, pooling_params=None, **tokens))
-        # No token is really sampled, so with speculation a request may never end by itself.
+        # No token is really sampled, so a request may never end by itself.
         prefills = -(-sum(map(len, prompts)) // self._config.scheduler_config.max_num_batched_tokens)
-        for _ in range(prefills + max(tokens for _, tokens in batch.requests) + 2):
+        last_steps = {name: prefills + tokens + 1 for name, (_, tokens) in zip(names, batch.requests, strict=True)}
+        for step in range(max(last_steps.values()) + 1):
             if core.scheduler.has_requests() or core.batch_queue:
                 core.post_step(core.step_fn()[1])
-        core.abort_requests(names)
+            core.abort_requests([name for name in names if last_steps[name] == step])
 
     def encores(self) -> list[Encore]:
         """Where the ranks do not divide the experts, the last one holds fewer."""

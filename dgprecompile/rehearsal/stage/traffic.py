@@ -66,5 +66,6 @@ def varied(limits: Limits) -> Iterator[Batch]:
         tokens = [2 + sum(size > number for size in sizes) for number in range(top)]
         yield Batch(f"{top} prompts that end in turn", [_prompt(3, limits) for _ in tokens], tokens, sampling, True)
     for name, value in [*_SAMPLING.items(), ("min_p", 0.05), ("presence_penalty", 0.5)]:
-        prompts = [_prompt(9, limits) for _ in range(3)]
-        yield Batch(f"prompts with {name}", prompts, [2, 3, 4], {"temperature": 0.7, name: value}, live=True)
+        tokens = [5, 4, *[3] * 14, 2]  # so that steps have 17, 16, 2 and 1 of them
+        prompts = [_prompt(3, limits) for _ in tokens]
+        yield Batch(f"prompts with {name}", prompts, tokens, {"temperature": 0.7, name: value}, live=True)
