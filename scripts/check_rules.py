@@ -11,7 +11,7 @@ import json
 import re
 import time
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -40,17 +40,18 @@ def _traits(row: Row) -> set[Any]:
     return {row["model"], (row["model"], generation), row["gpu"], *flags}
 
 
-def spread(rows: list[Row], count: int) -> list[Row]:
-    """Each next row is the one that brings most that is new: a model first, then a GPU or a backend."""
-    chosen: list[Row] = []
-    seen: set[Any] = set()
-    left = [(row, _traits(row)) for row in rows]
-    while left and len(chosen) < count:
+def spread(rows: list[Row], count: int, rehearsed: list[Row]) -> Iterator[Row]:
+    """Each next row brings most that is new: a model first, then a GPU or a backend.
+
+    It ends when the caller has put `count` of them in `rehearsed`. A model gets two tries.
+    """
+    left, tries = [(row, _traits(row)) for row in rows], Counter[str]()
+    while left and len(rehearsed) < count:
+        seen = set().union(*map(_traits, rehearsed))
         best = max(left, key=lambda pair: (pair[0]["model"] not in seen, len(pair[1] - seen)))
-        left.remove(best)
-        chosen.append(best[0])
-        seen |= best[1]
-    return chosen
+        yield (row := best[0])
+        tries[row["model"]] += row not in rehearsed
+        left = [pair for pair in left if pair is not best and tries[pair[0]["model"]] < 2]
 
 
 def _entries(maps: Iterable[KernelMap]) -> set[str]:
@@ -113,7 +114,7 @@ def check(row: Row, folder: Path, cache_dir: Path) -> tuple[str, str]:
 @click.command(help=__doc__)
 @click.argument("file", type=click.Path(exists=True, dir_okay=False, path_type=Path))
 @click.option("--cache-dir", type=click.Path(path_type=Path), required=True)
-@click.option("--spread", "count", type=int, help="Take only this many lines, as unlike each other as can be.")
+@click.option("--spread", "count", type=int, help="Stop once this many, as unlike as can be, have been rehearsed.")
 @click.option("--line", "lines", type=int, multiple=True, help="Take only this line; repeatable.")
 def main(file: Path, cache_dir: Path, count: int | None, lines: tuple[int, ...]) -> None:
     engine = choose_engine(None).name
@@ -122,7 +123,8 @@ def main(file: Path, cache_dir: Path, count: int | None, lines: tuple[int, ...])
     rows = [row for row in rows if row["line"] in lines] if lines else rows
     verdicts: Counter[str] = Counter()
     gone: set[str] = set()
-    for row in spread(rows, count) if count else rows:
+    rehearsed: list[Row] = []
+    for row in spread(rows, count, rehearsed) if count else rows:
         started = time.monotonic()
         while True:  # many commands were written for older releases, whose flags are gone
             verdict, detail = check({**row, "argv": _without(gone, row["argv"])}, file.resolve().parent, cache_dir)
@@ -131,6 +133,7 @@ def main(file: Path, cache_dir: Path, count: int | None, lines: tuple[int, ...])
                 break
             gone |= new
         verdicts[verdict] += 1
+        rehearsed += [] if verdict in ("refused", "stopped") else [row]
         where = f"line {row['line']}, {Path(row['model']).name} on {row['gpu']}"
         click.echo(f"{verdict}: {where}, in {time.monotonic() - started:.0f} s: {' '.join(detail.split())}")
     click.echo(f"Left out, since this release lacks them: {' '.join(sorted(gone)) or 'no flags'}")

@@ -123,7 +123,8 @@ def jit():
 
 
 def real_nvcc():
-    return find_toolchain().nvcc
+    """Also in a process that has been given a fake one."""
+    return str(Path(find_toolchain().home, "bin", "nvcc"))
 
 
 def fake_nvcc(folder, compile_with='exec "$real" "$@"', version='"$real" --version'):

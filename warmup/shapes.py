@@ -17,7 +17,7 @@ class Shape:
     psum: bool = False  # contiguous kinds: groups are given by their end rows, not row by row
     fitted: bool = False  # contiguous kinds: the server fits the row alignment to each call
     page: int = 0  # paged kinds: tokens in a KV page
-    # Kinds that are called in several ways: "vllm", "vllm-bf16" for bf16 logits, "bounded" for logits given a width.
+    # For kinds that are called in several ways: "vllm"; and for logits, "vllm-bf16", "vllm-older" and "bounded".
     style: str = ""
     template: str = ""  # the recorded kind: the call itself, as JSON
 

@@ -28,6 +28,12 @@ class Deployment(Generic[F]):
     gpu: Gpu
 
 
+def before(version: str | None, *release: int) -> bool:
+    """A build from source has no release, and counts as newer than all."""
+    found = re.match(r"(\d+)\.(\d+)\.(\d+)", version or "")
+    return found is not None and (0, 0, 0) < tuple(map(int, found.groups())) < release
+
+
 class Patch(NamedTuple):
     """A change to a module of the engine, made as it is imported, if it still has all of `needs`."""
 

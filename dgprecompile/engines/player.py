@@ -14,7 +14,6 @@ from typing import NamedTuple, Protocol
 
 from dgprecompile.core.stubs import Stub
 from dgprecompile.engines.flags import Flags
-from dgprecompile.host.library import engine_version
 
 
 class Limits(NamedTuple):
@@ -86,10 +85,3 @@ def reset(parser: ArgumentParser, arguments: Namespace, unwanted: re.Pattern[str
     for name in vars(arguments):
         if unwanted.search(name):
             setattr(arguments, name, parser.get_default(name))
-
-
-def release_of(engine: str) -> tuple[int, ...]:
-    """A build from source has no release, and counts as newer than all."""
-    found = re.match(r"(\d+)\.(\d+)\.(\d+)", engine_version(engine) or "")
-    release = tuple(map(int, found.groups())) if found else ()
-    return release if any(release) else (99,)

@@ -40,10 +40,11 @@ def add_linear(found: CallSet, model: Model, linear: Linear, ranks: int, max_m: 
     if not model.quantization.covers(linear):
         return
     n, block = sum(rows), model.quantization.block
-    if model.quantization.method != "online":  # or else the blocks are made after the split
-        # The decay rates are a few rows, which checkpoints keep in bf16 whether or not they say so.
-        if linear.name == "in_proj_ba" and any(size % block for size in rows):
-            return
+    # The decay rates are a few rows, which checkpoints keep in bf16 whether or not they say so.
+    few_rates = linear.name == "in_proj_ba" and any(size % block for size in rows)
+    if few_rates and n % 64:
+        return
+    if model.quantization.method != "online" and not few_rates:  # online, the blocks are made after the split
         if linear.split == "k" and ranks > 1:
             _whole_blocks(k, block, linear.path, ranks, remedy)
         for size in rows if linear.split == "n" and (ranks > 1 or len(rows) > 1) else ():

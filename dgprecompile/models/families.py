@@ -125,5 +125,6 @@ def describe(config: Config) -> Layers:
             return FAMILIES[name](config)
     raise UnknownArchitectureError(
         f"{config.origin}: the architecture {names[0][:80]!r} is unknown; expected one of {', '.join(FAMILIES)}. "
-        "Give its shapes with --shape, or record a run with `dgprecompile run --record FILE` and bake with --replay."
+        "Add --from-engine, with the server's own Python, to ask the engine itself. Or give its shapes with --shape, "
+        "or record a run with `dgprecompile run --record FILE` and bake with --replay."
     )

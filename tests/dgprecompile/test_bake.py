@@ -180,7 +180,8 @@ def test_missing_or_unfit_tools(tmp_path):
 
     bake(CUDA_HOME=tmp_path).failed(3, "found no nvcc", "CUDA_HOME")
     bake(NVCC_CCBIN="no-such-gcc").failed(3, "no host compiler")
-    bake("--gpu=b200", **fake_nvcc(tmp_path, version="echo release 12.8, V12.8.93")).failed(3, "too old for b200")
+    old = fake_nvcc(tmp_path, version="echo release 12.8, V12.8.93")
+    cli(*TINY[:2], "--gpu=b200", "--cache-dir", tmp_path / "jit", env=old).failed(3, "too old for b200")
     cli(*TINY, "--cache-dir", tmp_path / "nvcc" / "jit").failed(3, "cannot write")
 
     (tmp_path / "torch").mkdir()

@@ -52,7 +52,8 @@ def main():
     with zeros(64 << 30, mirrored=False) as buffer:
 
         def reached(executor, m, layout):
-            executor.launcher(buffer)(m, Form(layout))
+            with executor.configured(0):
+                executor.launcher(buffer)(m, Form(layout))
             return set(tracer.take().split())
 
         for text in KINDS:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import shutil
 import subprocess
 import sys
@@ -76,7 +77,7 @@ def test_a_cache_that_the_release_baked_is_hit(release, dry, tmp_path):
         "$PYTHON" -m dgprecompile bake {" ".join(wanted)} --cache-dir "$CACHE" &&
         "$PYTHON" -m dgprecompile verify {" ".join(wanted)} --cache-dir "$CACHE" &&
         "$PYTHON" -m dgprecompile export "{tmp_path}/ours.tar.gz" --cache-dir "$CACHE" &&
-        env {" ".join(f"{name}={value}" for name, value in dry().items())} \
+        env {shlex.join(f"{name}={value}" for name, value in dry().items())} \
             "$PYTHON" -m tests.programs.load "$CACHE" '{keywords}'
     """
     loaded = in_a_mount(cache, '--bind "$CACHE"', script, env).last_json

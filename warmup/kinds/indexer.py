@@ -22,9 +22,14 @@ def _unified(shape: Shape) -> bool:
     return shape.style.startswith("vllm")
 
 
+def _older(shape: Shape) -> bool:
+    """vLLM 0.26 gives the logits no width or dtype, and calls them alike on every GPU."""
+    return shape.style == "vllm-older"
+
+
 def _mx_scales(shape: Shape, target: Target) -> bool:
     """On Blackwell vLLM passes packed exponents with queries and keys, and a request index per row."""
-    return _unified(shape) and target.blackwell
+    return _unified(shape) and target.blackwell and not _older(shape)
 
 
 def _logits_dtype(shape: Shape) -> str:
@@ -60,6 +65,8 @@ def _scores(queries: Any, keys: Tensor, weights: Tensor) -> Tensor:
 def _style_of(call: Call) -> str:
     if "fp4" not in call.function:
         return ""
+    if call.kwargs.keys() == {"clean_logits"}:
+        return "vllm-older"
     return "vllm-bf16" if call.kwargs.get("logits_dtype") == Dtype("bfloat16") else "vllm"
 
 
@@ -82,8 +89,9 @@ class Logits(Indexer):
         rows = align(m, max(1, 128 // shape.n))
         if shape.style == "bounded":
             return Call("fp8_mqa_logits", args, {"clean_logits": False, "max_seqlen_k": CONTEXT}, rows * CONTEXT * 4)
-        if not shape.style:
-            return Call("fp8_mqa_logits", args, {"clean_logits": False}, rows * (CONTEXT + 256) * 4)
+        if not shape.style or _older(shape):
+            function = "fp8_fp4_mqa_logits" if shape.style else "fp8_mqa_logits"
+            return Call(function, args, {"clean_logits": False}, rows * (CONTEXT + 256) * 4)
         options = {"max_seqlen_k": CONTEXT, "logits_dtype": Dtype(_logits_dtype(shape))}
         return Call("fp8_fp4_mqa_logits", args, options, rows * CONTEXT * 4)
 
@@ -124,8 +132,9 @@ class PagedLogits(Paged):
             CONTEXT,
         )
         result = m * shape.groups * CONTEXT * 4
-        if not _unified(shape):
-            return Call("fp8_paged_mqa_logits", args, {"clean_logits": False}, result)
+        if not _unified(shape) or _older(shape):
+            function = "fp8_fp4_paged_mqa_logits" if _older(shape) else "fp8_paged_mqa_logits"
+            return Call(function, args, {"clean_logits": False}, result)
         options = {"logits_dtype": Dtype(_logits_dtype(shape)), **_indices(shape, m, target)}
         return Call("fp8_fp4_paged_mqa_logits", args, options, result)
 

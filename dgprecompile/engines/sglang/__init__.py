@@ -8,18 +8,13 @@ from contextlib import suppress
 from dgprecompile.core.errors import SetupError
 from dgprecompile.core.gpus import Gpu
 from dgprecompile.core.variables import Variables
-from dgprecompile.engines.engine import Engine
+from dgprecompile.engines.engine import Engine, before
 from dgprecompile.engines.sglang.flags import SglangFlags
 from dgprecompile.host.library import engine_version, library_named, package_folder
 
 log = logging.getLogger(__name__)
 
 _OLD_FOLDER = "~/.cache/deep_gemm"
-
-
-def before(version: str | None, *release: int) -> bool:
-    found = re.match(r"(\d+)\.(\d+)\.(\d+)", version or "")
-    return found is not None and (0, 0, 0) < tuple(map(int, found.groups())) < release
 
 
 def as_read(variables: Variables, version: str | None) -> Variables:

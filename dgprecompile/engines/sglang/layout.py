@@ -4,8 +4,7 @@ from dataclasses import dataclass, replace
 
 from dgprecompile.core.errors import InputError
 from dgprecompile.engines import sharding
-from dgprecompile.engines.engine import Deployment
-from dgprecompile.engines.sglang import before
+from dgprecompile.engines.engine import Deployment, before
 from dgprecompile.engines.sglang.flags import SglangFlags
 
 DEEPSEEK = ("deepseek_v2", "deepseek_v3", "deepseek_v32", "glm_moe_dsa")

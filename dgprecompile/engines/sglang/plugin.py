@@ -10,8 +10,7 @@ from dgprecompile.core.errors import InputError
 from dgprecompile.core.text_files import parse_json_or_file
 from dgprecompile.core.variables import Variables
 from dgprecompile.core.warmup import Shape
-from dgprecompile.engines.engine import Launcher, Patch
-from dgprecompile.engines.sglang import before
+from dgprecompile.engines.engine import Launcher, Patch, before
 from dgprecompile.engines.sglang.flags import SglangFlags
 
 log = logging.getLogger(__name__)

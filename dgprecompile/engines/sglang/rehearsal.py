@@ -12,10 +12,12 @@ from dataclasses import MISSING, fields
 from typing import Any
 
 from dgprecompile.core.stubs import Stub
-from dgprecompile.engines.player import Batch, Encore, Limits, release_of, reset
+from dgprecompile.engines.engine import before
+from dgprecompile.engines.player import Batch, Encore, Limits, reset
 from dgprecompile.engines.sglang import stubs
 from dgprecompile.engines.sglang.flags import SglangFlags
 from dgprecompile.engines.sglang.plugin import flags_of
+from dgprecompile.host.library import engine_version
 
 STEERING = re.compile(r"SGL(ANG)?_(?!.*(_KEY|_PORT|_IP\b|_HOST\b|LOG|TIMEOUT|RUN_ID|DEEPGEMM_PRECOMPILE))")
 
@@ -49,7 +51,7 @@ class Player:
     reads_values = True
 
     def __init__(self) -> None:
-        self._recent = release_of("sglang") >= (0, 5, 21)
+        self._recent = not before(engine_version("sglang"), 0, 5, 21)
         self._live = False
 
     def stubs(self, thorough: bool) -> list[Stub]:
@@ -69,7 +71,7 @@ class Player:
     def resolve(self, words: Sequence[str], model: str, draft: str | None) -> Encore | None:
         server_args, parser = self._arguments.ServerArgs, argparse.ArgumentParser()
         server_args.add_cli_args(parser)
-        own, before = server_args.from_cli_args, dict(os.environ)
+        own, earlier = server_args.from_cli_args, dict(os.environ)
 
         def from_cli_args(given: argparse.Namespace) -> Any:
             reset(parser, given, LEFT_OUT)
@@ -92,7 +94,7 @@ class Player:
         self._values = dict(args.resolved_dict() if self._recent else vars(args))
         # A real rank is a new process, so its modules see at import the variables that were set just now.
         changed = {
-            name: value for name, value in os.environ.items() if STEERING.match(name) and before.get(name) != value
+            name: value for name, value in os.environ.items() if STEERING.match(name) and earlier.get(name) != value
         }
         return Encore(variables=changed) if changed else None
 

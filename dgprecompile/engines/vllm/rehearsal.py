@@ -3,16 +3,17 @@
 import importlib
 import os
 import re
-import sys
 from collections.abc import Sequence
 from itertools import count
-from types import SimpleNamespace
 from typing import Any
 
-from dgprecompile.core.stubs import Stub, returning
-from dgprecompile.engines.player import Batch, Encore, Limits, release_of, reset
+from dgprecompile.core.stubs import Stub
+from dgprecompile.engines.engine import before
+from dgprecompile.engines.player import Batch, Encore, Limits, reset
+from dgprecompile.engines.vllm import stubs
 from dgprecompile.engines.vllm.flags import VllmFlags
 from dgprecompile.engines.vllm.plugin import flags_of
+from dgprecompile.host.library import engine_version
 
 STEERING = re.compile(r"VLLM_(?!.*(_KEY|_PORT|_IP|_HOST|LOGGING|USAGE|TIMEOUT))")
 
@@ -33,33 +34,11 @@ def draft_of(flags: VllmFlags) -> str | None:
     return str(name) if name and name not in ("ngram", "[ngram]", "suffix") else None
 
 
-def _as_every_replica(dist: Any) -> Any:
-    """Each replica fills its own column of a table, and they sum the tables."""
-    return SimpleNamespace(all_reduce=lambda table, group: table.copy_(table.sum(-1, keepdim=True).expand_as(table)))
-
-
-def _without_mlopart(original: Any) -> Any:
-    return lambda part, uuid: part.__dict__.update(device_uuid=uuid, available=False)
-
-
-def _untouched_when_large(zeros: Any) -> Any:
-    torch = sys.modules["torch"]
-    importlib.import_module("torch.utils._device")._device_constructors()  # it is cached, and must hold the original
-
-    def made(*size: Any, **options: Any) -> Any:
-        """The system gives large blocks fresh pages, which are zero and cost nothing until they are written."""
-        on_host = str(options.get("device")) == "cpu"
-        large = on_host and zeros(*size, dtype=options.get("dtype"), device="meta").nbytes >= 64 << 20
-        return (torch.empty if large else zeros)(*size, **options)
-
-    return made
-
-
 class Player:
     reads_values = False
 
     def __init__(self) -> None:
-        self._recent = release_of("vllm") >= (0, 27)
+        self._recent = not before(engine_version("vllm"), 0, 27)
         self._requests = count()
 
     def stubs(self, thorough: bool) -> list[Stub]:
@@ -71,37 +50,7 @@ class Player:
             VLLM_ALLREDUCE_USE_SYMM_MEM="0",
             VLLM_ALLREDUCE_USE_FLASHINFER="0",
         )
-        stubs = [
-            Stub("torch:zeros", _untouched_when_large, "vLLM zeroes a table of gigabytes for every request's tokens"),
-            Stub(
-                "vllm.distributed.parallel_state:in_the_same_node_as",
-                lambda _: lambda group, source_rank=0: [rank // 8 == source_rank // 8 for rank in range(group.size())],
-                "it asks the other ranks, through shared memory",
-            ),
-            Stub(
-                "vllm.distributed.device_communicators.shm_broadcast:MessageQueue.create_from_process_group",
-                returning(None),
-                "the queue waits for its readers",
-            ),
-            Stub(
-                "vllm.model_executor.models.registry:_run_in_subprocess",
-                lambda _: lambda inspect: inspect(),
-                "it would import all of vLLM again, in another process",
-            ),
-        ]
-        peers = "the other replicas are taken to have this one's batch"
-        if not self._recent:
-            return [
-                *stubs,
-                *(Stub(f"vllm.v1.worker{part}.dp_utils:dist", _as_every_replica, peers) for part in ("", ".gpu")),
-            ]
-        daemon = "MegaMoE would start a helper process and a daemon"
-        return [
-            *stubs,
-            Stub("vllm.v1.worker.dp_utils:should_skip_dp_coordination", returning(True), peers),
-            Stub("vllm.third_party.deep_gemm.utils.mlopart:MLOPart.__init__", _without_mlopart, daemon),
-            Stub("vllm.third_party.deep_gemm.utils.mlopart:MLOPart.close", returning(None), daemon),
-        ]
+        return stubs.for_release(self._recent)
 
     def import_engine(self, words: Sequence[str]) -> None:
         from vllm.engine.arg_utils import AsyncEngineArgs
@@ -162,7 +111,7 @@ class Player:
     def _executor(self, rank: int) -> type:
         from vllm.v1.executor.uniproc_executor import UniProcExecutor
 
-        ranks, stages = self._config.parallel_config.world_size, self._stages
+        ranks = self._config.parallel_config.world_size
 
         class OneRank(UniProcExecutor):  # type: ignore[misc]
             def _distributed_args(self) -> tuple[str, int, int]:
@@ -171,7 +120,8 @@ class Player:
             def collective_rpc(self, method: Any, *args: Any, **kwargs: Any) -> Any:
                 """The other ranks answer as this one does."""
                 answers = super().collective_rpc(method, *args, **kwargs)
-                if method == "determine_available_memory" and stages > 1:  # all stages' weights were counted
+                # The dry device only estimates what is free, and it holds the weights of every stage.
+                if method == "determine_available_memory" and not self.vllm_config.cache_config.kv_cache_memory_bytes:
                     answers = [self.driver_worker.worker.requested_memory]
                 for_each = ("get_kv_cache_layer_configs", "get_kv_cache_spec", "determine_available_memory")
                 return answers * ranks if method in for_each else answers

@@ -8,7 +8,7 @@ from typing import Any
 from dgprecompile.core.calls import CallSet
 from dgprecompile.core.warmup import Shape
 from dgprecompile.engines import sharding
-from dgprecompile.engines.engine import Deployment
+from dgprecompile.engines.engine import Deployment, before
 from dgprecompile.engines.flags import count_in
 from dgprecompile.engines.vllm.flags import VllmFlags
 from dgprecompile.models.blocks import single
@@ -47,6 +47,7 @@ class _Rules:
     def __init__(self, deployment: Deployment[VllmFlags]) -> None:
         model, flags, gpu = _as_loaded(deployment.model, deployment.flags), deployment.flags, deployment.gpu
         self.model, self.flags, self.gpu, self.env = model, flags, gpu, deployment.variables
+        self.older = before(deployment.version, 0, 27)
         self.family = model.layers.family
         self.found = CallSet(gpu, not_covered=model.not_covered())
         self.tp = flags.tp
@@ -216,12 +217,14 @@ class _Rules:
             self.found.not_covered.append("the FP4 indexer's kernels; record them")
         dtype = options.get("indexer_logits_dtype", "auto")
         bf16 = dtype == "bfloat16" or (dtype == "auto" and self.gpu.blackwell and self.family != "glm_moe_dsa")
-        style, layer = "vllm-bf16" if bf16 else "vllm", "self_attn.indexer"
+        style, layer = "vllm-older" if self.older else "vllm-bf16" if bf16 else "vllm", "self_attn.indexer"
         self.found.add(layer, Shape("logits", indexer.heads, indexer.head_dim, style=style), self.tokens)
         together, requests = 1 + self.drafts, self.flags.most_requests(self.gpu)
         page = 32 if self.flags.page == 32 and self.gpu.major != 12 else 64
         # The tokens of a request that a kernel takes together. Any other count goes token by token.
-        native = (1, 2, 4) if self.gpu.hopper else (1,) if self.gpu.blackwell else (1, 2)
+        native: tuple[int, ...] = (1, 2, 4) if self.gpu.hopper else (1,) if self.gpu.blackwell else (1, 2)
+        if self.older:
+            native = tuple(range(1, together + 1)) if self.gpu.blackwell else (1, 2)
         for tokens in [count for count in native if count <= together]:
             rows = min(self.tokens, requests * (together if tokens == 1 else 1))
             for kind in ("paged_logits", "paged_metadata"):

@@ -1,5 +1,6 @@
 """Stands in for DeepEP, which needs other GPUs. It gives tensors of the sizes that the busiest rank could get."""
 
+import re
 import sys
 from collections.abc import Sequence
 from importlib.machinery import ModuleSpec
@@ -72,8 +73,8 @@ class Buffer:
 
 
 def install(words: Sequence[str]) -> None:
-    """Only where the server will have it, since engines choose by what they find."""
-    if package_folder("deep_ep") or any("deepep" in word for word in words):
+    """Only where the server will have it, since engines choose by what they find. Prefill CP may turn it on."""
+    if package_folder("deep_ep") or any(re.search("deepep|prefill-(cp|context)", word) for word in words):
         module = sys.modules["deep_ep"] = ModuleType("deep_ep")
         vars(module).update(
             __spec__=ModuleSpec("deep_ep", None), Buffer=Buffer, Config=Config, EventOverlap=EventOverlap

@@ -1,0 +1,97 @@
+"""What a rehearsal changes in vLLM itself."""
+
+import importlib
+import sys
+from types import SimpleNamespace
+from typing import Any
+
+from dgprecompile.core.stubs import Nothing, Stub, returning
+
+
+def _as_every_replica(dist: Any) -> Any:
+    """Each replica fills its own column of a table, and they sum the tables."""
+    return SimpleNamespace(all_reduce=lambda table, group: table.copy_(table.sum(-1, keepdim=True).expand_as(table)))
+
+
+def _without_mlopart(original: Any) -> Any:
+    return lambda part, uuid: part.__dict__.update(device_uuid=uuid, available=False)
+
+
+def _untouched_when_large(zeros: Any) -> Any:
+    torch = sys.modules["torch"]
+    importlib.import_module("torch.utils._device")._device_constructors()  # it is cached, and must hold the original
+
+    def made(*size: Any, **options: Any) -> Any:
+        """The system gives large blocks fresh pages, which are zero and cost nothing until they are written."""
+        on_host = str(options.get("device")) == "cpu"
+        large = on_host and zeros(*size, dtype=options.get("dtype"), device="meta").nbytes >= 64 << 20
+        return (torch.empty if large else zeros)(*size, **options)
+
+    return made
+
+
+def _with_usual_scales(process: Any) -> Any:
+    def processed(method: Any, layer: Any) -> None:
+        for name in {"k_scale", "v_scale"} & dict(layer.named_parameters(recurse=False)).keys():
+            setattr(layer, name, sys.modules["torch"].nn.Parameter(layer.k_scale.new_ones((), device="cpu"), False))
+        process(method, layer)
+
+    return processed
+
+
+def _without_nvlink(manager: Any) -> Any:
+    def dispatch(x: Any, ids: Any, weights: Any, hidden_states_scale: Any, runtime_max_tokens_per_rank: int) -> Any:
+        """Each rank has a slot for every other's tokens."""
+        rows = manager.world_size * runtime_max_tokens_per_rank
+        sent = {
+            "hidden_states": x,
+            "hidden_states_scale": hidden_states_scale,
+            "topk_ids": ids,
+            "topk_weights": weights,
+        }
+        return SimpleNamespace(**{name: t if t is None else t.new_empty(rows, t.shape[-1]) for name, t in sent.items()})
+
+    unfit = SimpleNamespace(shape=())
+    return SimpleNamespace(dispatch=dispatch, combine=Nothing(), get_combine_input_buffer=lambda dtype: unfit)
+
+
+def for_release(recent: bool) -> list[Stub]:
+    stubs = [
+        Stub("torch:zeros", _untouched_when_large, "vLLM zeroes a table of gigabytes for every request's tokens"),
+        Stub(
+            "vllm.distributed.parallel_state:in_the_same_node_as",
+            lambda _: lambda group, source_rank=0: [rank // 8 == source_rank // 8 for rank in range(group.size())],
+            "it asks the other ranks, through shared memory",
+        ),
+        Stub(
+            "vllm.distributed.device_communicators.shm_broadcast:MessageQueue.create_from_process_group",
+            returning(None),
+            "the queue waits for its readers",
+        ),
+        Stub(
+            "vllm.model_executor.models.registry:_run_in_subprocess",
+            lambda _: lambda inspect: inspect(),
+            "it would import all of vLLM again, in another process",
+        ),
+        Stub(
+            "vllm.model_executor.layers.quantization.kv_cache:BaseKVCacheMethod.process_weights_after_loading",
+            _with_usual_scales,
+            "it refuses the scales of an FP8 KV cache if they read as zero",
+        ),
+    ]
+    peers = "the other replicas are taken to have this one's batch"
+    if not recent:
+        return [
+            *stubs,
+            *(Stub(f"vllm.v1.worker{part}.dp_utils:dist", _as_every_replica, peers) for part in ("", ".gpu")),
+        ]
+    daemon = "MegaMoE would start a helper process and a daemon"
+    nvlink = "vllm.distributed.device_communicators.all2all:FlashInferNVLinkOneSidedManager"
+    return [
+        *stubs,
+        Stub(f"{nvlink}.initialize", returning(None), "it maps the memory of other GPUs"),
+        Stub(f"{nvlink}.get_communication", lambda _: _without_nvlink, "it needs the other GPUs"),
+        Stub("vllm.v1.worker.dp_utils:should_skip_dp_coordination", returning(True), peers),
+        Stub("vllm.third_party.deep_gemm.utils.mlopart:MLOPart.__init__", _without_mlopart, daemon),
+        Stub("vllm.third_party.deep_gemm.utils.mlopart:MLOPart.close", returning(None), daemon),
+    ]
