@@ -1,4 +1,4 @@
-"""Turns the benchmark's results into a Markdown table, and a chart.
+"""Turns either benchmark's results into a Markdown table, and a chart.
 
 python -m scripts.benchmark_report RESULTS.json [CHART.svg]
 """
@@ -25,6 +25,11 @@ _LABELS = {
     "warm": "dgprecompile, nothing to do",
     "stock-warm": "at launch: stock sweep, warm",
     "launch": "at launch: the hook, warm",
+}
+_LIVE_LABELS = {
+    "stock": "stock server, first start",
+    "first": "dgprecompile, first start",
+    "second": "dgprecompile, second start",
 }
 # These leave out the start of the process: a server has paid for it already, and the floor is a sum.
 _TIMED_INSIDE = ("floor", "stock-warm", "launch")
@@ -68,6 +73,31 @@ def table(rows: dict[str, dict[str, Any]]) -> str:
     return "\n".join(lines)
 
 
+def _start(runs: list[dict[str, Any]], less: str = "") -> float:
+    return float(median(run["seconds"] - run.get(less, 0) for run in runs))
+
+
+def live_table(deployments: dict[str, Any]) -> str:
+    lines = [
+        "| | bake | first start | second start | of which torch.compile | first ÷ second, without that | starts |",
+        "|---|--:|--:|--:|--:|--:|--:|",
+    ]
+    for name, rows in deployments.items():
+        starts = rows["first"], rows["second"]
+        compiling = [median(run["torch_compile_seconds"] for run in runs) for runs in starts]
+        first, second = (_start(runs, "torch_compile_seconds") for runs in starts)
+        cells = [name, *(_seconds(_start(runs)) for runs in (rows["bake"], *starts))]
+        cells += [" and ".join(map(_seconds, compiling)) if any(compiling) else "", f"{first / second:.2f}"]
+        lines.append(f"| {' | '.join(cells)} | {len(rows['first'])} |")
+    return "\n".join(lines)
+
+
+def _live_bars(deployments: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """Of the first deployment that has a stock start."""
+    rows = next(rows for rows in deployments.values() if "stock" in rows)
+    return {row: {"label": label, "seconds": _start(rows[row])} for row, label in _LIVE_LABELS.items()}
+
+
 def chart(rows: dict[str, dict[str, Any]]) -> str:
     longest, height = max(row["seconds"] for row in rows.values()), _BAR * len(rows) + 16
     parts = [
@@ -89,10 +119,11 @@ def chart(rows: dict[str, dict[str, Any]]) -> str:
 @click.argument("results", type=click.Path(exists=True, dir_okay=False, path_type=Path))
 @click.argument("picture", required=False, type=click.Path(dir_okay=False, path_type=Path))
 def main(results: Path, picture: Path | None) -> None:
-    rows = _rows(json.loads(results.read_text()))
-    click.echo(table(rows))
+    data = json.loads(results.read_text())
+    live = data.get("deployments")
+    click.echo(live_table(live) if live else table(_rows(data)))
     if picture:
-        picture.write_text(chart(rows))
+        picture.write_text(chart(_live_bars(live) if live else _rows(data)))
 
 
 if __name__ == "__main__":

@@ -78,6 +78,16 @@ def for_release(recent: bool) -> list[Stub]:
             _with_usual_scales,
             "it refuses the scales of an FP8 KV cache if they read as zero",
         ),
+        Stub(
+            "vllm.utils.flashinfer:has_nvidia_artifactory",
+            returning(True),
+            "it asks the network, and a server that has none chooses attention kernels that FP8 cannot use",
+        ),
+        Stub(
+            "vllm.distributed.eplb.eplb_state:EplbState.start_async_loop",
+            returning(None),
+            "it would start a process that moves experts between the ranks",
+        ),
     ]
     peers = "the other replicas are taken to have this one's batch"
     if not recent:
