@@ -101,8 +101,8 @@ class _Requests:
         return Nothing()
 
     def fallback(self, choose_one: Any) -> Any:
-        def choose(tuner: Any, name: str, runners: Any, *args: Any, **kwargs: Any) -> tuple[Any, int]:
-            self._workshop.leave("flashinfer", f"timing the tactics of {name}, and any kernel that only they need")
+        def choose(tuner: Any, custom_op: str, runners: Any, *args: Any, **kwargs: Any) -> tuple[Any, int]:
+            self._workshop.leave("flashinfer", f"timing the tactics of {custom_op}, and any kernel that only they need")
             return runners[0], -1
 
         return choose

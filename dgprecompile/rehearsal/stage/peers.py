@@ -35,6 +35,7 @@ class _Rendezvous:
             group = sys.modules["torch"].distributed.distributed_c10d._resolve_process_group(group)
         self._tensor, self.rank, self.world_size = tensor, group.rank(), group.size()
         self.multicast_ptr = self.buffer_ptrs_dev = self.signal_pad_ptrs_dev = tensor.data_ptr()
+        self.buffer_size = tensor.nbytes
         self.buffer_ptrs = self.signal_pad_ptrs = [tensor.data_ptr()] * self.world_size
 
     def get_buffer(self, rank: int, sizes: Any, dtype: Any, *args: Any, **options: Any) -> Any:
