@@ -67,7 +67,8 @@ int cudaFuncGetAttributes(struct cudaFuncAttributes *out) {
     out->sharedSizeBytes = out->constSizeBytes = out->localSizeBytes = 0;
     out->maxThreadsPerBlock = 1024;
     out->numRegs = 32;
-    out->ptxVersion = out->binaryVersion = 10 * setting("DGPRECOMPILE_DRY_MAJOR") + setting("DGPRECOMPILE_DRY_MINOR");
+    /* torch has code for the first GPU of each generation, and its CUB refuses a version that it was not built for. */
+    out->ptxVersion = out->binaryVersion = 10 * setting("DGPRECOMPILE_DRY_MAJOR");
     return 0;
 }
 

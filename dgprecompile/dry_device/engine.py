@@ -45,6 +45,7 @@ def engine_environment(children: ChildProcesses, stack: Stack) -> dict[str, str]
         "LIBRARY_PATH": str(folder),
         **device_variables(stack.gpu),
         "LD_PRELOAD": f"{cuda.result()}:{nvml.result()}",
+        "DGPRECOMPILE_DRY_ARM_HOST": str(int(stack.gpu.arm_host)),
         "DGPRECOMPILE_DRY_COUNT": str(_DEVICES),
         "DGPRECOMPILE_DRY_NCCL": str(cuda.result()),
     }

@@ -1,6 +1,7 @@
 """What a rehearsal changes in vLLM itself."""
 
 import importlib
+import os
 import sys
 from types import SimpleNamespace
 from typing import Any
@@ -97,6 +98,12 @@ def for_release(recent: bool) -> list[Stub]:
         ]
     daemon = "MegaMoE would start a helper process and a daemon"
     nvlink = "vllm.distributed.device_communicators.all2all:FlashInferNVLinkOneSidedManager"
+    if os.environ["DGPRECOMPILE_DRY_ARM_HOST"] == "1":
+        rack, host = os.environ["DGPRECOMPILE_DRY_MAJOR"] == "10", "vLLM tells a rack from a board by this host's CPU"
+        stubs += [
+            Stub("vllm.config.parallel:_is_gb200_gb300_or_vr200", returning(rack), host),
+            Stub("vllm.config.parallel:_is_hgx_b200_or_b300", returning(False), host),
+        ]
     return [
         *stubs,
         Stub(f"{nvlink}.initialize", returning(None), "it maps the memory of other GPUs"),
