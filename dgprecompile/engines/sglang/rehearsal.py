@@ -63,7 +63,7 @@ class Player:
             SGLANG_RUST_SERVER="0",
             SGLANG_SET_CPU_AFFINITY="0",
         )
-        return stubs.for_release(self._recent, thorough, lambda: self._live)
+        return stubs.for_release(engine_version("sglang"), thorough, lambda: self._live)
 
     def import_engine(self, words: Sequence[str]) -> None:
         self._arguments = importlib.import_module("sglang.srt.server_args")

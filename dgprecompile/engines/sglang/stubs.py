@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from dgprecompile.core.stubs import Stub, returning
+from dgprecompile.engines.engine import before
 
 _SRT = "sglang.srt"
 _GRAPHS = f"{_SRT}.model_executor.runner"
@@ -35,7 +36,8 @@ def _without_transfer(get_kv_class: Any) -> Any:
 
 def _accepting_one(resolve: Any) -> Any:
     def resolved(processor: Any, result: Any, batch: Any) -> Any:
-        result.accept_lens = result.accept_lens.clamp(min=1)
+        if result.accept_lens is not None:
+            result.accept_lens = result.accept_lens.clamp(min=1)
         return resolve(processor, result, batch)
 
     return resolved
@@ -46,13 +48,14 @@ def _declined(try_small_copy: Any) -> Any:
     return lambda *args, **kwargs: try_small_copy(*args, **kwargs) and False
 
 
-def for_release(recent: bool, thorough: bool, live: Callable[[], bool]) -> list[Stub]:
+def for_release(version: str | None, thorough: bool, live: Callable[[], bool]) -> list[Stub]:
     def only_when_live(can_run_graph: Any) -> Any:
         return lambda *args, **kwargs: live() and can_run_graph(*args, **kwargs)
 
     fewer = "each call is stretched over all Ms later, so the smallest and largest graphs are enough"
     eager = "a replayed graph runs no Python, and a batch that no graph fits may take other code"
     partner = "one role of a disaggregated pair has no partner here, so it takes SGLang's own stand-in for one"
+    accepting = "_resolve_spec_v2_tokens" if before(version, 1) else "resolve_output_ids"
     stubs = [
         Stub(f"{_GRAPHS}.prefill_cuda_graph_runner:PrefillCudaGraphRunner.can_run_graph", only_when_live, eager),
         Stub(f"{_GRAPHS}.decode_cuda_graph_runner:DecodeCudaGraphRunner.can_run_graph", only_when_live, eager),
@@ -70,8 +73,7 @@ def for_release(recent: bool, thorough: bool, live: Callable[[], bool]) -> list[
         ),
         Stub(f"{_SRT}.managers.scheduler:Scheduler.on_idle", returning(None), "its checks for leaks read the GPU"),
         Stub(
-            f"{_SRT}.managers.scheduler_components.batch_result_processor:"
-            "SchedulerBatchResultProcessor._resolve_spec_v2_tokens",
+            f"{_SRT}.managers.scheduler_components.batch_result_processor:SchedulerBatchResultProcessor.{accepting}",
             _accepting_one,
             "a verification always yields a token, but its kernel has not run",
         ),
@@ -86,7 +88,7 @@ def for_release(recent: bool, thorough: bool, live: Callable[[], bool]) -> list[
             Stub(f"{_GRAPHS}.base_cuda_graph_runner:get_batch_sizes_to_capture", _ends_only, fewer),
             Stub(f"{_GRAPHS}.prefill_cuda_graph_runner:PrefillCudaGraphRunner.capture", _prefill_ends_only, fewer),
         ]
-    if recent:
+    if not before(version, 0, 5, 21):
         copy = "torch must make these copies, so that their values can be read back"
         stubs.append(Stub("sglang.kernels.ops.memory.small_copy:try_small_copy", _declined, copy))
     return stubs
