@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterator
+from opcode import opmap
 from typing import Any, NamedTuple
 
 
@@ -34,4 +36,7 @@ class Nothing(int):
         return self
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(())
+        """It is empty, but can be unpacked into any number of names."""
+        caller = sys._getframe(1)
+        operation, count = caller.f_code.co_code[caller.f_lasti : caller.f_lasti + 2]
+        return iter([self] * count if operation == opmap["UNPACK_SEQUENCE"] else ())

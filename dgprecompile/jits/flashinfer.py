@@ -6,7 +6,7 @@ import subprocess
 import sys
 import traceback
 from collections.abc import Mapping
-from functools import partial
+from functools import partial, wraps
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -94,7 +94,21 @@ class _Requests:
                     setattr(module, key, Nothing())
                 elif key.startswith("gen_trtllm"):
                     setattr(module, key, partial(self._not_described, key))
+                elif key.startswith("gen_") and key.endswith("_module") and callable(getattr(module, key)):
+                    setattr(module, key, self._unless_it_downloads(key, getattr(module, key)))
         return jit_spec
+
+    def _unless_it_downloads(self, name: str, generator: Any) -> Any:
+        @wraps(generator)
+        def describe(*args: Any, **kwargs: Any) -> Any:
+            try:
+                return generator(*args, **kwargs)
+            except RuntimeError as error:
+                if "FLASHINFER_NO_DOWNLOAD" not in str(error):
+                    raise
+                return self._not_described(name)
+
+        return describe
 
     def _not_described(self, generator: str, *args: Any, **kwargs: Any) -> Nothing:
         self._workshop.leave("flashinfer", f"{generator.removeprefix('gen_')}, which may download its parts")

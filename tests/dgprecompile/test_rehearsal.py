@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from tests.dgprecompile.configs import SHORT_V3, TOY, TOY_MIXTRAL, write
-from tests.support import TINY, cli, engine_python, entries, paired_python, run
+from tests.support import TINY, cli, engine_python, entries, jit, paired_python, run
 
 # What the environments leave out: FlashAttention, and FlashInfer beside the older vLLM.
 LIGHT = {
@@ -98,33 +98,51 @@ def test_the_plugin_loads_from_a_kept_result(mixtral, dry):
 
 
 @pytest.mark.parametrize(
-    ("engine", "flags", "kinds"),
+    ("engine", "flags", "gpu", "kinds"),
     [
         (
             "sglang",
             "--tp 8 --dp 8 --enable-dp-attention --moe-a2a-backend deepep --speculative-algorithm EAGLE"
             " --attention-backend triton --chunked-prefill-size 8192 --max-running-requests 64",
+            "h200",
             {("normal", 1), ("contiguous", 32), ("masked", 32)},
         ),
         (  # the last rank has one expert fewer
             "vllm",
             "-dp 3 -pp 2 --enable-expert-parallel --moe-backend deep_gemm --attention-backend TRITON_MLA"
             " --max-num-batched-tokens 512 --max-num-seqs 8",
+            "h200",
             {("normal", 1), ("contiguous", 86), ("contiguous", 85)},
         ),
+        (  # across two hosts of a rack, which vLLM tells by their CPU
+            "vllm",
+            "-dp 16 --enable-expert-parallel --all2all-backend flashinfer_nvlink_one_sided --kv-cache-dtype fp8"
+            " --enable-eplb --max-num-batched-tokens 512 --max-num-seqs 8",
+            "gb300",
+            {("normal", 1)},
+        ),
     ],
-    ids=["sglang", "vllm"],
+    ids=["sglang", "vllm", "vllm-rack"],
 )
-def test_the_rules_reach_what_the_engine_calls(engine, flags, kinds, tmp_path):
+def test_the_rules_reach_what_the_engine_calls(engine, flags, gpu, kinds, tmp_path):
     python, where = engine_python(engine), ["--cache-dir", tmp_path / "jit"]
-    row = {"engine": engine, "model": write(tmp_path, SHORT_V3).name, "gpu": "h200", "argv": flags.split()}
+    row = {"engine": engine, "model": write(tmp_path, SHORT_V3).name, "gpu": gpu, "argv": flags.split()}
     (tmp_path / "rows").write_text(json.dumps(row))
     assert (
         run(python, "-m", "scripts.check_rules", tmp_path / "rows", *where, env=OFFLINE).ok().out.endswith("1 agreed\n")
     )
-    options = ["--model", tmp_path / "model", *flags.split(), "--gpu=h200", "--from-engine", "--json", *where]
+    options = ["--model", tmp_path / "model", *flags.split(), f"--gpu={gpu}", "--from-engine", "--json", *where]
     made = cli("plan", *options, python=python, env=OFFLINE).ok().json
     assert {(s["kind"], s["groups"]) for s in made["shapes"] if s["source"] == "rules+engine"} == kinds
+
+
+@pytest.mark.stack
+@pytest.mark.parametrize("gpu", ["h200", "b200"])
+def test_the_indexer_is_planned_as_this_vllm_calls_it(gpu, tmp_path):
+    options = ["--model=deepseek-ai/DeepSeek-V3.2", "-tp=8", "--max-m=8", f"--gpu={gpu}", "--kernels", "--json"]
+    made = cli("plan", *options, "--cache-dir", tmp_path, python=paired_python("vllm")).ok().json
+    usual = "vllm" if gpu == "h200" else "vllm-bf16"
+    assert {s["style"] for s in made["shapes"] if "logits" in s["kind"]} == {"vllm-older" if jit() == "old" else usual}
 
 
 @pytest.mark.parametrize(("limit", "value"), [("TIMEOUT", "1"), ("MEMORY", "30MiB")])

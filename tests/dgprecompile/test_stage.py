@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from dgprecompile.core import gpus
+from dgprecompile.core.stubs import Nothing
 from dgprecompile.dry_device.engine import engine_environment
 from dgprecompile.engines import find_stack
 from dgprecompile.host.processes import ChildProcesses
@@ -31,6 +32,12 @@ def test_a_stub_is_applied_or_fails_by_name(target, tmp_path):
     done = run(sys.executable, "-c", PATCHING, target, env={"PYTHONPATH": tmp_path})
     moved = f"found no {target}, which a rehearsal replaces because it is slow\n"
     assert (done.status, done.out) == ((0, "stub stub\n") if target == "engine.inner:f" else (1, moved))
+
+
+@pytest.mark.quick
+def test_what_a_stubbed_module_returns_is_empty_but_unpacks():
+    first, second, third = Nothing().plan()
+    assert (first, second, third, list(Nothing())) == (0, 0, 0, [])
 
 
 def attempts(prelude, statements, **options):
