@@ -68,3 +68,10 @@ environment() {
         echo "$wanted" >"$stamp"
     fi
 }
+
+# The tests of the store use its S3 server, and are skipped without it.
+seaweedfs() {
+    if [[ ! -x $ENVS/seaweedfs/bin/weed ]] && command -v micromamba >/dev/null; then
+        micromamba create -q -y -p "$ENVS/seaweedfs" -c conda-forge seaweedfs || echo "SeaweedFS was not installed." >&2
+    fi
+}

@@ -27,6 +27,7 @@ fi
 
 environment sglang
 environment vllm
+seaweedfs
 "$bin/mypy" --cache-dir "$ENVS/mypy-cache"
 export COVERAGE_FILE=$(mktemp -d)/coverage
 trap 'rm -rf "${COVERAGE_FILE%/*}"' EXIT

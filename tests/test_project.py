@@ -7,11 +7,14 @@ import sys
 import sysconfig
 from pathlib import Path
 
+import kubernetes_validate
 import pytest
 import yaml
 
 from tests.dgprecompile.configs import TOY, write
-from tests.support import ROOT, TINY, entries, run
+from tests.support import ROOT, TINY, entries, forbidden_nvcc, python_for, run
+
+FLEET = ROOT / "scripts" / "fleet"
 
 
 def test_the_wheel_bakes_from_a_folder_with_a_warmup_py_of_its_own(tmp_path):
@@ -45,13 +48,13 @@ def test_the_wheel_bakes_from_a_folder_with_a_warmup_py_of_its_own(tmp_path):
     assert there(python, "-c", script).ok().out == f"True {site}/dgprecompile/__init__.py 4\n"
 
 
-def shell(script, folder, **env):
-    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+def shell(script, folder, python=sys.executable, **env):
+    path = f"{Path(python).parent}:{os.environ['PATH']}"
     return run("sh", "-ec", script, cwd=folder, env={"PATH": path, "PYTHONPATH": ROOT, **env}).ok()
 
 
-def dockerfile_commands():
-    text = (ROOT / "scripts" / "Dockerfile").read_text().replace("\\\n", "")
+def dockerfile_commands(name="Dockerfile"):
+    text = (ROOT / "scripts" / name).read_text().replace("\\\n", "")
     return re.findall(r"^RUN (.*-m dgprecompile .*)", text, re.MULTILINE)
 
 
@@ -66,24 +69,43 @@ def dockerfile_commands():
 )
 @pytest.mark.quick
 def test_the_dockerfile_keeps_json_in_its_flags_whole(flags, words, tmp_path):
-    for command in dockerfile_commands():
+    for command in (*dockerfile_commands(), *dockerfile_commands("Dockerfile.vllm")):
         echo = command.replace("python3 -m dgprecompile", "printf '%s\\n'")
         assert shell(echo, tmp_path, MODEL="m", GPU="g", FLAGS=flags).out.splitlines()[7:] == words
 
 
-def test_the_dockerfiles_commands(tmp_path):
-    commands = dockerfile_commands()
+@pytest.mark.parametrize(("name", "engine"), [("Dockerfile", "sglang"), ("Dockerfile.vllm", "vllm")])
+def test_the_dockerfiles_commands(name, engine, tmp_path):
+    commands = dockerfile_commands(name)
     assert [re.search(r"-m dgprecompile (\w+)", command)[1] for command in commands] == ["bake", "verify"]
+    [variable] = re.findall(r"^ENV (\w+)=/opt/deep_gemm", (ROOT / "scripts" / name).read_text(), re.MULTILINE)
+    env = {"MODEL": write(tmp_path, TOY), "GPU": "h200", "FLAGS": "--max-m 8", variable: tmp_path / "jit"}
     for command in commands:
-        shell(
-            command,
-            tmp_path,
-            MODEL=write(tmp_path, TOY),
-            GPU="h200",
-            FLAGS="--max-m 8",
-            SGLANG_DG_CACHE_DIR=tmp_path / "jit",
-        )
+        shell(command, tmp_path, python_for(engine), **env)
     assert entries(tmp_path / "jit")
+
+
+def container_of(name, key):
+    """Its script and its variables, once the object has been checked against Kubernetes' own schema."""
+    found = yaml.safe_load((FLEET / name).read_text())
+    kubernetes_validate.validate(found, "1.35", strict=True)
+    [container] = found["spec"]["template"]["spec"][key]
+    return container["args"][0], {variable["name"]: variable["value"] for variable in container["env"]}
+
+
+def test_the_schedulers_fill_a_store_for_the_init_container(tmp_path):
+    model, store = write(tmp_path, TOY, hidden_size=256, head_dim=128), tmp_path / "store"
+    (tmp_path / "fleet.toml").write_text('[[deployment]]\nmodel = "model"\nflags = "--tp 2"\ngpu = "h200"\nmax_m = 8\n')
+    script, env = container_of("indexed-job.yaml", "containers")
+    env |= {"SHARDS": 2, "DEPLOYMENTS": "fleet.toml", "DGPRECOMPILE_REMOTE": store}
+    shell(script, tmp_path, **env, JOB_COMPLETION_INDEX=0, SGLANG_DG_CACHE_DIR=tmp_path / "pod")
+    shell(f"sh {FLEET}/array.sbatch fleet.toml {store}", tmp_path, SLURM_ARRAY_TASK_ID=2, SLURM_ARRAY_TASK_COUNT=2)
+
+    script, env = container_of("init-container.yaml", "initContainers")
+    env |= {"MODEL": model, "DGPRECOMPILE_REMOTE": store, "SGLANG_DG_CACHE_DIR": tmp_path / "jit"}
+    done = shell(script.replace("--tp 2", "--tp 2 --max-m 8"), tmp_path, **env, **forbidden_nvcc(tmp_path))
+    kernels = len(entries(tmp_path / "jit"))
+    assert f"0 compiled, {kernels} cached, {kernels} fetched" in done.out
 
 
 def test_the_workflows_commands(tmp_path):

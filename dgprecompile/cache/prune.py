@@ -5,11 +5,12 @@ import re
 import shutil
 import time
 import uuid
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from dgprecompile.cache import entries, inventories, rehearsals
+from dgprecompile.cache import entries, index, inventories, rehearsals
 from dgprecompile.cache.files import explained, size_of
 from dgprecompile.cache.inventories import Inventory
 from dgprecompile.cache.manifests import Manifest, NewerFormatError, sources_of
@@ -24,6 +25,10 @@ _ABANDONED_SECONDS = 3600
 _SET_ASIDE = ".damaged"
 _DEEP_GEMM_FILES = {*entries.FILES, "kernel.ptx", "kernel.sass"}
 _DEEP_GEMM_TEMPORARY = re.compile(r"[0-9]+(-[0-9a-f]+)+")
+
+
+# Given every manifest, the files of those that may go, and each entry's size: which do go, and why.
+Retire = Callable[[Mapping[Path, Manifest], Sequence[Path], Mapping[str, int]], dict[Path, str]]
 
 
 @dataclass(frozen=True)
@@ -42,9 +47,9 @@ def _children(folder: Path) -> list[Path]:
     return [] if folder.is_symlink() else [folder / name for name in list_folder(folder)]
 
 
-def prune(cache: Cache, unused: bool, dry_run: bool) -> list[Leftover]:
+def prune(cache: Cache, unused: bool, dry_run: bool, retire: Retire | None = None) -> list[Leftover]:
     """Returns what was removed, or would be."""
-    spare, leftovers = _unused_kernels(cache) if unused else [], _leftovers(cache)
+    spare, leftovers = _spare(cache, unused, retire) if unused or retire else [], _leftovers(cache)
     telling = [
         Leftover(path, f"holds the value of {', '.join(found.withheld)}; a copy without it is kept", size_of(path))
         for path, found in Cache(cache.root).manifest_files().items()
@@ -59,11 +64,13 @@ def prune(cache: Cache, unused: bool, dry_run: bool) -> list[Leftover]:
             _remove(leftover.path, cache)
         if spare:
             with Writer(cache, pruning=True) as writer:
-                spare = _unused_kernels(cache)  # again, now that new writers wait for us
+                spare = _spare(cache, unused, retire)  # again, now that new writers wait for us
                 for leftover in spare:
                     # Half an entry is fatal to the old JIT, so each one leaves in one rename.
                     with suppress(FileNotFoundError):
                         leftover.path.rename(writer.folder / uuid.uuid4().hex)
+        for pointer in index.dangling(cache):
+            pointer.unlink(missing_ok=True)
         for note, unit in others.items():
             if unit:
                 unit.remove()
@@ -93,7 +100,8 @@ def _leftovers(cache: Cache) -> list[Leftover]:
     return [Leftover(path, reason, size_of(path)) for path, reason in found.items() if os.path.lexists(path)]
 
 
-def _unused_kernels(cache: Cache) -> list[Leftover]:
+def _spare(cache: Cache, unused: bool, retire: Retire | None) -> list[Leftover]:
+    """The manifests that are retired, and then the kernels that can go."""
     # In this order: whoever published a listed entry is either still running, or has saved its manifest.
     names = cache.entry_names()
     if any(in_use(path) for path in _children(cache.staging_folder) if path.suffix != PRUNING):
@@ -109,9 +117,17 @@ def _unused_kernels(cache: Cache) -> list[Leftover]:
             f"cannot tell which kernels are needed: {path} {problem}."
             + ("" if isinstance(problem, NewerFormatError) else remedy)
         )
-    needed = sources_of(found for found in files.values() if isinstance(found, Manifest))
-    spare = (cache.entries_folder / name for name in names if name not in needed)
-    return [Leftover(path, "no manifest needs it", size_of(path)) for path in spare if _only_kernel_files(path)]
+    manifests = {path: found for path, found in files.items() if isinstance(found, Manifest)}
+    claimed = sources_of(manifests.values())
+    sizes = {name: size_of(cache.entries_folder / name) for name in names if name in claimed or not unused}
+    own = [path for path in manifests if path.parent == cache.manifests_folder]
+    retired = retire(manifests, own, sizes) if retire else {}
+    needed = sources_of(found for path, found in manifests.items() if path not in retired)
+    spare = (cache.entries_folder / name for name in names if name not in needed and (unused or name in claimed))
+    return [
+        *(Leftover(path, reason, size_of(path)) for path, reason in retired.items()),
+        *(Leftover(path, "no manifest needs it", size_of(path)) for path in spare if _only_kernel_files(path)),
+    ]
 
 
 def _unused_units(cache: Cache) -> dict[Path, StoredUnit | None]:

@@ -4,6 +4,7 @@ cache/ENTRY/                DeepGEMM's own layout: only finished entries
 dgprecompile/manifests/     what each bake found
 dgprecompile/rehearsals/    what the engine called in each rehearsal, and the log of one that failed
 dgprecompile/jits/          an inventory of the other JITs' caches for each deployment, and which units we wrote
+dgprecompile/index/         pointers to entries, by what decides their machine code
 dgprecompile/staging/       files on their way in, a folder for each running bake
 dgprecompile/quarantine/    damaged entries that were set aside
 dgprecompile/lock           names the bake whose turn it is
@@ -46,6 +47,7 @@ class Cache:
         self.rehearsals_folder = self.ours / "rehearsals"
         self.inventories_folder = self.ours / "jits"
         self.written_folder = self.inventories_folder / "written"
+        self.index_folder = self.ours / "index"
         self.staging_folder = self.ours / "staging"
         self.quarantine_folder = self.ours / "quarantine"
 

@@ -15,6 +15,7 @@ from typing import Any
 
 from dgprecompile.cache import entries, inventories, rehearsals, staging
 from dgprecompile.cache.files import explained, make_folder, sync_folder, write_file
+from dgprecompile.cache.index import Pointer
 from dgprecompile.cache.inventories import Inventory
 from dgprecompile.cache.manifests import Manifest
 from dgprecompile.cache.store import Cache
@@ -100,6 +101,10 @@ class Writer:
     def save(self, manifest: Manifest) -> None:
         with explained(self.cache.root):
             self._replace(make_folder(self.cache.manifests_folder) / manifest.file_name, manifest.to_bytes())
+
+    def point(self, pointer: Pointer) -> None:
+        with explained(self.cache.root):
+            self._replace(make_folder(self.cache.index_folder) / pointer.key, pointer.to_bytes())
 
     def keep(self, rehearsal: Rehearsal) -> None:
         self._write_json(self.cache.rehearsals_folder / rehearsals.file_name(rehearsal), rehearsals.to_json(rehearsal))

@@ -15,17 +15,20 @@ from dgprecompile.core.errors import IncompleteError
 from dgprecompile.core.plan import Plan
 from dgprecompile.host.slots import Slots
 from dgprecompile.pipeline import baking, cautions
+from dgprecompile.pipeline.options import Options
 
 log = logging.getLogger(__name__)
+
+_SUMMED = ("repaired", "adopted", "fetched", "reused", "uploaded")
 
 
 class BakeJob:
     def __init__(self, cache_dir: str | None, memory_budget: int | None, **options: Any) -> None:
-        self._cache_dir, self._budget, self._options = cache_dir, memory_budget, baking.Options(**options)
+        self._cache_dir, self._budget, self._options = cache_dir, memory_budget, Options(**options)
         self._started = time.monotonic()
         self._early: list[baking.BakeResult] = []
         self._bars = ExitStack()
-        self.rehearsal = {"cache_dir": cache_dir, "work": self._work}
+        self.rehearsal = {"cache_dir": cache_dir, "work": self._work, "remote": self._options.remote}
 
     def _work(self, by_rules: Plan) -> Any:
         from dgprecompile.pipeline.rehearsing import Work
@@ -76,13 +79,13 @@ class BakeJob:
         parts = [*self._early, last]
         compiled = sum(part.compiled for part in parts)
         counts = {"kernels": last.kernels, "compiled": compiled, "cached": last.kernels - compiled}
+        sums: dict[str, Any] = {name: sum(getattr(part, name) for part in parts) for name in _SUMMED}
         warn_of_gaps(last.jits)
         return replace(
             last,
             compiled=compiled,
             cached=counts["cached"],
             jits={**last.jits, "deep_gemm": counts},
-            repaired=sum(part.repaired for part in parts),
-            adopted=sum(part.adopted for part in parts),
+            **sums,
             seconds=round(time.monotonic() - self._started, 3),
         )

@@ -17,6 +17,7 @@ from dgprecompile.cache.manifests import Manifest
 from dgprecompile.cli import options, output, picture
 from dgprecompile.cli.jit_text import show_counts
 from dgprecompile.core.errors import InputError, SetupError
+from dgprecompile.core.sizes import parse_size
 from dgprecompile.engines import choose_engine
 from dgprecompile.pipeline.folders import caches_elsewhere, open_cache
 from dgprecompile.pipeline.targets import reasons_to_miss
@@ -125,14 +126,28 @@ def doctor(gpu: str | None, cache_dir: str | None, engine: str | None, as_json: 
 
 @click.command()
 @click.option("--unused", is_flag=True, help="Also remove kernels that no manifest needs, DeepGEMM's own included.")
+@click.option("--stale", is_flag=True, help="Also remove deployments that the installed DeepGEMM and nvcc cannot hit.")
+@click.option("--max-size", type=parse_size, metavar="SIZE", help="Also remove the least recently baked, to fit this.")
 @click.option("--dry-run", is_flag=True, help="Only list what would be removed.")
 @options.cache
-def prune(unused: bool, dry_run: bool, cache_dir: str | None, engine: str | None, as_json: bool) -> None:
+def prune(
+    unused: bool,
+    stale: bool,
+    max_size: int | None,
+    dry_run: bool,
+    cache_dir: str | None,
+    engine: str | None,
+    as_json: bool,
+) -> None:
     """Remove what stopped bakes and repairs left behind."""
     from dgprecompile.cache import prune as pruning
+    from dgprecompile.pipeline.retiring import Retirement
 
     cache = open_cache(cache_dir, engine)
-    leftovers = pruning.prune(cache, unused, dry_run)
+    retire = Retirement(engine, stale, max_size)
+    leftovers = pruning.prune(cache, unused, dry_run, retire if stale or max_size is not None else None)
+    if retire.excess:
+        log.warning("kernels of no manifest keep it %s over --max-size; add --unused", output.size(retire.excess))
     size = sum(leftover.size for leftover in leftovers)
     if as_json:
         found = {"removed": 0 if dry_run else len(leftovers), "bytes": size, "items": list(map(asdict, leftovers))}

@@ -79,6 +79,10 @@ work = combine(
         "--memory-budget", type=parse_size, metavar="SIZE", help="Mark what can be loaded in this much GPU memory."
     ),
 )
+store = combine(
+    click.option("--remote", metavar="URL", help="Share kernels through this folder, s3://, gs:// or https:// store."),
+    click.option("--remote-read-only", is_flag=True, help="Fetch from the store, and upload nothing."),
+)
 coverage = combine(
     click.option(
         "--from-engine/--no-from-engine",

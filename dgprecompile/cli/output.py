@@ -133,7 +133,7 @@ def progress() -> Iterator[Progress]:
     def write(stage: str, done: int, total: int) -> None:
         with lock:
             now = time.monotonic()
-            if done and (done == total or now - printed.get(stage, -_SECONDS_BETWEEN_LINES) >= _SECONDS_BETWEEN_LINES):
+            if done == total or stage not in printed or now - printed[stage] >= _SECONDS_BETWEEN_LINES:
                 printed[stage] = now
                 say(f"dgprecompile: {stage}: {done}/{total} {_UNITS[stage]}", err=True)
 

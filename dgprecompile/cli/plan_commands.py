@@ -16,6 +16,7 @@ from dgprecompile.core.fingerprint import digest
 from dgprecompile.core.plan import Plan
 from dgprecompile.host.processes import shell_safe
 from dgprecompile.pipeline import baking, cautions
+from dgprecompile.pipeline.options import Options, store_named
 from dgprecompile.pipeline.plugin_setup import say_how_to_start
 from dgprecompile.pipeline.targets import group
 
@@ -29,9 +30,8 @@ def notes(plans: list[Plan]) -> dict[str, list[str]]:
 
 
 def summary(result: baking.BakeResult) -> str:
-    extras = [
-        f", {count} {word}" for count, word in ((result.repaired, "repaired"), (result.adopted, "adopted")) if count
-    ]
+    words = ("repaired", "adopted", "fetched", "reused", "uploaded")
+    extras = [f", {getattr(result, word)} {word}" for word in words if getattr(result, word)]
     return (
         f"{output.counted(result.shapes, 'shape')}, {output.counted(result.kernels, 'kernel')}: "
         f"{result.compiled} compiled, {result.cached} cached{''.join(extras)}, "
@@ -42,11 +42,13 @@ def summary(result: baking.BakeResult) -> str:
 @click.command(cls=options.TakesServer)
 @options.deployment
 @options.shard
+@options.store
 def bake(cache_dir: str | None, as_json: bool, shard: tuple[int, int], **deployment: Any) -> int:
     """Compile every kernel that the cache lacks, and repair damaged ones."""
     work = options.take_work(deployment)
     skipped: list[str] = []
-    job, memory_budget = BakeJob(cache_dir, shard=shard, **work), work["memory_budget"]
+    remote = store_named(deployment.pop("remote"), deployment.pop("remote_read_only"))
+    job, memory_budget = BakeJob(cache_dir, shard=shard, remote=remote, fills_store=True, **work), work["memory_budget"]
     plans = options.make_plans(**deployment, on_skip=skipped.append, rehearsal=job.rehearsal)
     for line in cautions.unexpanded_tildes(plans, cache_dir):
         log.warning("%s", line)
@@ -109,7 +111,7 @@ def show_plan(cache_dir: str | None, kernels: bool, as_json: bool, **deployment:
 
         cautions.require_kernels(plans)
         with output.progress() as progress:
-            settings = baking.Options(work["jobs"], work["batch"], (index, shards), progress)
+            settings = Options(work["jobs"], work["batch"], (index, shards), progress)
             counts = count_kernels(plans, cache_dir, settings)._asdict()
     if as_json:
         described = [plan.to_json(work["memory_budget"]) for plan in plans]

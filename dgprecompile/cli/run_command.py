@@ -29,6 +29,7 @@ from dgprecompile.engines.shell import ASSIGNMENT, UNKNOWN_VALUE
 from dgprecompile.models.families import UnknownArchitectureError
 from dgprecompile.pipeline.cautions import unexpanded_tildes
 from dgprecompile.pipeline.folders import cache_of_server
+from dgprecompile.pipeline.options import store_named
 from dgprecompile.pipeline.plugin_setup import jit_variables, left_out, plugin_variables
 from dgprecompile.planning.given_variables import for_the_cache, server_variables
 from dgprecompile.planning.server import RemoteModelError
@@ -46,6 +47,7 @@ log = logging.getLogger(__name__)
 @click.option("--allow-empty", is_flag=True, expose_value=False, help="Always so here; accepted as `bake` does.")
 @options.coverage
 @options.work
+@options.store
 @options.cache
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED, metavar="-- SERVER COMMAND")
 @hidden_in_errors()
@@ -55,6 +57,7 @@ def run(command: tuple[str, ...], keep_going: bool, dry_run: bool, as_json: bool
 
     on_miss, record, cache_dir, engine = (given.pop(name) for name in ("on_miss", "record", "cache_dir", "engine"))
     work, record = options.take_work(given), None if record is None else Path(record)
+    store = {name: given.pop(name) for name in ("remote", "remote_read_only")}
     # No shell is there to read a leading NAME=VALUE.
     assignments = list(takewhile(ASSIGNMENT.match, command))
     assigned, words = dict(word.split("=", 1) for word in assignments), command[len(assignments) :]
@@ -76,7 +79,7 @@ def run(command: tuple[str, ...], keep_going: bool, dry_run: bool, as_json: bool
         cache, report["cache_dir"] = chosen, chosen.root
         if record is not None and not dry_run:
             prepare(record)
-        job = BakeJob(cache.setting, **work)
+        job = BakeJob(cache.setting, remote=store_named(*store.values()), **work)
         rehearsal = {"cache_dir": cache.setting, "keep": False} if dry_run else job.rehearsal
         # A server's start is never held up by a rehearsal that nobody asked for.
         plans = _plans(command, server, engine, given | {"from_engine": rehearse, "rehearsal": rehearsal})
@@ -106,7 +109,7 @@ def run(command: tuple[str, ...], keep_going: bool, dry_run: bool, as_json: bool
     # The plugin's own compiles would be refused, and its own calls would be recorded.
     by_default = on_miss != "error" and record is None
     with _survived(True, report):
-        environment |= _plugin_variables(server, by_default, given | work)
+        environment |= _plugin_variables(server, by_default, given | work | store)
         if server.engine:
             environment |= jit_variables(server.engine, server_variables(server.variables))
     if as_json:

@@ -46,7 +46,9 @@ class Builder:
         batch: bool = True,
         progress: Progress | None = None,
         slots: Slots | None = None,
+        known_cubin: Callable[[Kernel, str], bytes | None] = lambda kernel, ptx: None,
     ) -> None:
+        self._known_cubin = known_cubin
         self._turn = slots.held if slots else nullcontext
         self._children, self._nvcc, self._on_cubin = children, nvcc, on_cubin
         self._jobs, self._batching, self._progress = jobs, batch, progress
@@ -168,7 +170,7 @@ class Builder:
                 self._push_front_end(batch, half)
 
     def _ptxas(self, batch: Batch, kernel: Kernel, module: str) -> None:
-        cubin = batch.to_cubin(kernel, module)
+        cubin = self._known_cubin(kernel, module) or batch.to_cubin(kernel, module)
         if cubin is None:
             self._singly(kernel)
         else:

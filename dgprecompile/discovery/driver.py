@@ -142,6 +142,9 @@ class _Run:
     def finish(
         self, jobs: int, progress: Progress | None, on_rejected: Callable[[Shape, str], None]
     ) -> dict[Shape, KernelMap]:
+        done, total = 0, sum(len(ms) for _, ms in self.tasks)
+        if progress:  # torch's import comes first, and takes seconds
+            progress("discover", done, total)
         environment = self._environment()
         reading, writing = os.pipe()
         job = {
@@ -155,7 +158,6 @@ class _Run:
             "tasks": [(index, str(ms)) for index, ms in self.tasks],
         }
         rejected: set[Shape] = set()
-        done, total = 0, sum(len(ms) for _, ms in self.tasks)
         with open(reading, "rb") as events, (self.folder / "log").open("wb") as output:
             try:
                 (self.folder / "job.json").write_text(json.dumps(job))

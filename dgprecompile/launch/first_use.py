@@ -26,6 +26,7 @@ from dgprecompile.host.gpu import current_gpu
 from dgprecompile.launch import loader
 from dgprecompile.launch.hook import warm_up
 from dgprecompile.pipeline.folders import CacheDir
+from dgprecompile.pipeline.options import store_of_server
 from dgprecompile.pipeline.rehearsing import kept_for_server
 from dgprecompile.planning.planner import plan
 
@@ -55,7 +56,10 @@ class Settings:
         options |= {"engine": self.engine.name, "mode": self.mode, "max_m": self.max_m}
         if model:  # an earlier bake may have rehearsed this deployment
             store = loader.point_at(self.cache_dir, self.engine.name)
-            options |= {"from_engine": True, "ask_engine": partial(kept_for_server, store=store)}
+            options |= {
+                "from_engine": True,
+                "ask_engine": partial(kept_for_server, store=store, remote=store_of_server(None, False)),
+            }
         return plan(None, flags, gpu=current_gpu(), allow_empty=True, **options)
 
 

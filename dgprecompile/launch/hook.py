@@ -1,12 +1,14 @@
 """The call that a server makes at launch."""
 
 import logging
+import os
 import time
 from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from threading import Thread
+from typing import Any
 
 import symm_guard
 from dgprecompile.core import events
@@ -15,8 +17,9 @@ from dgprecompile.core.plan import Plan
 from dgprecompile.host.gpu import current_gpu
 from dgprecompile.launch import loader, misses, report
 from dgprecompile.launch.loader import LoadResult
-from dgprecompile.pipeline.baking import Options, complete
+from dgprecompile.pipeline.completing import complete
 from dgprecompile.pipeline.folders import CacheDir
+from dgprecompile.pipeline.options import Options, store_of_server
 from dgprecompile.pipeline.targets import Inspection, group
 
 log = logging.getLogger(__name__)
@@ -47,7 +50,8 @@ class Launch:
     `memory_budget`, in bytes, defaults to the device's free memory less headroom. `local_rank` overrides
     how the first rank is found. With `meet=False` this rank waits for no other, and only takes the node's
     lock: use it for a draft model, or a rank that rejoins alone. With `arrival`, a rank that has made no
-    Launch that many seconds after this one is a failure.
+    Launch that many seconds after this one is a failure. `remote` names a store to share kernels through, and
+    defaults to DGPRECOMPILE_REMOTE.
     """
 
     def __init__(
@@ -61,18 +65,21 @@ class Launch:
         timeout: float = 1800,
         jobs: int | None = None,
         arrival: float | None = None,
+        remote: str | os.PathLike[str] | None = None,
+        remote_read_only: bool = False,
     ) -> None:
         import torch.distributed as dist
 
         try:
             self._cache = loader.point_at(cache_dir, plan.engine)
-            self._gpu = current_gpu()
+            self._gpu, store = current_gpu(), store_of_server(None if remote is None else str(remote), remote_read_only)
         except Exception as error:
             if meet:
                 decline(error)
             raise
         self._progress = report.BakeProgress()
-        self._plan, self._budget, self._options = plan, memory_budget, Options(jobs, progress=self._progress)
+        self._plan, self._budget = plan, memory_budget
+        self._options = Options(jobs, progress=self._progress, remote=store)
         self._baked: list[Inspection] | None = None
         self._compiled, self._bake_seconds = 0, 0.0
         self._result: LoadResult | None = None
@@ -127,6 +134,8 @@ class Launch:
         baked = complete(self._cache, group([replace(p, replays=(), rehearsals=()) for p in plans]), self._options)
         if baked.rejected:
             raise InputError("\n".join(baked.rejected.values()))
+        if baked.fetched or baked.reused:
+            log.info("fetched %d DeepGEMM kernels from the store, and reused %d", len(baked.fetched), len(baked.reused))
         if baked.compiled:
             seconds, compiled = round(time.monotonic() - started, 3), len(baked.compiled)
             self._compiled, self._bake_seconds = self._compiled + compiled, self._bake_seconds + seconds
@@ -175,7 +184,10 @@ def warm_up(
     meet: bool = True,
     timeout: float = 1800,
     jobs: int | None = None,
+    remote: str | os.PathLike[str] | None = None,
+    remote_read_only: bool = False,
 ) -> LoadResult:
     """`Launch` and `finish` in one call. On a warm cache it discovers nothing and writes nothing."""
-    options = {"memory_budget": memory_budget, "local_rank": local_rank, "jobs": jobs}
+    options: dict[str, Any] = {"memory_budget": memory_budget, "local_rank": local_rank, "jobs": jobs}
+    options |= {"remote": remote, "remote_read_only": remote_read_only}
     return Launch(plan, cache_dir, meet=meet, timeout=timeout, **options).finish()

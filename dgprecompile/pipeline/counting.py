@@ -8,8 +8,8 @@ from dgprecompile.core.plan import Plan
 from dgprecompile.discovery.driver import discover
 from dgprecompile.host.processes import ChildProcesses
 from dgprecompile.host.resources import default_jobs
-from dgprecompile.pipeline.baking import Options
 from dgprecompile.pipeline.folders import CacheDir, cache_for
+from dgprecompile.pipeline.options import Options
 from dgprecompile.pipeline.targets import group, inspect_cache
 
 # CPU time for one kernel, between the two hosts of the benchmarks.

@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from dgprecompile.cache.archive import Contents
@@ -51,7 +52,7 @@ def publish(cache: Cache, archives: list[Contents]) -> Imported:
     manifests = {manifest.file_name: manifest for contents in archives for manifest in contents.manifests}
     with Writer(cache) as writer:
         imported = sum(writer.publish(entry, files) for entry, files in kernels.items())
-        others = {unit: new for contents in archives for unit, new in _publish_units(writer, contents).items()}
+        others = {unit: new for contents in archives for unit, new in publish_units(writer, contents).items()}
         for rehearsal in (rehearsal for contents in archives for rehearsal in contents.rehearsals):
             writer.keep(rehearsal)
         for manifest in manifests.values():
@@ -59,11 +60,13 @@ def publish(cache: Cache, archives: list[Contents]) -> Imported:
     return Imported(len(kernels), imported, len(kernels) - imported, len(manifests), len(others), sum(others.values()))
 
 
-def _publish_units(writer: Writer, contents: Contents) -> dict[StoredUnit, bool]:
-    """Into the folders that a server would read here. Gives whether each was new."""
+def publish_units(
+    writer: Writer, contents: Contents, folders: Mapping[str, str] | None = None
+) -> dict[StoredUnit, bool]:
+    """Into `folders`, or those that a server would read here. Gives whether each was new."""
     published: dict[StoredUnit, bool] = {}
     for baked in contents.inventories:
-        here = baked.moved_to(folders_of_other_jits(ENGINES[baked.engine], os.environ))
+        here = baked.moved_to(folders or folders_of_other_jits(ENGINES[baked.engine], os.environ))
         for theirs, unit in zip(baked.units, here.units, strict=True):
             if unit not in published:
                 with explained(unit.root):

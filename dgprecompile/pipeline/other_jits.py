@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from dgprecompile.cache import inventories
 from dgprecompile.cache.entries import Health
@@ -14,6 +14,10 @@ from dgprecompile.core.plan import Plan
 from dgprecompile.core.rehearsal import Built, JitOutcome, OtherJits
 from dgprecompile.host.library import package_folder
 from dgprecompile.jits import JITS
+from dgprecompile.pipeline.options import Options
+
+if TYPE_CHECKING:
+    from dgprecompile.cache.remote import Remote
 
 
 class Survey(NamedTuple):
@@ -83,19 +87,38 @@ def discard_damaged(cache: Cache, folders: Mapping[str, str]) -> None:
                 unit.remove()
 
 
-def bake_others(cache: Cache, plans: Sequence[Plan], work: object) -> tuple[dict[str, dict[str, Any]], list[str]]:
+def bake_others(
+    cache: Cache, plans: Sequence[Plan], work: object, options: Options
+) -> tuple[dict[str, dict[str, Any]], list[str]]:
     """Returns the counts of each JIT, and what could not be built. Complete caches are only read."""
     wanted, compiled = wishes(plans), set()
     failures: list[str] = []
     found = survey(cache, wanted)
     if found.problems:
         for plan, wish in wanted:
+            if options.remote and survey(cache, [(plan, wish)]).problems:
+                _fetch(options.remote, cache, wish)
             if survey(cache, [(plan, wish)]).problems:
                 built = wish.build(work)
                 compiled |= _take_stock(cache, plan, wish, built)
                 failures += filter(None, [built.failure])
         found = survey(cache, wanted)
+    for inventory in found.inventories if options.remote and not (failures or found.problems) else ():
+        from dgprecompile.pipeline.sharing import upload_units
+
+        assert options.remote is not None
+        upload_units(options.remote, inventory, options.fills_store)
     return found.counts(compiled & found.health.keys()), failures or found.problems
+
+
+def _fetch(remote: "Remote", cache: Cache, wish: OtherJits) -> None:
+    from dgprecompile.cache.writer import Writer
+    from dgprecompile.pipeline.importing import publish_units
+    from dgprecompile.pipeline.sharing import fetch_units
+
+    if contents := fetch_units(remote, wish.key):
+        with Writer(cache) as writer:
+            publish_units(writer, contents, wish.folders)
 
 
 def _take_stock(cache: Cache, plan: Plan, wish: OtherJits, built: Built) -> set[StoredUnit]:

@@ -8,6 +8,7 @@ from dgprecompile.core.plan import Plan
 from dgprecompile.core.rehearsal import Rehearsal
 from dgprecompile.core.warmup import Shape
 from dgprecompile.pipeline.folders import CacheDir
+from dgprecompile.pipeline.options import store_named
 from dgprecompile.planning import planner
 from dgprecompile.planning.question import Question
 
@@ -47,6 +48,6 @@ def plan(
     def ask(question: Question) -> list[Rehearsal]:
         from dgprecompile.pipeline.rehearsing import ask_engine
 
-        return ask_engine(question, cache_dir)
+        return ask_engine(question, remote=store_named(), cache_dir=cache_dir)
 
     return planner.plan(**options, from_engine=bool(from_engine), ask_engine=ask)

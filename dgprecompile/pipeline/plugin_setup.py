@@ -22,7 +22,10 @@ log = logging.getLogger(__name__)
 def plugin_variables(options: Mapping[str, Any]) -> dict[str, str]:
     """From the command line's options. Paths are made whole, since a server may change its folder."""
     model = options.get("model")
+    remote = options.get("remote")
     values = {
+        "REMOTE": os.path.abspath(os.path.expanduser(remote)) if remote and "://" not in remote else remote,
+        "REMOTE_READ_ONLY": "1" if options.get("remote_read_only") else None,
         "MODEL": os.path.abspath(model) if model and os.path.exists(model) else model,
         "MAX_M": options.get("max_m"),
         "MODE": options.get("mode"),

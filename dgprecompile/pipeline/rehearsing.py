@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from dgprecompile.cache import rehearsals
 from dgprecompile.cache.store import Cache, list_folder
@@ -24,6 +24,9 @@ from dgprecompile.planning.question import Question
 from dgprecompile.planning.server import config_of
 from dgprecompile.rehearsal.request import Checkpoint, Request, passed_on, server_key
 
+if TYPE_CHECKING:
+    from dgprecompile.cache.remote import Remote
+
 log = logging.getLogger(__name__)
 
 
@@ -38,7 +41,11 @@ class Work(NamedTuple):
 
 
 def ask_engine(
-    question: Question, cache_dir: CacheDir = None, keep: bool = True, work: Callable[[Plan], Work] | None = None
+    question: Question,
+    cache_dir: CacheDir = None,
+    keep: bool = True,
+    work: Callable[[Plan], Work] | None = None,
+    remote: "Remote | None" = None,
 ) -> list[Rehearsal]:
     """`work` is given the rules' plan."""
     engine = question.engine
@@ -53,18 +60,33 @@ def ask_engine(
         log.info("the rules do not know this model, so %s is asked; --no-from-engine forbids that", engine.title)
     request = _request(question)
     runs = _Rehearsals(request, cache_for([question.by_rules], cache_dir), keep, question.all_jits)
-    found = next(iter(rehearsals.kept(runs.store, request.key)), None)
+    found = next(iter(rehearsals.kept(runs.store, request.key)), None) or _fetched(remote, request.key, runs.store)
     found = found or runs.first(work(question.by_rules) if work else None)
     others = OtherJits(request.key_for_other_jits, runs.folders, runs.build) if question.all_jits else None
     return [found._replace(sources=runs.sources, others=others)]
 
 
-def kept_for_server(question: Question, store: Cache) -> list[Rehearsal]:
+def kept_for_server(question: Question, store: Cache, remote: "Remote | None" = None) -> list[Rehearsal]:
     """For a live server, whose flags the engine has resolved. No rank ever rehearses."""
-    if not list_folder(store.rehearsals_folder) and not store.others:
+    # A cache that has been baked into knows all it needs, so its server never waits for the store.
+    remote = remote if not any(list_folder(root.manifests_folder) for root in (store, *store.others)) else None
+    if not list_folder(store.rehearsals_folder) and not store.others and not remote:
         return []
     stack = find_stack(question.engine.name, question.gpu)
-    return rehearsals.kept(store, server_key(question.engine, stack, question.config, vars(question.flags)))
+    key = server_key(question.engine, stack, question.config, vars(question.flags))
+    return rehearsals.kept(store, key) or list(filter(None, [_fetched(remote, key, store)]))
+
+
+def _fetched(remote: "Remote | None", key: str, store: Cache) -> Rehearsal | None:
+    if remote is None:
+        return None
+    from dgprecompile.cache.writer import Writer
+    from dgprecompile.pipeline.sharing import fetch_rehearsal
+
+    if found := fetch_rehearsal(remote, key):
+        with suppress(SetupError), Writer(store) as writer:
+            writer.keep(found)
+    return found
 
 
 def _request(question: Question) -> Request:

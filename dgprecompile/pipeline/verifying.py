@@ -54,7 +54,7 @@ def verify(
 ) -> VerifyResult:
     """Make every call of `plans` in a fresh process that cannot compile, and check each entry's contents.
 
-    Manifests play no part, except to explain a miss, and the cache is only read. With `on_gpu`, each
+    Manifests prove nothing here, and the cache is only read. With `on_gpu`, each
     kernel also runs on random data and is compared with torch.
     """
     started = time.monotonic()
@@ -71,10 +71,10 @@ def verify(
     differences: list[str] = []
     checked: set[str] = set()
     rejected: dict[Shape, str] = {}
-    names = cache.reachable_names()
-    # DeepGEMM looks the entries up itself, through links: a miss would otherwise write into the real cache.
-    usable = {e: cache.locate(e) for e, health in cache.inspect(dict.fromkeys(names)).items() if health.usable}
     for target in targets:
+        # DeepGEMM looks the entries up itself, through links: a miss would otherwise write into the real cache.
+        # Any other that it asks for is examined afterwards.
+        usable = {e: cache.locate(e) for e, health in inspect_cache(cache, target).health.items() if health.usable}
         with shortages_explained(), ChildProcesses() as children:
             search = partial(discover, progress=progress, present=usable, on_rejected=rejected.__setitem__)
             maps = search(children, target.stack, target.requests, jobs or default_jobs()) if target.requests else {}

@@ -49,7 +49,7 @@ def vllm(tmp_path_factory):
 
     def command(home, name, *words):
         env = {"HOME": home, "HF_HUB_OFFLINE": 1, **NO_FLASHINFER}
-        words = server if name in ("bake", "verify") else words
+        words = [*words, *server] if name in ("bake", "verify") else words
         return cli(name, "--json", *words, python=paired_python("vllm"), env=env)
 
     command.first, command.home = command(folder / "home", "bake").ok().json["jits"], folder / "home"
@@ -86,6 +86,15 @@ def test_imported_caches_are_whole_in_their_new_place(vllm, home):
     assert json.loads(note.read_text())["modelinfo"]["architecture"] == "Qwen3ForCausalLM"
     assert jit_variables("vllm", {"HOME": str(home)}) == {"TRITON_CACHE_DIR": f"{home}/.triton/cache"}
     assert jit_variables("vllm", {"HOME": str(home / "empty")}) == {}
+
+
+def test_a_second_node_fetches_the_rehearsal_and_every_cache(vllm, tmp_path):
+    store = ["--remote", tmp_path / "store"]
+    vllm(vllm.home, "bake", *store).ok()
+    done = vllm(tmp_path / "home", "bake", *store).ok()
+    assert "rehearsing" not in done.err and not any(jit["compiled"] for jit in done.json["jits"].values())
+    assert len(kernels(tmp_path / "home")) == len(kernels(vllm.home))
+    assert vllm(tmp_path / "home", "status").ok().json["jits"]["triton"]["missing"] == 0
 
 
 def test_damage_is_found_and_never_shipped(vllm, home):

@@ -1,0 +1,59 @@
+"""A second way into the cache: from a key for what decides the machine code, to an entry that holds that code."""
+
+import hashlib
+import json
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from dgprecompile.cache.store import Cache, list_folder
+from dgprecompile.core.kernels import ENTRY_NAME
+
+FORMAT = 1
+
+
+class Pointer(NamedTuple):
+    key: str
+    entry: str
+    cubin_sha256: str  # the entry may since have been damaged, or built again
+
+    @classmethod
+    def to(cls, key: str, entry: str, cubin: bytes) -> "Pointer":
+        return cls(key, entry, hashlib.sha256(cubin).hexdigest())
+
+    def fits(self, cubin: bytes) -> bool:
+        return self == self.to(self.key, self.entry, cubin)
+
+    def to_bytes(self) -> bytes:
+        return json.dumps({"format": FORMAT, **self._asdict()}).encode() + b"\n"
+
+    @classmethod
+    def from_bytes(cls, key: str, data: bytes) -> "Pointer":
+        """Raises ValueError."""
+        with suppress(KeyError, TypeError, RecursionError):
+            fields = json.loads(data)
+            if (fields["format"], fields["key"]) == (FORMAT, key) and ENTRY_NAME.fullmatch(fields["entry"]):
+                return cls(key, fields["entry"], fields["cubin_sha256"])
+        raise ValueError
+
+
+def exists(cache: Cache) -> bool:
+    return any(root.index_folder.is_dir() for root in (cache, *cache.others))
+
+
+def cubin_for(cache: Cache, key: str) -> bytes | None:
+    for root in (cache, *cache.others):
+        with suppress(OSError, ValueError):
+            pointer = Pointer.from_bytes(key, (root.index_folder / key).read_bytes())
+            if pointer.fits(cubin := (cache.locate(pointer.entry) / "kernel.cubin").read_bytes()):
+                return cubin
+    return None
+
+
+def dangling(cache: Cache) -> list[Path]:
+    """The pointers to entries that are gone."""
+    found = []
+    for path in (cache.index_folder / name for name in list_folder(cache.index_folder)):
+        with suppress(OSError, ValueError):
+            found += [] if cache.locate(Pointer.from_bytes(path.name, path.read_bytes()).entry).exists() else [path]
+    return found

@@ -1,0 +1,42 @@
+"""How a bake is to do its work."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from functools import cache
+from typing import TYPE_CHECKING
+
+from dgprecompile.core.progress import Progress
+from dgprecompile.host.slots import Slots
+
+if TYPE_CHECKING:
+    from dgprecompile.cache.remote import Remote
+
+
+@dataclass(frozen=True)
+class Options:
+    jobs: int | None = None
+    batch: bool = True
+    shard: tuple[int, int] = (1, 1)
+    progress: Progress | None = None
+    slots: Slots | None = None  # where the jobs are shared with the other JITs
+    remote: Remote | None = None
+    fills_store: bool = False  # it also uploads what it has not had to look for
+
+    def owns(self, source_digest: str) -> bool:
+        """Shards go by the source, so every machine divides the kernels alike before it knows them all."""
+        return int(source_digest, 16) % self.shard[1] == self.shard[0] - 1
+
+
+def store_named(url: str | os.PathLike[str] | None = None, read_only: bool = False) -> Remote | None:
+    """Most bakes have none, and do not pay for its imports."""
+    if not (os.environ.get("DGPRECOMPILE_REMOTE") if url is None else url):
+        return None
+    from dgprecompile.cache.remote import open_remote
+
+    return open_remote(url, read_only)
+
+
+# A server has one for all its bakes, so that it waits only once for a store that is down.
+store_of_server = cache(store_named)
