@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -58,14 +59,14 @@ def _add(cache: Cache, before: list[Inspection], options: Options) -> Baked:
     from dgprecompile.cache.writer import Writer
 
     baked = Baked(before)
-    with Writer(cache) as writer:
+    with Writer(cache) as writer, ExitStack() as later:
         if options.remote:
             from dgprecompile.pipeline.sharing import fetch
 
             states, added = zip(*(fetch(options.remote, writer, found, options.owns) for found in before), strict=True)
             baked = Baked(list(states), fetched=frozenset().union(*added))
         if _lacks(baked.inspections, options):
-            built = _build(writer, baked.inspections, options)
+            built = _build(writer, later, baked.inspections, options)
             baked = built._replace(fetched=built.fetched | baked.fetched)
         for manifest in (manifest for found in baked.inspections for manifest in found.manifests()):
             writer.save(manifest)
@@ -87,7 +88,8 @@ def _calls_to_make(found: Inspection, options: Options) -> dict[Shape, MSet]:
     return calls
 
 
-def _build(writer: Writer, before: list[Inspection], options: Options) -> Baked:
+def _build(writer: Writer, later: ExitStack, before: list[Inspection], options: Options) -> Baked:
+    """The children's watchdog removes the writer's folder as it ends, so `later` ends it."""
     from dgprecompile.discovery.driver import discover
     from dgprecompile.host.processes import ChildProcesses
     from dgprecompile.host.resources import default_jobs
@@ -98,8 +100,8 @@ def _build(writer: Writer, before: list[Inspection], options: Options) -> Baked:
     cache, jobs = writer.cache, options.jobs or default_jobs()
     maps = [dict(found.maps) for found in before]
     rejected: list[dict[Shape, str]] = [{} for _ in before]
+    children = later.enter_context(ChildProcesses([writer.folder]))
     with (
-        ChildProcesses([writer.folder]) as children,
         explained(children.folder.parent),
         Supply(writer, children, before[0].target.stack.toolchain, replace(options, jobs=jobs)) as supply,
     ):

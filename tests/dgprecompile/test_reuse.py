@@ -87,7 +87,7 @@ def test_a_damaged_entry_or_pointer_is_never_reused(cache, tmp_path):
 
 VERSION = "nvcc\nBuilt on Monday\nCuda compilation tools, release 13.0, V13.0.88\nBuild cuda_13.0.r13.0/compiler.1_0\n"
 HEADERS = {
-    "ours/lib/top.cuh": '#include "near.cuh"\n#if 0\n  # include <lib/maybe.cuh>\n#endif\n#include CUDA_STD_HEADER(x)\n',
+    "ours/lib/top.cuh": '#include "near.cuh"\n#if 0\n # include <lib/maybe.cuh>\n#endif\n#include CUDA_STD_HEADER(x)',
     "ours/lib/near.cuh": "#if __has_include(<optional.h>)\n#endif\n#include <cstdint>",
     "ours/lib/maybe.cuh": "",
     "ours/lib/unused.cuh": "",
