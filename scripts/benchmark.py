@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import json
 import os
+import shutil
 import sys
 import tempfile
 from pathlib import Path
@@ -18,7 +19,7 @@ from typing import Any
 import click
 
 from dgprecompile.core import gpus
-from dgprecompile.engines import find_stack
+from dgprecompile.engines import find_library, find_stack
 from dgprecompile.host.gpu import present_gpu
 from dgprecompile.host.library import torch_version
 from scripts import workload
@@ -27,25 +28,26 @@ from scripts.measure import measure
 
 ROWS = (
     *("cold", "warm", "launch", "stock-warm", "compile", "nvcc", "floor"),
-    *("cold-4", "cold-8", "stock-full", "stock-fast"),
+    *("cold-4", "cold-8", "moved", "store", "stock-full", "stock-fast"),
 )
 _NEED_A_GPU = ("launch", "stock-warm", "stock-full", "stock-fast")
 
 
 class Bench:
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    def __init__(self, folder: Path, remote: str | None) -> None:
+        self.folder, self.remote = folder, remote or str(folder / "store")
         self.warm: Path | None = None
 
     def _contents(self, cache: Path) -> dict[str, Any]:
         cubins = [file.read_bytes() for file in cache.glob("cache/*/kernel.cubin")]
         return {"kernels": len(cubins), "code": code_digest(cubins)}
 
-    def _bake(self, cache: Path, cores: int | None = None) -> dict[str, Any]:
-        command = [sys.executable, "-m", "dgprecompile", *workload.OPTIONS, "--engine=sglang", "--gpu=h200"]
-        result = measure([*command, f"--cache-dir={cache}"], {"CUDA_VISIBLE_DEVICES": ""}, cores)
-        self.warm = cache
-        return {**result, **self._contents(cache), "gpu_bytes": 0}
+    def _bake(self, cache: Path, cores: int | None = None, **variables: str) -> dict[str, Any]:
+        command = [sys.executable, "-m", "dgprecompile", *workload.OPTIONS, "--engine=sglang", "--gpu=h200", "--json"]
+        result = measure([*command, f"--cache-dir={cache}"], {"CUDA_VISIBLE_DEVICES": "", **variables}, cores)
+        self.warm = self.warm or cache
+        figures = {name: result[name] for name in ("wall_seconds", "cpu_seconds", "host_bytes", "fetched", "reused")}
+        return {**figures, **self._contents(cache), "gpu_bytes": 0}
 
     def _sweep(self, mode: str, cache: Path) -> dict[str, Any]:
         command = [sys.executable, "-m", "scripts.stock_sweep", mode, str(workload.MAX_M), *workload.SHAPES]
@@ -68,6 +70,16 @@ class Bench:
         if self.warm is None:
             self._bake(empty)
         assert self.warm is not None
+        if row == "store":
+            self._bake(self.warm, None, DGPRECOMPILE_REMOTE=self.remote)
+            return self._bake(empty, None, DGPRECOMPILE_REMOTE=self.remote)
+        if row == "moved":
+            shutil.copytree(find_library("sglang").folder, empty / "deep_gemm")
+            cache = shutil.copytree(self.warm, empty / "jit")
+            result = self._bake(cache, None, PYTHONPATH=str(empty))
+            for entry in (self.warm / "cache").iterdir() if result["reused"] else ():
+                shutil.rmtree(cache / "cache" / entry.name)
+            return {**result, **self._contents(cache)}
         if row == "launch":  # watching the memory would slow the timed run
             return {**self._step("launch_memory", self.warm), **self._step("launch", self.warm)}
         return self._bake(self.warm) if row == "warm" else self._sweep("full", self.warm)
@@ -93,14 +105,15 @@ def _machine() -> dict[str, Any]:
 @click.command(help=__doc__)
 @click.argument("results", type=click.Path(dir_okay=False, path_type=Path))
 @click.argument("rows", nargs=-1, type=click.Choice(ROWS))
-def main(results: Path, rows: tuple[str, ...]) -> None:
+@click.option("--remote", metavar="URL", help="An empty store for the row `store`. Default: a temporary folder.")
+def main(results: Path, rows: tuple[str, ...], remote: str | None) -> None:
     """A row named more than once runs that often, and the report takes its median."""
     machine = _machine()
     data = json.loads(results.read_text()) if results.exists() else {"machine": machine, "rows": {}}
     if data["machine"] != machine:
         raise click.ClickException(f"{results} is from {data['machine']}, and this is {machine}. Name a new file.")
     with tempfile.TemporaryDirectory() as folder:
-        bench = Bench(Path(folder))
+        bench = Bench(Path(folder), remote)
         for row in rows or ROWS:
             if (row in _NEED_A_GPU and not machine["gpu"]) or (row[-1].isdigit() and int(row[5:]) >= CORES):
                 click.echo(f"{row}: left out on this machine")

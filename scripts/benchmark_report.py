@@ -22,6 +22,8 @@ _LABELS = {
     "nvcc": "compile step: stock nvcc on every core",
     "compile": "compile step: dgprecompile",
     "floor": "compile step: the floor",
+    "moved": "dgprecompile, after DeepGEMM has moved",
+    "store": "dgprecompile, cold, from a store",
     "warm": "dgprecompile, nothing to do",
     "stock-warm": "at launch: stock sweep, warm",
     "launch": "at launch: the hook, warm",
