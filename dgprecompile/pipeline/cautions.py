@@ -26,7 +26,7 @@ def other_host(plans: Sequence[Plan]) -> list[str]:
     return [
         f"{name} has an aarch64 host, and this one is {here}. This DeepGEMM puts all of `nvcc --version` in its keys, "
         "and that differs between the two, so the server will not hit this bake. Bake on an aarch64 machine, "
-        "which needs no GPU."
+        "which needs no GPU, or share a store with the server (--remote), from which it can reuse the machine code."
         for name in dict.fromkeys(
             plan.gpu.name
             for plan in plans
