@@ -13,7 +13,6 @@ import threading
 import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -69,6 +68,8 @@ class Remote:
         self.url, self._scheme = url, url.partition("://")[0] if "://" in url else ""
         self.readable, self.writable = True, not read_only and not self._scheme.startswith("http")
         self._patience, self._warned = _Patience(), threading.Lock()
+        self._opening = threading.Lock()
+        self._opened: Any = None
         self._has: dict[str, bool] = {}  # of the names that have been asked for
 
     def get(self, name: str, parse: Callable[[bytes], _T]) -> _T | None:
@@ -138,8 +139,13 @@ class Remote:
     def _path(self, name: str) -> str:
         return f"{self.url.rstrip('/')}/v{FORMAT}/{name}"
 
-    @cached_property
+    @property
     def _files(self) -> Any:
+        with self._opening:
+            self._opened = self._opened or self._open()
+            return self._opened
+
+    def _open(self) -> Any:
         import fsspec
 
         # Without trust_env, aiohttp ignores proxies and ~/.netrc.

@@ -22,9 +22,9 @@ _VARIABLES = ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS", "CPATH", "CPLUS_INCLUDE
 _INCLUDE = re.compile(rb'(?:^[ \t]*#[ \t]*include(?:_next)?|__has_include\()[ \t]*([<"][^>"\n]+|\w+(?:\(\w+)?)', re.M)
 _CUTLASS_MACRO = b"CUDA_STD_HEADER("
 
-# These count the functions and calls that came before in the translation unit, and are local to a function.
-_NUMBERED = re.compile(r"(?<=\$L__BB)\d+(?=_)")
-_COMMENT = re.compile(r'^[^"\n]*?(\s*//.*)$', re.M)
+# A label is local to its function, and starts with that function's place in the translation unit.
+_NUMBERED = re.compile(r"\$L__BB\d+_")
+_COMMENT = re.compile(r'//[^"\n]*$', re.M)
 
 
 def _split(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
@@ -41,8 +41,6 @@ def _split(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
 
 
 class Identity:
-    """Each key is None for a kernel that must not be reused, such as one whose line tables name its files."""
-
     def __init__(self, toolchain: Toolchain, variables: Mapping[str, str]) -> None:
         # The date differs between the x86-64 and aarch64 builds of one compiler. Its build number does not.
         version = re.sub(r"(?m)^Built on .*\n", "", toolchain.version_text)
@@ -51,6 +49,7 @@ class Identity:
         self._headers, self._file = cache(self._scan), cache(_read)
 
     def of_source(self, kernel: Kernel) -> str | None:
+        """None for a kernel that must not be reused, such as one whose line tables name its files."""
         if (key := batch_key(kernel)) is None:
             return None
         folders, flags = _split(kernel.arguments)
@@ -60,10 +59,9 @@ class Identity:
         return headers and digest(["source", self._compiler, flags, headers, text])[:40]
 
     def of_ptx(self, kernel: Kernel, module: str) -> str:
-        plain = _COMMENT.sub(lambda line: line[0][: line.start(1) - line.start()], module)
-        plain = _NUMBERED.sub("", plain) if plain.count(".entry ") == 1 and ".func" not in plain else plain
-        lines = list(filter(None, map(str.strip, plain.splitlines())))
-        return digest(["ptx", self._compiler, _split(kernel.arguments)[1], lines])[:40]
+        plain = _NUMBERED.sub("$L__BB_", _COMMENT.sub("", module))
+        text = "\n".join(filter(None, map(str.strip, plain.splitlines()))).encode()
+        return digest(["ptx", self._compiler, _split(kernel.arguments)[1], hashlib.sha256(text).hexdigest()])[:40]
 
     def _scan(self, folders: tuple[str, ...], includes: bytes) -> str | None:
         """A digest of every header that can be reached in `folders` and the toolkit. The system's are left out."""

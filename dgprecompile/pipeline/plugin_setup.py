@@ -34,7 +34,9 @@ def plugin_variables(options: Mapping[str, Any]) -> dict[str, str]:
         "REPLAY": shlex.join(map(os.path.abspath, options.get("replay") or ())),
         "MEMORY_BUDGET": options.get("memory_budget"),
     }
-    return {f"DGPRECOMPILE_{name}": str(value) for name, value in values.items() if value not in (None, "")}
+    given = {name: value for name, value in values.items() if value not in (None, "")}
+    given |= {"REMOTE": ""} if remote == "" else {}  # which turns the variable's store off
+    return {f"DGPRECOMPILE_{name}": str(value) for name, value in given.items()}
 
 
 def read_additions(variables: Variables) -> dict[str, Any]:
