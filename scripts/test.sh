@@ -12,17 +12,20 @@ environment "$stack"
 bin=$ENVS/$stack/bin
 has_nvcc || export CUDA_HOME=$(site_packages "$stack")/nvidia/cu13
 
+# A file's tests stay together, since they share caches and engines that are slow to make.
+two_at_once=(-n 2 --dist loadfile)
+
 if [[ $stack == older ]]; then
     environment sglang-older
     environment vllm-older
-    exec "$bin/python" -m pytest -m "stack or gpu" "$@"
+    exec "$bin/python" -m pytest "${two_at_once[@]}" -m "stack or gpu" "$@"
 fi
 "$bin/ruff" check .
 "$bin/ruff" format --check .
 "$bin/lint-imports" --no-cache --no-logo
 if [[ $stack == quick ]]; then
     # nvcc is hidden, so that a test that needs it fails on every machine.
-    CUDA_HOME=/nonexistent exec "$bin/python" -m pytest -q -m "quick and not stack" "$@"
+    CUDA_HOME=/nonexistent exec "$bin/python" -m pytest "${two_at_once[@]}" -q -m "quick and not stack" "$@"
 fi
 
 environment sglang
@@ -31,6 +34,6 @@ seaweedfs
 "$bin/mypy" --cache-dir "$ENVS/mypy-cache"
 export COVERAGE_FILE=$(mktemp -d)/coverage
 trap 'rm -rf "${COVERAGE_FILE%/*}"' EXIT
-"$bin/coverage" run -m pytest "$@"
+"$bin/coverage" run -m pytest "${two_at_once[@]}" "$@"
 "$bin/coverage" combine --quiet
 "$bin/coverage" report

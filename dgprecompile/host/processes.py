@@ -109,7 +109,8 @@ class ChildProcesses:
     def __exit__(self, _: object, error: BaseException | None, traceback: object) -> None:
         with self._undo:
             # Children report a full disk in many ways, or not at all.
-            if isinstance(error, Exception) and not str(error).startswith("cannot write to"):
+            elsewhere = re.match(f"cannot write to (?!{re.escape(str(self.folder.parent))}:)", str(error))
+            if isinstance(error, Exception) and not elsewhere:
                 disk = shutil.disk_usage(self.folder.parent)
                 if disk.total and disk.free < _LEAST_ROOM:
                     raise SetupError(
