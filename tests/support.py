@@ -128,14 +128,26 @@ def real_nvcc():
 
 
 def fake_nvcc(folder, compile_with='exec "$real" "$@"', version='"$real" --version'):
-    """The variables for an nvcc that logs each compile to `folder`/nvcc.log, and then does as told."""
-    script = folder / "nvcc"
-    script.write_text(
-        f'#!/bin/sh\nreal={real_nvcc()}\nif [ "$1" = --version ]; then {version}; exit; fi\n'
-        f'[ "$1" = --dryrun ] && exec "$real" "$@"\necho "$@" >>{folder}/nvcc.log\n{compile_with}\n'
-    )
-    script.chmod(0o755)
-    return {"DG_JIT_NVCC_COMPILER": script}
+    """The variables for an nvcc that logs each compile to `folder`/nvcc.log, and then does as told.
+
+    Asked for a batch's steps, it names a ptxas that logs there too.
+    """
+    log = f'echo "$@" >>{folder}/nvcc.log'
+    scripts = {
+        "ptxas": [log, 'exec ptxas "$@"'],
+        "nvcc": [
+            f"real={real_nvcc()}",
+            f'if [ "$1" = --version ]; then {version}; exit; fi',
+            '[ "$1" = --dryrun ] && exec "$real" "$@"',
+            log,
+            f'case $* in *--dryrun) ({compile_with}) 2>&1 | sed "s|^#. ptxas|#$ {folder}/ptxas|"; exit ;; esac',
+            compile_with,
+        ],
+    }
+    for name, lines in scripts.items():
+        (folder / name).write_text("\n".join(["#!/bin/sh", *lines, ""]))
+        (folder / name).chmod(0o755)
+    return {"DG_JIT_NVCC_COMPILER": folder / "nvcc"}
 
 
 def forbidden_nvcc(folder):
@@ -143,9 +155,9 @@ def forbidden_nvcc(folder):
 
 
 def compiles(folder):
-    """The runs of a fake nvcc that made a cubin; those that only parse headers are left out."""
+    """The runs of a fake nvcc, or of its ptxas, that made a cubin."""
     log = folder / "nvcc.log"
-    return [line for line in log.read_text().splitlines() if "--keep" not in line] if log.exists() else []
+    return [line for line in log.read_text().splitlines() if "--dryrun" not in line] if log.exists() else []
 
 
 def entries(cache):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 from .adapter import DeepGemm
@@ -14,6 +15,9 @@ from .shapes import Shape
 
 if TYPE_CHECKING:
     import torch
+
+# Enough for one call, so that the next M finds the weights' views again.
+_OPERANDS_KEPT = 16
 
 
 def bind(value: Any, tensor: Callable[[Operand], torch.Tensor]) -> Any:
@@ -79,6 +83,7 @@ class Executor:
         typed: dict[str, torch.Tensor] = {}
         functions: dict[str, Callable[..., Any]] = {}
 
+        @lru_cache(_OPERANDS_KEPT)
         def view(operand: Operand) -> torch.Tensor:
             dtype, shape, strides = operand
             if dtype not in typed:

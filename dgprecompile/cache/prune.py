@@ -119,9 +119,10 @@ def _spare(cache: Cache, unused: bool, retire: Retire | None) -> list[Leftover]:
         )
     manifests = {path: found for path, found in files.items() if isinstance(found, Manifest)}
     claimed = sources_of(manifests.values())
-    sizes = {name: size_of(cache.entries_folder / name) for name in names if name in claimed or not unused}
-    own = [path for path in manifests if path.parent == cache.manifests_folder]
-    retired = retire(manifests, own, sizes) if retire else {}
+    retired: Mapping[Path, str] = {}
+    if retire:
+        sizes = {name: size_of(cache.entries_folder / name) for name in names if name in claimed or not unused}
+        retired = retire(manifests, [path for path in manifests if path.parent == cache.manifests_folder], sizes)
     needed = sources_of(found for path, found in manifests.items() if path not in retired)
     spare = (cache.entries_folder / name for name in names if name not in needed and (unused or name in claimed))
     return [

@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from dgprecompile.compiler import ptx
+from dgprecompile.compiler.steps import Steps
 from dgprecompile.core.jits import jit_of
 from dgprecompile.core.kernels import Kernel
 from dgprecompile.host.processes import ChildProcesses
@@ -26,6 +27,13 @@ _SOURCE = re.compile(rb"(?P<head>(?:[ \t]*(?://[^\n\\]*|#include <[^>\n]+>)?\n)*
 
 # Line tables name the source file and its lines, and DeepGEMM reads what a verbose ptxas prints.
 _NOT_BATCHED = re.compile(r"-lineinfo|--generate-line-info|^-G$|--device-debug|--verbose|--warn-")
+
+# Each compiler soon ends, so memory that it returns to the system only costs page faults. The first
+# variable is for cicc's allocator, jemalloc, and the second for ptxas's.
+_ALLOCATORS = {
+    "MALLOC_CONF": "dirty_decay_ms:-1",
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1:glibc.malloc.top_pad=33554432:glibc.malloc.mmap_threshold=33554432",
+}
 
 
 class BatchKey(NamedTuple):
@@ -53,28 +61,29 @@ def merged_template(kernel: Kernel) -> bytes | None:
 
 
 class Batch:
-    """One nvcc, stopped at the end of the headers. The constructor returns when it has got there."""
+    """One cicc, stopped at the end of the headers. The constructor returns when it has got there."""
 
-    def __init__(self, children: ChildProcesses, nvcc: str, fork_server: Path, key: BatchKey) -> None:
-        self._children, self._nvcc = children, nvcc
-        self._folder = Path(tempfile.mkdtemp(prefix="batch-", dir=children.folder))
+    def __init__(self, children: ChildProcesses, steps: Steps, preload: Path, folder: Path) -> None:
+        """`folder` holds the includes, as kernel.cu."""
+        self._children, self._folder, self._assemble = children, folder, steps.assemble
+        self._variables = {**steps.variables, **_ALLOCATORS, "LD_PRELOAD": str(preload)}
         self._numbers = count(1)
         self._lock = threading.Lock()
         self._jobs: dict[int, Future[int]] = {}
-        (self._folder / "kernel.cu").write_bytes(key.includes)
+        (folder / steps.text).touch()  # cicc looks at it before opening it
+        quiet = {"shell": True, "cwd": folder, "stderr": subprocess.DEVNULL}
         self._channel, theirs = socket.socketpair()
-        with theirs:
-            # --keep gives cicc's files relative names, so each forked child writes to its own folder.
+        with theirs, children.start(steps.preprocess, steps.variables, stdout=subprocess.PIPE, **quiet) as preprocessor:
             self._process = children.start(
-                [nvcc, *key.arguments, "--keep"],
-                {"LD_PRELOAD": str(fork_server), "DGPRECOMPILE_FORK_FD": str(theirs.fileno())},
-                cwd=self._folder,
-                pass_fds=[theirs.fileno()],
+                steps.front_end,
+                {**self._variables, "DGPRECOMPILE_FORK_FD": str(theirs.fileno())},
+                stdin=preprocessor.stdout,
                 stdout=subprocess.DEVNULL,
-                stderr=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                **quiet,
             )
         self._replies = self._channel.makefile("rb")
-        self._alive = self._replies.readline() == b"ready\n"
+        self._alive = self._replies.readline() == b"ready\n" and preprocessor.returncode == 0
         self._listener = threading.Thread(target=self._listen, daemon=True)
         self._listener.start()
 
@@ -115,12 +124,10 @@ class Batch:
             shutil.rmtree(folder)
         return [text] if len(kernels) == 1 else ptx.split(text, len(kernels))
 
-    def to_cubin(self, kernel: Kernel, module: str) -> bytes | None:
-        """nvcc itself turns DeepGEMM's flags into ptxas's."""
-        arguments = ["kernel.ptx" if argument == "kernel.cu" else argument for argument in kernel.arguments]
+    def to_cubin(self, module: str) -> bytes | None:
         with tempfile.TemporaryDirectory(dir=self._folder) as folder:
             Path(folder, "kernel.ptx").write_text(module)
-            status, _ = self._children.run([self._nvcc, *arguments], cwd=folder)
+            status, _ = self._children.run(self._assemble, env=self._variables, shell=True, cwd=folder)
             cubin = Path(folder, "kernel.cubin")
             return cubin.read_bytes() if status == 0 and cubin.is_file() else None
 

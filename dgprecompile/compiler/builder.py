@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import heapq
 import logging
+import tempfile
 import threading
 import time
 from collections.abc import Callable
@@ -14,6 +15,7 @@ from pathlib import Path
 
 from dgprecompile.compiler.batch import Batch, BatchKey, batch_key, merged_template
 from dgprecompile.compiler.single import compile_singly
+from dgprecompile.compiler.steps import steps_of
 from dgprecompile.compiler.units import MOST_IN_A_UNIT, deal, work
 from dgprecompile.core import elf
 from dgprecompile.core.errors import BakeError
@@ -24,6 +26,8 @@ from dgprecompile.host.processes import ChildProcesses
 from dgprecompile.host.slots import Slots
 
 log = logging.getLogger(__name__)
+
+_PRELOADED = [Path(__file__).with_name(name) for name in ("fork_server.c", "huge_pages.c")]
 
 # The order of work. ptxas's time follows the size of the PTX and varies twentyfold, so a long one starts
 # at once, and the short ones are kept to fill the gaps at the end.
@@ -58,11 +62,11 @@ class Builder:
         self._threads: list[threading.Thread] = []
         self._closing = False
         self._error: BaseException | None = None
-        self._fork_server: Path | None = None
-        self._fork_server_lock = threading.Lock()
-        self._batches: dict[BatchKey, Batch] = {}
+        self._preload: Path | None = None
+        self._preload_lock = threading.Lock()
+        self._batches: dict[BatchKey, Batch | None] = {}  # None where nvcc's steps are not the usual ones
         self._waiting: dict[BatchKey, list[Kernel]] = {}  # for headers that are still being parsed
-        self._mergeable: dict[tuple[BatchKey, bytes], list[Kernel]] = {}  # not yet dealt into units
+        self._mergeable: dict[tuple[Batch, bytes], list[Kernel]] = {}  # not yet dealt into units
         self._added: set[str] = set()
         self._last_added = 0.0
         self.compiled: set[str] = set()
@@ -123,34 +127,38 @@ class Builder:
         self._children.kill()
 
     def _headers(self, key: BatchKey) -> None:
-        with self._fork_server_lock:
-            source, library = Path(__file__).with_name("fork_server.c"), self._children.folder / "fork_server.so"
-            self._fork_server = self._fork_server or build_library(self._children, library, [source], ["-O1", "-ldl"])
-        batch = Batch(self._children, self._nvcc, self._fork_server, key)
+        folder = Path(tempfile.mkdtemp(prefix="batch-", dir=self._children.folder))
+        (folder / "kernel.cu").write_bytes(key.includes)
+        steps = steps_of(self._children, self._nvcc, key.arguments, folder)
+        with self._preload_lock:
+            library = self._children.folder / "compilers.so"
+            self._preload = self._preload or build_library(self._children, library, _PRELOADED, ["-ldl"])
+        batch = steps and Batch(self._children, steps, self._preload, folder)
         with self._changed:
             self._batches[key] = batch
             for kernel in self._waiting.pop(key):
                 self._schedule(key, kernel)
 
     def _schedule(self, key: BatchKey, kernel: Kernel) -> None:
-        template = merged_template(kernel)
-        if template is None:
-            self._push_front_end(self._batches[key], [kernel])
-            return
-        if (key, template) not in self._mergeable:
-            self._mergeable[key, template] = []
-            self._push(_HEADERS, 0, partial(self._deal, key, template))
-        self._mergeable[key, template].append(kernel)
+        batch, template = self._batches[key], merged_template(kernel)
+        if batch is None:
+            self._push(_FRONT_END, work(kernel), partial(self._singly, kernel))
+        elif template is None:
+            self._push_front_end(batch, [kernel])
+        else:
+            if (batch, template) not in self._mergeable:
+                self._push(_HEADERS, 0, partial(self._deal, batch, template))
+            self._mergeable.setdefault((batch, template), []).append(kernel)
 
-    def _deal(self, key: BatchKey, template: bytes) -> None:
+    def _deal(self, batch: Batch, template: bytes) -> None:
         with self._changed:
-            while len(self._mergeable[key, template]) < self._jobs * MOST_IN_A_UNIT and not self._closing:
+            while len(self._mergeable[batch, template]) < self._jobs * MOST_IN_A_UNIT and not self._closing:
                 quiet = time.monotonic() - self._last_added
                 if quiet > _BURST_SECONDS:
                     break
                 self._changed.wait(_BURST_SECONDS - quiet)
-            for unit in deal(self._mergeable.pop((key, template)), self._jobs):
-                self._push_front_end(self._batches[key], unit)
+            for unit in deal(self._mergeable.pop((batch, template)), self._jobs):
+                self._push_front_end(batch, unit)
 
     def _push_front_end(self, batch: Batch, unit: list[Kernel]) -> None:
         self._push(_FRONT_END, work(unit[0]), partial(self._front_end, batch, unit))
@@ -170,7 +178,7 @@ class Builder:
                 self._push_front_end(batch, half)
 
     def _ptxas(self, batch: Batch, kernel: Kernel, module: str) -> None:
-        cubin = self._known_cubin(kernel, module) or batch.to_cubin(kernel, module)
+        cubin = self._known_cubin(kernel, module) or batch.to_cubin(module)
         if cubin is None:
             self._singly(kernel)
         else:
@@ -214,7 +222,7 @@ class Builder:
             self._changed.notify_all()
         for thread in self._threads:
             thread.join()
-        for batch in self._batches.values():
+        for batch in filter(None, self._batches.values()):
             batch.close()
         # The first error is the cause: stopping the children makes everything else fail too.
         if self._error is not None:

@@ -1,7 +1,7 @@
-/* Lets one nvcc run parse DeepGEMM's headers once, and then compile any number of kernels.
+/* Lets nvcc's front end, cicc, parse DeepGEMM's headers once, and then compile any number of kernels.
  *
- * nvcc is started, with this library preloaded, on a source that has only the #include lines. When its
- * front end, cicc, has read to the end of that text, it waits here. For each job it forks, and the child
+ * cicc is started with this library preloaded, and reads the headers from its standard input, while the
+ * preprocessor is still writing them. At their end it waits here. For each job it forks, and the child
  * reads on into that kernel's own lines. So every kernel is a translation unit to itself, exactly as in
  * DeepGEMM's own command, and nothing of one kernel can reach another.
  *
@@ -48,7 +48,7 @@ static long read_number(void) {
         if (digit == '\n') return number;
         number = number * 10 + (digit - '0');
     }
-    _exit(1); /* No more jobs. Failing keeps nvcc from going on with the empty source. */
+    _exit(0); /* No more jobs. */
 }
 
 /* Returns only in a forked child, with `text` at the start of its kernel. */
@@ -99,9 +99,8 @@ static int tell(void *cookie, off64_t *offset, int whence) {
 FILE *fopen(const char *path, const char *mode) {
     const char *socket = getenv("DGPRECOMPILE_FORK_FD"), *suffix = strrchr(path, '.');
     int is_source = socket && !text && mode[0] == 'r' && suffix && strcmp(suffix, ".ii") == 0;
-    FILE *file = open_file(path, mode);
-    if (!file || !is_source || strcmp(program_invocation_short_name, "cicc") != 0) return file;
+    if (!is_source || strcmp(program_invocation_short_name, "cicc") != 0) return open_file(path, mode);
     channel = atoi(socket);
-    text = file;
+    text = stdin;
     return fopencookie(NULL, "r", (cookie_io_functions_t){.read = read_text, .seek = tell});
 }

@@ -83,7 +83,7 @@ class ChildProcesses:
             self._undo = undo.pop_all()
 
     def start(
-        self, command: Sequence[str | Path], env: Mapping[str, str] | None = None, **options: Any
+        self, command: str | Sequence[str | Path], env: Mapping[str, str] | None = None, **options: Any
     ) -> subprocess.Popen[bytes]:
         """Start a child; `env` adds to the environment that all of them get."""
         options = {"stdin": subprocess.DEVNULL, "cwd": self.folder, **options, **_in_group(self._anchor.pid)}
@@ -92,7 +92,7 @@ class ChildProcesses:
                 raise BakeError("the job was stopped")
             return subprocess.Popen(command, env={**self.environment, **(env or {})}, **options)
 
-    def run(self, command: Sequence[str | Path], **options: Any) -> tuple[int, str]:
+    def run(self, command: str | Sequence[str | Path], **options: Any) -> tuple[int, str]:
         """Run a child to its end; returns its status and all that it printed."""
         with self.start(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, **options) as child:
             output = child.communicate()[0]

@@ -103,7 +103,7 @@ def _version_text(nvcc: str, modified: int) -> str:
 
 
 def host_compiler() -> str:
-    """The compiler that nvcc preprocesses with. It also builds our two small C libraries."""
+    """The compiler that nvcc preprocesses with. It also builds our small C libraries."""
     wanted = os.environ.get("NVCC_CCBIN") or "gcc"
     found = shutil.which(os.path.join(wanted, "gcc") if os.path.isdir(wanted) else wanted)
     if found is None:

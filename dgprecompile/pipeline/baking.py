@@ -88,11 +88,11 @@ def bake_with(listed: list[Plan], cache_dir: CacheDir, options: Options, memory_
         compile_own(lambda: None, None)
     baked = parts[0]
     inspections, compiled, repaired, rejected = baked[:4]
-    for rehearsal in (r for plan in listed for r in plan.rehearsals if not r.failure) if options.remote else ():
+    if options.remote:
         from dgprecompile.pipeline.sharing import upload_rehearsal
 
-        assert options.remote is not None
-        upload_rehearsal(options.remote, rehearsal, options.fills_store)
+        for rehearsal in (r for plan in listed for r in plan.rehearsals if not r.failure):
+            upload_rehearsal(options.remote, rehearsal, options.fills_store)
 
     health = {
         e: found.health[e] for found in inspections for e, source in found.sources.items() if options.owns(source)

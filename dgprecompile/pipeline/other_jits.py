@@ -103,11 +103,11 @@ def bake_others(
                 compiled |= _take_stock(cache, plan, wish, built)
                 failures += filter(None, [built.failure])
         found = survey(cache, wanted)
-    for inventory in found.inventories if options.remote and not (failures or found.problems) else ():
+    if options.remote and not (failures or found.problems):
         from dgprecompile.pipeline.sharing import upload_units
 
-        assert options.remote is not None
-        upload_units(options.remote, inventory, options.fills_store)
+        for inventory in found.inventories:
+            upload_units(options.remote, inventory, options.fills_store)
     return found.counts(compiled & found.health.keys()), failures or found.problems
 
 

@@ -86,10 +86,28 @@ def test_a_bad_kernel_in_a_unit_is_found_by_halves(products):
         build([bad, *products], jobs=1)
 
 
-def test_an_nvcc_that_cannot_be_batched_compiles_singly(products, tmp_path):
-    nvcc = fake_nvcc(tmp_path, 'unset LD_PRELOAD; exec "$real" "$@"')["DG_JIT_NVCC_COMPILER"]
+@pytest.mark.parametrize(
+    "change",
+    [
+        "$a#$ polish kernel.cubin",
+        's|^#. "$CICC_PATH/cicc"|#$ /no/such/cicc|',
+        "s| -E | -E -Dfloat=@ |",
+        # gcc fails, and yet prints all the headers.
+        "s| -E | -E -Werror -DTWICE=1 -DTWICE=2 |",
+    ],
+)
+def test_an_nvcc_that_cannot_be_batched_compiles_singly(change, products, tmp_path):
+    nvcc = fake_nvcc(tmp_path, f""""$real" "$@" 2>&1 | sed '{change}'""")["DG_JIT_NVCC_COMPILER"]
     cubins, builder = build(products[:1], str(nvcc))
     assert (len(cubins), builder.batched) == (1, set())
+
+
+def test_flags_that_nvcc_takes_from_its_environment_reach_a_batch(products, monkeypatch):
+    plain, _ = build(products[:1])
+    monkeypatch.setenv("NVCC_APPEND_FLAGS", "-Xptxas -O1")
+    (batched, builder), (own, _) = build(products[:1]), build(products[:1], batch=False)
+    (entry,) = builder.batched
+    assert what_runs(batched[entry]) == what_runs(own[entry]) != what_runs(plain[entry])
 
 
 def test_what_the_preprocessor_would_change_is_not_batched(products):

@@ -12,13 +12,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dgprecompile import InputError
+from dgprecompile import InputError, plan, verify
 from dgprecompile.cache import archive
 from dgprecompile.cache import entries as entry_files
 from dgprecompile.cache.manifests import Manifest
 from dgprecompile.cache.store import Cache
 from dgprecompile.cache.writer import Writer
-from tests.support import ROOT, SMALL, TINY, cli, entries, fake_nvcc, forbidden_nvcc, snapshot
+from tests.support import ROOT, SHAPES, SMALL, TINY, cli, entries, fake_nvcc, forbidden_nvcc, snapshot
 
 
 @pytest.mark.stack
@@ -28,6 +28,13 @@ def test_verify_reads_only_and_needs_no_manifest(cache, tmp_path):
     report = cli("verify", *SMALL, "--cache-dir", cache, "--json", env=forbidden_nvcc(tmp_path)).ok().json
     assert (report["kernels"], report["missing"], report["corrupt"]) == (len(entries(cache)), 0, 0)
     assert snapshot(cache) == before
+
+
+def test_verify_reads_no_entry_outside_its_plan(baked, monkeypatch):
+    read, examine = set(), entry_files.examine
+    monkeypatch.setattr(entry_files, "examine", lambda folder, *rest: read.add(folder) or examine(folder, *rest))
+    result = verify(plan(shapes=SHAPES[:1], max_m=16, gpu="h200"), baked)
+    assert result.ok and len(read) == result.kernels < len(entries(baked))
 
 
 @pytest.mark.parametrize(

@@ -87,10 +87,14 @@ def test_a_kept_result_travels_and_goes_by_the_variables(mixtral):
     mixtral.command("plan", **hurried, **{f"{mixtral.engine.upper()}_USE_DEEP_GEMM": 1}).failed(1, "limit of 1 seconds")
 
 
-def test_the_plugin_loads_from_a_kept_result(mixtral, dry):
+@pytest.mark.parametrize("kept_in", ["cache", "store"])
+def test_the_plugin_loads_from_a_kept_result(kept_in, mixtral, dry, tmp_path):
     if mixtral.engine != "sglang":
         pytest.skip("the test's vLLM worker has no resolved flags to find a rehearsal by")
     env = {**dry(), **OFFLINE, "DGPRECOMPILE": 1, "DGPRECOMPILE_MAX_M": 16, "SGLANG_DG_CACHE_DIR": mixtral.cache}
+    if kept_in == "store":
+        mixtral.command("bake", "--remote", tmp_path / "store").ok()
+        env |= {"SGLANG_DG_CACHE_DIR": tmp_path / "empty", "DGPRECOMPILE_REMOTE": tmp_path / "store"}
     run(paired_python("sglang"), "-m", "tests.programs.plugin", "sglang", mixtral.folder, "healthy", env=env).ok()
     loaded = json.loads((mixtral.folder / "healthy" / "rank-0.json").read_text())["loaded"]
     assert {entry.name for entry in entries(mixtral.cache)} <= set(loaded)

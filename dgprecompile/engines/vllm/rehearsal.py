@@ -70,8 +70,7 @@ class Player:
         given = self._parser.parse_args(list(words))
         reset(self._parser, given, LEFT_OUT)
         # One process holds every stage's layers. Nothing that vLLM gives DeepGEMM depends on the stage.
-        self._stages = given.pipeline_parallel_size
-        os.environ["DGPRECOMPILE_DRY_STAGES"] = str(self._stages)
+        os.environ["DGPRECOMPILE_DRY_STAGES"] = str(given.pipeline_parallel_size)
         os.environ.pop("VLLM_PP_LAYER_PARTITION", None)
         vars(given).update(model=model, load_format="dummy", skip_tokenizer_init=True, language_model_only=True)
         vars(given).update(pipeline_parallel_size=1, disable_custom_all_reduce=True, distributed_executor_backend="mp")
