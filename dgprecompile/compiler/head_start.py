@@ -23,10 +23,11 @@ _COMMANDS = {
 }
 
 
-def likely_batch(stack: Stack) -> BatchKey:
-    sm, header = stack.gpu.architecture.nvcc_target, stack.gpu.architecture.gemm_header
+def likely_batches(stack: Stack) -> list[BatchKey]:
+    """That of the GEMM, and that of the kernels that lay out its scales."""
+    sm, gemm = stack.gpu.architecture.nvcc_target, stack.gpu.architecture.gemm_header
     if stack.library.module != "deep_gemm" and stack.gpu.minor in (1, 3):  # vLLM's copy names these two exactly
         sm = f"sm_{stack.gpu.major}{stack.gpu.minor}f"
     words = _COMMANDS[stack.library.jit].split()
     arguments = tuple(word.format(sm=sm, include=f"{stack.library.folder}/include") for word in words)
-    return BatchKey(arguments, f"#include <deep_gemm/impls/{header}.cuh>\n".encode())
+    return [BatchKey(arguments, f"#include <deep_gemm/impls/{name}.cuh>\n".encode()) for name in (gemm, "smxx_layout")]

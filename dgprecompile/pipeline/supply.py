@@ -10,7 +10,7 @@ from typing import Any
 from dgprecompile.cache import entries
 from dgprecompile.cache.writer import Writer
 from dgprecompile.compiler.builder import Builder
-from dgprecompile.compiler.head_start import likely_batch
+from dgprecompile.compiler.head_start import likely_batches
 from dgprecompile.compiler.identity import Identity
 from dgprecompile.core.kernels import Kernel
 from dgprecompile.core.warmup import Shape
@@ -52,7 +52,8 @@ class Supply:
                 m for m in manifests if m.fingerprint != stack.fingerprint and m.fingerprint.gpu == stack.gpu.spec
             ]
             if not self._options.remote and not any(found.shape in shapes for m in earlier for found in m.maps):
-                self._builder.expect(likely_batch(stack))
+                for key in likely_batches(stack)[: self._jobs - 1]:  # one core imports torch
+                    self._builder.expect(key)
 
     def add(self, kernel: Kernel) -> None:
         health = entries.inspect(self._writer.cache.locate(kernel.entry), kernel.source_digest)

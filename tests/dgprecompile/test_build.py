@@ -8,7 +8,7 @@ from dgprecompile import BakeError, plan
 from dgprecompile.compiler import ptx, units
 from dgprecompile.compiler.batch import batch_key, merged_template
 from dgprecompile.compiler.builder import Builder
-from dgprecompile.compiler.head_start import likely_batch
+from dgprecompile.compiler.head_start import likely_batches
 from dgprecompile.core import elf, gpus
 from dgprecompile.core.kernels import Kernel
 from dgprecompile.discovery.driver import discover
@@ -62,7 +62,8 @@ def test_batched_machine_code_is_nvccs_own(gpu):
         if batch_key(kernel) and len(family) < (2 if merged_template(kernel) else 1):
             family.append(kernel)
     kernels = [kernel for family in families.values() for kernel in family]
-    assert likely_batch(find_stack("sglang", gpus.parse(gpu))) in map(batch_key, kernels), "the head start is wasted"
+    guesses = likely_batches(find_stack("sglang", gpus.parse(gpu)))
+    assert set(guesses) <= set(map(batch_key, kernels)), "the head start is wasted"
     (batched, builder), (own, _) = build(kernels), build(kernels, batch=False)
     assert len(builder.batched) == len(kernels) >= 7
     assert bool(builder.merged) == (gpu == "h200" or jit() == "new")
