@@ -76,7 +76,7 @@ class Bench:
         if row == "moved":
             shutil.copytree(find_library("sglang").folder, empty / "deep_gemm")
             cache = shutil.copytree(self.warm, empty / "jit")
-            result = self._bake(cache, None, PYTHONPATH=str(empty))
+            result = self._bake(cache, None, PYTHONPATH=os.pathsep.join([str(empty), os.environ.get("PYTHONPATH", "")]))
             for entry in (self.warm / "cache").iterdir() if result["reused"] else ():
                 shutil.rmtree(cache / "cache" / entry.name)
             return {**result, **self._contents(cache)}
