@@ -68,7 +68,7 @@ class Bench:
                 self._step("kernels", kernels)
             return self._step({"compile": "compile_step", "nvcc": "stock_nvcc", "floor": "floor"}[row], kernels)
         if self.warm is None:
-            self._bake(empty)
+            self._bake(self.folder / "warm")
         assert self.warm is not None
         if row == "store":
             self._bake(self.warm, None, DGPRECOMPILE_REMOTE=self.remote)
@@ -125,6 +125,8 @@ def main(results: Path, rows: tuple[str, ...], remote: str | None) -> None:
     codes = {run["code"] for row, runs in data["rows"].items() for run in runs if "code" in run and row != "stock-fast"}
     if len(codes) > 1:
         raise click.ClickException("the rows did not all give the same kernels and machine code")
+    if any(run["fetched"] != run["kernels"] for run in data["rows"].get("store", ())):
+        raise click.ClickException("the row `store` did not fetch every kernel")
 
 
 if __name__ == "__main__":
