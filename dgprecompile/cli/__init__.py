@@ -36,10 +36,33 @@ class _Stopped(BaseException):
     """A signal, as an exception, so that compilers are stopped and staging is cleared on the way out."""
 
 
-def _stop(number: int, frame: FrameType | None) -> None:
-    for other in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(other, signal.SIG_DFL)  # a second one need not wait; the watchdog still cleans up
-    raise _Stopped(number)
+def _run_until_stopped(args: list[str]) -> int:
+    """After SIGINT or SIGTERM the work unwinds, and then the process dies of that signal."""
+    caught = [number for number in (signal.SIGINT, signal.SIGTERM) if signal.getsignal(number) != signal.SIG_IGN]
+    received: list[int] = []
+
+    def release() -> None:
+        for number in caught:
+            signal.signal(number, signal.SIG_DFL)
+
+    def stop(number: int, frame: FrameType | None) -> None:
+        received.append(number)
+        release()  # a second one need not wait; the watchdog still cleans up
+        raise _Stopped
+
+    try:
+        try:
+            for number in caught:
+                signal.signal(number, stop)
+            return _run(args)
+        finally:
+            release()
+    finally:
+        # Not `except _Stopped`: code that it cuts into can swallow it, or raise another error in its place.
+        if received:
+            output.say("dgprecompile: stopped; finished kernels are kept", err=True)
+            os.kill(os.getpid(), received[0])
+            sys.exit(128 + received[0])
 
 
 def _run(args: list[str]) -> int:
@@ -66,18 +89,11 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
             args.insert(0, "bake")
     output.open_closed_streams()
     output.start_logging()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        if signal.getsignal(number) != signal.SIG_IGN:
-            signal.signal(number, _stop)
     try:
-        sys.exit(_run(args or ["--help"]))
+        sys.exit(_run_until_stopped(args or ["--help"]))
     except click.ClickException as error:
         output.fail(InputError(f"{error.format_message()} See `dgprecompile --help`."), as_json)
     except DgprecompileError as error:
         output.fail(error, as_json)
     except OSError as error:
         output.fail(SetupError(f"{error}. Run `dgprecompile doctor`."), as_json)
-    except _Stopped as stopped:
-        output.say("dgprecompile: stopped; finished kernels are kept", err=True)
-        os.kill(os.getpid(), stopped.args[0])
-        sys.exit(128 + stopped.args[0])

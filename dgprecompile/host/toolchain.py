@@ -14,6 +14,7 @@ from pathlib import Path
 from dgprecompile.core.errors import SetupError
 from dgprecompile.core.gpus import Gpu
 from dgprecompile.core.jits import Jit
+from dgprecompile.host.processes import ChildProcesses
 from dgprecompile.host.stand_ins import MONITOR_NAME
 
 log = logging.getLogger(__name__)
@@ -56,8 +57,8 @@ class Toolchain:
 
     def _header_guesses(self) -> Iterator[Path]:
         yield from (root / "include" for root in (Path(self.nvcc).resolve().parent.parent, Path(self.home)))
-        command = [self.nvcc, "--dryrun", "-E", "-x", "cu", os.devnull]
-        plan = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False).stderr
+        with ChildProcesses() as children:  # even this makes temporary files
+            _, plan = children.run([self.nvcc, "--dryrun", "-E", "-x", "cu", os.devnull])
         yield from (Path(folder).resolve() for folder in (*re.findall(r'"-I([^"]+)"', plan), "/usr/local/cuda/include"))
 
 

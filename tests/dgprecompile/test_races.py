@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from dgprecompile.cache.store import Cache
+from dgprecompile.host.toolchain import find_toolchain
 from scripts import stress_kills, stress_support
 from tests.support import SMALL, TINY, cli, entries, environment, in_a_mount, run, snapshot
 
@@ -32,6 +33,51 @@ def test_kills_leave_no_bad_entry_and_no_compiler(tmp_path):
     kept = len(entries(tmp_path))
     report = cli(*SMALL, "--cache-dir", tmp_path, "--json").ok().json
     assert (report["cached"], report["kernels"]) == (kept, len(entries(tmp_path))) and kept
+
+
+def test_a_kill_while_nvcc_is_asked_for_its_headers_leaves_no_file(tmp_path):
+    """An nvcc away from its toolkit is asked where they are, and makes temporary files even for that."""
+    nvcc, scratch = tmp_path / "bin" / "nvcc", tmp_path / "scratch"
+    for folder in (nvcc.parent, scratch):
+        folder.mkdir()
+    nvcc.write_text(
+        '#!/bin/sh\n[ "$1" = --dryrun ] && touch "$TMPDIR/tmpxft" && exec kill -9 $PPID\n'
+        f'exec "{find_toolchain().nvcc}" "$@"\n'
+    )
+    nvcc.chmod(0o755)
+    done = cli("doctor", "--gpu=h200", env={"CUDA_HOME": tmp_path, "TMPDIR": scratch})
+    assert (done.status, stress_support.strays(scratch)) == (-signal.SIGKILL, [])
+
+
+_SIGNALLED = """
+import atexit, os, shutil, signal, sys
+from dgprecompile import cli
+
+def stop():
+    signal.raise_signal(signal.SIGTERM)
+
+def remove(path, real=shutil.rmtree):
+    real(path)
+    try:
+        stop()
+    except BaseException:
+        if sys.argv[1] == "replaced":
+            os.close(-1)  # as rmtree does, if it is stopped just after it has closed a folder
+
+if sys.argv[1] == "at exit":
+    atexit.register(stop)
+else:
+    shutil.rmtree = remove
+cli.main(["prune", "--cache-dir", sys.argv[2]])
+"""
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("fate", ["replaced", "swallowed", "at exit"])
+def test_a_signal_ends_a_command_whatever_becomes_of_its_exception(fate, tmp_path):
+    (Cache(tmp_path).quarantine_folder / "entry").mkdir(parents=True)
+    done = run(sys.executable, "-c", _SIGNALLED, fate, tmp_path).failed(-signal.SIGTERM)
+    assert done.err == ("" if fate == "at exit" else "dgprecompile: stopped; finished kernels are kept\n")
 
 
 @pytest.mark.parametrize("locks", ["work", "do nothing"])
