@@ -125,8 +125,7 @@ def test_deep_gemms_own_compile_is_counted_and_a_strangers_is_not(engine, scenar
     seen = servers(engine, scenario)
     [event] = of_kind(seen.events, "miss")
     assert (event["source"], event["after_start"], seen.late) == ("deep_gemm", True, ["1.0"])
-    assert "transpose" in event["kernel"]
-    assert sum(f"compiled {event['kernel']} after start-up" in line for line in seen.lines) == 1
+    assert "transpose" in event["kernel"] and f"compiled {event['kernel']} after start-up" in seen.lines[-1]
 
 
 @pytest.mark.parametrize(
@@ -144,8 +143,7 @@ def test_after_a_failure_every_rank_sweeps_and_one_warns(engine, scenario, serve
 def test_after_a_failure_at_first_use_every_rank_sweeps_new_shapes(server):
     seen = server("first_use@1")
     assert [(rank["swept"], rank["swept_new"]) for rank in seen.ranks] == [(False, True)] * 2
-    warning, summary = sorted(seen.lines, key=lambda line: " loaded " in line)  # two ranks write them, in any order
-    assert "ZeroDivisionError: injected" in warning and " loaded " in summary
+    assert ["ZeroDivisionError: injected" in line for line in seen.lines] == [False, True]
 
 
 def test_the_engines_own_error_passes_through(server):

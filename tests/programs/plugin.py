@@ -99,6 +99,8 @@ def be_rank(engine, name, troubled, seen):
     os.environ.update(before)  # DeepGEMM itself needs an nvcc
     seen["swept"] = sweeps(engine, 256, k)
     engine.serve()
+    if name in ("first_use", "miss", "miss_shared"):
+        dist.barrier()  # either rank may log the launch, and that line must come first
     if name == "first_use":
         if troubled:
             break_function("dgprecompile.launch.hook.complete", ZeroDivisionError("injected"))
