@@ -45,12 +45,11 @@ class NodeJob:
         silence: float = 120,
         arrival: float | None = None,
         background: bool = True,
-        lock_file: str | os.PathLike[str] | None = None,
     ) -> None:
         self.worked = False  # whether `work` ran to its end on this rank
         self._work, self._local_rank, self._timeout = work, local_rank, timeout
         plain = re.sub(r"\W", "_", name)
-        self._lock_file = lock_file or os.path.join(tempfile.gettempdir(), f"symm_guard-{os.getuid()}-{plain}.lock")
+        self._lock_file = Path(tempfile.gettempdir(), f"symm_guard-{os.getuid()}-{plain}.lock")
         self._error: BaseException | None = None
         self._wait_error: BaseException | None = None
         self._deadline = math.inf
@@ -109,7 +108,7 @@ class NodeJob:
     def _lead(self) -> None:
         try:
             if self._world is None:
-                with turn(Path(self._lock_file), self._timeout):
+                with turn(self._lock_file, self._timeout):
                     self._work()
                 self.worked = True
             elif self._is_first(self._world):
@@ -204,9 +203,8 @@ def run_once_per_node(
     name: str = "job",
     local_rank: int | None = None,
     timeout: float = 1800,
-    lock_file: str | os.PathLike[str] | None = None,
 ) -> bool:
     """Run `work` in the calling thread of each node's first rank, and wait for all nodes. True where it ran."""
-    job = NodeJob(work, name=name, local_rank=local_rank, timeout=timeout, background=False, lock_file=lock_file)
+    job = NodeJob(work, name=name, local_rank=local_rank, timeout=timeout, background=False)
     job.wait()
     return job.worked

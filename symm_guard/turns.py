@@ -13,19 +13,15 @@ from symm_guard.errors import PeerError
 
 log = logging.getLogger(__name__)
 
-_NOTE = b"symm_guard: "
-
 
 @contextmanager
 def turn(file: Path, timeout: float) -> Iterator[None]:
-    file.parent.mkdir(parents=True, exist_ok=True)
     lock = os.open(file, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o644)
     try:
         _take(lock, file, timeout)
         with suppress(OSError):
-            if os.pread(lock, len(_NOTE), 0) in (b"", _NOTE):  # any other contents are the user's
-                os.ftruncate(lock, 0)
-                os.write(lock, _NOTE + os.fsencode(f"process {os.getpid()} on {socket.gethostname()}"))
+            os.ftruncate(lock, 0)
+            os.write(lock, os.fsencode(f"process {os.getpid()} on {socket.gethostname()}"))
         yield
     finally:
         with suppress(OSError):  # closing is not enough: a forked child may have a copy
@@ -46,6 +42,5 @@ def _take(lock: int, file: Path, timeout: float) -> None:
         except OSError as error:
             log.warning("%s cannot be locked (%s), so processes may work at the same time", file, error.strerror)
             return
-    note = os.pread(lock, 200, 0)
-    holder = note.removeprefix(_NOTE).decode(errors="replace") if note.startswith(_NOTE) else "another process"
+    holder = os.pread(lock, 200, 0).decode(errors="replace") or "another process"
     raise PeerError(f"{holder} has held {file} for over {timeout:g} s. Stop it if it is stuck, or raise the time-out.")

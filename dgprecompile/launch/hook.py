@@ -47,11 +47,10 @@ class Launch:
     Make one on every rank once its device is set, load the weights, then call `finish`.
 
     `cache_dir` defaults to DG_JIT_CACHE_DIR, else to the engine's folder; DeepGEMM is pointed at it.
-    `memory_budget`, in bytes, defaults to the device's free memory less headroom. `local_rank` overrides
-    how the first rank is found. With `meet=False` this rank waits for no other, and only takes the node's
-    lock: use it for a draft model, or a rank that rejoins alone. With `arrival`, a rank that has made no
-    Launch that many seconds after this one is a failure. `remote` names a store to share kernels through, and
-    defaults to DGPRECOMPILE_REMOTE.
+    `memory_budget`, in bytes, defaults to the device's free memory less headroom. With `meet=False` this
+    rank waits for no other, and only takes the node's lock: use it for a draft model, or a rank that rejoins
+    alone. With `arrival`, a rank that has made no Launch that many seconds after this one is a failure.
+    `remote` names a store to share kernels through, and defaults to DGPRECOMPILE_REMOTE.
     """
 
     def __init__(
@@ -60,10 +59,8 @@ class Launch:
         cache_dir: CacheDir = None,
         *,
         memory_budget: int | None = None,
-        local_rank: int | None = None,
         meet: bool = True,
         timeout: float = 1800,
-        jobs: int | None = None,
         arrival: float | None = None,
         remote: str | os.PathLike[str] | None = None,
         remote_read_only: bool = False,
@@ -79,7 +76,7 @@ class Launch:
             raise
         self._progress = report.BakeProgress()
         self._plan, self._budget = plan, memory_budget
-        self._options = Options(jobs, progress=self._progress, remote=store)
+        self._options = Options(progress=self._progress, remote=store)
         self._baked: list[Inspection] | None = None
         self._compiled, self._bake_seconds = 0, 0.0
         self._result: LoadResult | None = None
@@ -88,9 +85,7 @@ class Launch:
         # Anything that can fail on one rank alone is done inside the job, so that a failure reaches the other ranks.
         if meet and dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
             with _as_bake_error():
-                self._job = symm_guard.NodeJob(
-                    self._bake_plan, name=_MEETING, local_rank=local_rank, timeout=timeout, arrival=arrival
-                )
+                self._job = symm_guard.NodeJob(self._bake_plan, name=_MEETING, timeout=timeout, arrival=arrival)
         else:
             Thread(target=self._bake_alone, name="dgprecompile", daemon=True).start()
 
@@ -180,14 +175,11 @@ def warm_up(
     cache_dir: CacheDir = None,
     *,
     memory_budget: int | None = None,
-    local_rank: int | None = None,
     meet: bool = True,
     timeout: float = 1800,
-    jobs: int | None = None,
     remote: str | os.PathLike[str] | None = None,
     remote_read_only: bool = False,
 ) -> LoadResult:
     """`Launch` and `finish` in one call. On a warm cache it discovers nothing and writes nothing."""
-    options: dict[str, Any] = {"memory_budget": memory_budget, "local_rank": local_rank, "jobs": jobs}
-    options |= {"remote": remote, "remote_read_only": remote_read_only}
+    options: dict[str, Any] = {"memory_budget": memory_budget, "remote": remote, "remote_read_only": remote_read_only}
     return Launch(plan, cache_dir, meet=meet, timeout=timeout, **options).finish()

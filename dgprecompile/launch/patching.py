@@ -4,7 +4,6 @@ import os
 from contextlib import suppress
 from functools import cache, partial
 from operator import attrgetter
-from pathlib import Path
 from types import ModuleType
 
 from dgprecompile.core.errors import SetupError
@@ -17,14 +16,10 @@ from dgprecompile.launch.launcher import Launcher
 from dgprecompile.pipeline.plugin_setup import jit_variables
 
 
-def patch_engines(only: str | None) -> None:
-    for name in ENGINES:
-        if only in (name, None) and (folder := package_folder(name)):
-            _patch_engine(name, folder)
-
-
 @cache  # engines load their plugins more than once
-def _patch_engine(name: str, folder: Path) -> None:
+def patch_engine(name: str) -> None:
+    if (folder := package_folder(name)) is None:
+        return
     board.join()
     report.log_through(name)
     launcher = Launcher(ENGINES[name])

@@ -5,16 +5,25 @@ import os
 from dgprecompile.core.switches import is_strict, plugin_is_on
 
 
-def register(engine: str | None = None) -> None:
-    """With no `engine`, for each one that is installed."""
+def register_sglang() -> None:
+    """SGLang's entry point."""
+    _register("sglang")
+
+
+def register_vllm() -> None:
+    """vLLM's entry point."""
+    _register("vllm")
+
+
+def _register(engine: str) -> None:
     if (on := plugin_is_on(os.environ)) is False:
         return
     try:
         if on is None:
             raise ValueError(f"DGPRECOMPILE is {os.environ['DGPRECOMPILE']!r}; expected 1 or 0.")
-        from dgprecompile.launch.patching import patch_engines
+        from dgprecompile.launch.patching import patch_engine
 
-        patch_engines(engine)
+        patch_engine(engine)
     except Exception as error:
         import logging
 
@@ -24,5 +33,5 @@ def register(engine: str | None = None) -> None:
                 f"dgprecompile: the plugin cannot start, and DGPRECOMPILE_STRICT is set. {cause}"
             ) from error
         os.environ["DGPRECOMPILE"] = "0"  # or each of the server's other processes would say the same
-        logger = logging.getLogger(f"{engine}.dgprecompile" if engine else __name__)
+        logger = logging.getLogger(f"{engine}.dgprecompile")
         logger.warning("dgprecompile: falling back to the engine's own warm-up. %s", cause)

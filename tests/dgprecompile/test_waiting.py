@@ -45,9 +45,9 @@ def test_a_killed_holder_blocks_nobody_where_flock_is_missing(tmp_path):
     env = {"LD_PRELOAD": tmp_path / "flock.so"}
     with hold(tmp_path, env) as holder:
         holder.kill()
-    (lock := tmp_path / "dgprecompile" / "lock").write_text("1\nanother-host\n")
+    (tmp_path / "dgprecompile" / "lock").write_text("1\nanother-host\n")
     assert run(sys.executable, "-c", HOLD, tmp_path, env=env, input="", timeout=30).ok().err == ""
-    script = f"import symm_guard; print(symm_guard.run_once_per_node(int, lock_file={str(lock)!r}, timeout=5))"
+    script = "import symm_guard; print(symm_guard.run_once_per_node(int, timeout=5))"
     assert run(sys.executable, "-c", script, env=env).ok().out == "True\n"
 
 

@@ -119,5 +119,5 @@ def without_a_group(place):
             with (place.folder / "made").open("a") as stream:
                 stream.write("x")
 
-    symm_guard.run_once_per_node(work, lock_file=place.folder / "lock")
+    symm_guard.run_once_per_node(work)
     return (place.folder / "made").read_text()

@@ -9,7 +9,8 @@ from tests.support import program, run
 
 
 def ranks(function, size, nodes, folder, *arguments, backend="gloo"):
-    return program("ranks", f"coordination:{function}", backend, size, nodes, 60, folder, *arguments)
+    env = {"TMPDIR": folder}
+    return program("ranks", f"coordination:{function}", backend, size, nodes, 60, folder, *arguments, env=env)
 
 
 @pytest.mark.parametrize(("size", "nodes"), [(2, 1), (8, 2)])
@@ -73,13 +74,10 @@ def test_an_error_that_is_not_utf_8_reaches_every_rank(tmp_path):
 
 
 @pytest.mark.quick
-def test_the_file_lock_names_its_holder_and_keeps_a_users_contents(tmp_path):
-    lock, mine = tmp_path / "lock", tmp_path / "mine"
+def test_the_file_lock_names_its_holder(tmp_path):
+    lock = tmp_path / "lock"
     with turn(lock, 0), pytest.raises(PeerError, match=f"process {os.getpid()} on"), turn(lock, 0):
         pass
-    mine.write_text("notes")
-    with turn(mine, 0):
-        assert mine.read_text() == "notes"
 
 
 def test_a_failure_after_the_work_reaches_every_rank(tmp_path):
