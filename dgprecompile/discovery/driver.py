@@ -14,7 +14,7 @@ from dgprecompile.core.fingerprint import HARMLESS_VARIABLE
 from dgprecompile.core.kernels import Kernel, KernelMap
 from dgprecompile.core.progress import Progress
 from dgprecompile.core.warmup import KINDS, MSet, Shape
-from dgprecompile.dry_device.library import dry_environment
+from dgprecompile.dry_device.library import NO_DISK_TIMEOUT, dry_environment
 from dgprecompile.dry_device.recorded_entry import read_kernel
 from dgprecompile.host import stand_ins
 from dgprecompile.host.gpu import present_gpu
@@ -102,6 +102,7 @@ class _Run:
         self.tasks = list(enumerate(requests.values())) if real_gpu else _tasks(requests)
         self.maps = {shape: KernelMap(shape, exact=not real_gpu) for shape in requests}
         self.sources: dict[str, str] = {}
+        self.present = present
         entries = self.folder / "jit" / "cache"
         entries.mkdir(parents=True)
         for entry, path in present.items():
@@ -130,6 +131,7 @@ class _Run:
         return {
             **{name: "0" for name in self.children.environment if HARMLESS_VARIABLE.fullmatch(name)},
             **device,
+            **NO_DISK_TIMEOUT,
             "CUDA_HOME": self.stack.toolchain.home,
             "DG_JIT_CACHE_DIR": str(self.folder / "jit"),
             "DG_JIT_NVCC_COMPILER": str(self.recorder),
@@ -181,6 +183,8 @@ class _Run:
         status = child.wait()
         if status != 0 or done != total:
             raise self._error({"failed": "crash", "message": f"status {status}"})
+        if not rejected and (unseen := sorted(set(os.listdir(self.folder / "jit" / "cache")) - {*self.sources, *self.present})):
+            raise self._error({"failed": "device", "message": f"it made {unseen[0]}, and no launch of that was seen"})
         return {shape: found for shape, found in self.maps.items() if shape not in rejected}
 
     def _found(self, folder: Path) -> None:

@@ -213,6 +213,38 @@ SUCCEED(cudaFuncSetAttribute)
 /* ---- DeepGEMM's kernels: the handle of each is its cubin's path ---- */
 
 int cuLibraryLoadFromFile(char **library, const char *path) { *library = strdup(path); return 0; }
+
+/* From 2.9 on, DeepGEMM reads the file itself, with a C++ stream, and gives the driver only its bytes. */
+static char *last_cubin;
+
+static FILE *open_stream(const char *function, const char *path, const char *mode) {
+    const char *name = path ? strrchr(path, '/') : NULL;
+    if (name && strcmp(name, "/kernel.cubin") == 0) last_cubin = strdup(path);
+    return ((FILE *(*)(const char *, const char *))dlsym(RTLD_NEXT, function))(path, mode);
+}
+
+FILE *fopen(const char *path, const char *mode) { return open_stream("fopen", path, mode); }
+FILE *fopen64(const char *path, const char *mode) { return open_stream("fopen64", path, mode); }
+
+/* The size of `code` is not given, so it is read no further than its first difference. */
+static int holds(const char *path, const unsigned char *code) {
+    FILE *file = path ? ((FILE *(*)(const char *, const char *))dlsym(RTLD_NEXT, "fopen"))(path, "rb") : NULL;
+    if (!file) return 0;
+    size_t length = 0;
+    int byte;
+    while ((byte = getc_unlocked(file)) == code[length]) length++;
+    fclose(file);
+    return byte == EOF && length;
+}
+
+int cuLibraryLoadData(char **library, const char *code) {
+    char *path = last_cubin;
+    int known = holds(path, (const unsigned char *)code);
+    *library = known ? path : (char *)SOME_HANDLE;
+    /* A placeholder from an unknown file would be launched unseen, and be missing from the bake. */
+    return !known && strncmp(code, "placeholder", 11) == 0 ? dry_refuse("cuLibraryLoadData without fopen") : 0;
+}
+
 int cuLibraryEnumerateKernels(char **kernels, unsigned count, char *library) { *kernels = library; return 0; }
 int cuKernelGetFunction(char **function, char *kernel) { *function = kernel; return 0; }
 

@@ -2,18 +2,22 @@
 
 import mmap
 import re
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
 from dgprecompile.core import elf
 from dgprecompile.core.gpus import Gpu
-from dgprecompile.host.library import package_folder
+from dgprecompile.host.library import Library, package_folder
 from dgprecompile.host.native import build_library
 from dgprecompile.host.processes import ChildProcesses
 from dgprecompile.host.stack import Stack
 
 _SOURCE = Path(__file__).with_name("dry_device.c")
 _CUDA_FUNCTION = re.compile(rb"(?<=\0)(?:cuda|cu|cublasLt)[A-Z][A-Za-z0-9]{2,}(?:_v\d)?(?=\0)")
+
+# For discovery and rehearsals. Without it, DeepGEMM 2.9 gives up on a busy disk after 10 seconds.
+NO_DISK_TIMEOUT = {"DJ_DISABLE_CACHE_FALLBACK": "1"}
 
 
 def dry_environment(children: ChildProcesses, stack: Stack) -> dict[str, str]:
@@ -53,20 +57,30 @@ def header_folders(stack: Stack) -> list[Path]:
     return [torch.parent / "nvidia" / name / "include", stack.toolchain.headers()]
 
 
+def lacking_functions(library: Library) -> set[str]:
+    """The CUDA functions that this DeepGEMM can call, and that the dry device does not provide."""
+    # It is linked to the runtime's functions, and looks up the driver's by name.
+    return _lacking(Path(library.folder).glob("*.so"), ".dynstr", ".rodata")
+
+
+def _lacking(files: Iterable[Path], *sections: str) -> set[str]:
+    names: set[bytes] = set()
+    for file in files:
+        with (
+            suppress(OSError, KeyError, ValueError),
+            file.open("rb") as stream,
+            mmap.mmap(stream.fileno(), 0, prot=mmap.PROT_READ) as data,
+        ):
+            for section in sections:
+                names.update(_CUDA_FUNCTION.findall(data[elf.sections(data)[section]]))
+    code = re.sub(r"/\*.*?\*/", "", _SOURCE.read_text(), flags=re.DOTALL)
+    return {name.decode() for name in names} - set(re.findall(r"\w+", code))
+
+
 def _refusals(stack: Stack) -> str:
     """A function that fails by name for each one that we do not replace, so that none can crash."""
     torch = package_folder("torch")
-    names: set[bytes] = set()
-    for file in Path(stack.library.folder).glob("*.so"):  # it looks up the driver's functions by name
-        names.update(_CUDA_FUNCTION.findall(file.read_bytes()))
-    for name in ("libc10_cuda.so", "libtorch_cuda.so") if torch else ():
-        assert torch is not None
-        with (
-            suppress(OSError, KeyError, ValueError),
-            (torch / "lib" / name).open("rb") as stream,
-            mmap.mmap(stream.fileno(), 0, prot=mmap.PROT_READ) as data,
-        ):
-            names.update(_CUDA_FUNCTION.findall(data[elf.sections(data)[".dynstr"]]))
-    missing = sorted({name.decode() for name in names} - set(re.findall(r"\w+", _SOURCE.read_text())))
+    of_torch = [torch / "lib" / name for name in ("libc10_cuda.so", "libtorch_cuda.so")] if torch else []
+    missing = sorted(lacking_functions(stack.library) | _lacking(of_torch, ".dynstr"))
     bodies = (f'int {name}(void) {{ return dry_refuse("{name}"); }}\n' for name in missing)
     return "int dry_refuse(const char *);\n" + "".join(bodies)

@@ -28,7 +28,7 @@ def _write(path: Path, nvcc: str, body: str) -> Path:
 
 def recorder(folder: Path, nvcc: str, placeholder: Path | None = None) -> Path:
     """Notes its arguments beside the source, and writes a placeholder. Only ever for a private cache."""
-    fill = f"cat {shlex.quote(str(placeholder))}" if placeholder else "echo placeholder"
+    fill = f"cat {shlex.quote(str(placeholder))}" if placeholder else 'echo "placeholder for $source"'
     body = f"""printf '%s\\0' "$@" >"${{source%/*}}/{ARGUMENTS_FILE}" && {fill} >"$output"\n"""
     return _write(folder / "record-nvcc", nvcc, body)
 

@@ -22,6 +22,7 @@ from dgprecompile.core.kernels import Kernel
 from dgprecompile.core.sizes import parse_size
 from dgprecompile.core.variables import Variables
 from dgprecompile.dry_device.engine import engine_environment
+from dgprecompile.dry_device.library import NO_DISK_TIMEOUT
 from dgprecompile.dry_device.recorded_entry import read_kernel
 from dgprecompile.engines.player import Encore, Limits
 from dgprecompile.engines.secrets import hide
@@ -150,6 +151,7 @@ def _environment(children: ChildProcesses, request: Request) -> dict[str, str]:
     }
     return {
         **device,
+        **NO_DISK_TIMEOUT,
         **dict.fromkeys(("HF_HUB_OFFLINE", "DO_NOT_TRACK", "FLASHINFER_NO_DOWNLOAD", "TQDM_DISABLE"), "1"),
         **dict.fromkeys(("TORCHDYNAMO_DISABLE", "TORCH_COMPILE_DISABLE", "OMP_NUM_THREADS", "PYTHONUNBUFFERED"), "1"),
         "CUDA_HOME": stack.toolchain.home,
