@@ -110,7 +110,7 @@ def test_the_schedulers_fill_a_store_for_the_init_container(tmp_path):
 
 def test_the_workflows_commands(tmp_path):
     jobs = yaml.safe_load((ROOT / "scripts" / "github-workflow.yml").read_text())["jobs"]
-    (tmp_path / "fleet.toml").write_text('[[deployment]]\nshapes = ["normal:256x512"]\nmax_m = 16\n')
+    (tmp_path / "fleet.toml").write_text('[[deployment]]\nshapes = ["normal:256x512"]\nmax_m = 16\ngpu = "h200"\n')
     env = {"DEPLOYMENTS": "fleet.toml", "GITHUB_OUTPUT": tmp_path / "output"}
     # With two kernels and three shards, at least one shard has nothing to compile.
     for job, shard in (("bake", "1/3"), ("bake", "2/3"), ("bake", "3/3"), ("merge", "all")):

@@ -9,17 +9,18 @@ import tarfile
 import zlib
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
-from dgprecompile.cache import archived_units, entries, rehearsals
+from dgprecompile.cache import archived_units, entries, outcomes, rehearsals
 from dgprecompile.cache.inventories import Inventory
 from dgprecompile.cache.manifests import FILE_NAME, Manifest, sources_of
+from dgprecompile.cache.outcomes import Outcome
 from dgprecompile.cache.store import Cache
 from dgprecompile.core.errors import BakeError, InputError
 from dgprecompile.core.kernels import ENTRY_NAME
 from dgprecompile.core.rehearsal import Rehearsal
 
-FORMAT = 2  # only an archive with other JITs' caches needs it; any other is written in format 1
+FORMAT = 2  # format 1 is the same with no other JITs' caches
 MAX_BYTES = 2 << 30  # unpacked; some ten thousand kernels
 
 _INDEX = "dgprecompile-archive.json"
@@ -36,10 +37,20 @@ class Contents:
     rehearsals: list[Rehearsal] = field(default_factory=list)
     inventories: list[Inventory] = field(default_factory=list)
     units: archived_units.Units = field(default_factory=dict)
+    outcomes: list[Outcome] = field(default_factory=list)
 
     def lacking(self) -> int:
         """How many of the manifests' kernels are not here. A shard rightly lacks those of the others."""
         return len(sources_of(self.manifests).keys() - self.entries.keys())
+
+    def faults(self) -> list[str]:
+        """Why this is not what its bakes were asked for: one has failed, or a whole one has lost kernels."""
+        found = [str(outcome) for outcome in self.outcomes if outcome.state == "failed"]
+        whole = {outcome.manifest for outcome in self.outcomes if outcome.shard[1] == 1 and outcome.state != "failed"}
+        for manifest in self.manifests:
+            if manifest.file_name in whole and (lost := len(manifest.sources.keys() - self.entries.keys())):
+                found.append(f"the bake of {manifest.deployment} has lost {lost} of its kernels")
+        return found
 
 
 def collect(cache: Cache) -> Contents:
@@ -47,9 +58,13 @@ def collect(cache: Cache) -> Contents:
     manifests, unusable = cache.manifests()
     for path, problem in unusable.items():
         raise BakeError(f"{path} {problem}. Bake again, or run `dgprecompile prune`.")
+    for path, outcome in outcomes.files(cache).items():
+        if isinstance(outcome, Exception):
+            raise BakeError(f"{path} {outcome}. Bake its deployment again, or delete that file.")
     contents = Contents(manifests=list({manifest.file_name: manifest for manifest in manifests}.values()))
     contents.rehearsals = list({rehearsals.file_name(found): found for found in rehearsals.kept(cache)}.values())
     contents.inventories, contents.units = archived_units.collect(cache)
+    contents.outcomes = sorted(outcomes.kept(cache), key=lambda outcome: outcome.file_name)
     sources = sources_of(manifests)
     for entry in cache.reachable_names():
         folder = cache.locate(entry)
@@ -72,11 +87,13 @@ def pack(contents: Contents) -> bytes:
     members.update((f"dgprecompile/manifests/{m.file_name}", m.to_bytes()) for m in contents.manifests)
     members.update(archived_units.members_of(contents.units))
     sums = {name: hashlib.sha256(data).hexdigest() for name, data in members.items()}
-    index: dict[str, Any] = {"format": 1, "sha256": sums}
-    if contents.inventories:
-        index |= {"format": FORMAT, "inventories": [inventory.to_json() for inventory in contents.inventories]}
-    if contents.rehearsals:  # in the index, where a reader that does not know them passes over them
-        index["rehearsals"] = [rehearsals.to_json(one) for one in sorted(contents.rehearsals, key=rehearsals.file_name)]
+    index = {
+        "format": FORMAT,
+        "sha256": sums,
+        "inventories": [inventory.to_json() for inventory in contents.inventories],
+        "rehearsals": [rehearsals.to_json(one) for one in sorted(contents.rehearsals, key=rehearsals.file_name)],
+        "bakes": [outcome.to_json() for outcome in contents.outcomes],
+    }
     packed = io.BytesIO()
     with (
         gzip.GzipFile(fileobj=packed, mode="wb", mtime=0, compresslevel=6) as compressed,
@@ -122,13 +139,17 @@ def _check(members: dict[str, bytes]) -> Contents:
         if index["format"] > FORMAT:
             raise InputError(f"has format {index['format']}, and this release reads {FORMAT}; upgrade dgprecompile")
         sums, rehearsed = {**index["sha256"]}, list(index.get("rehearsals", ()))
-        listed = list(index.get("inventories", ()))
+        listed, bakes = list(index.get("inventories", ())), list(index.get("bakes", ()))
     except (KeyError, ValueError, TypeError, RecursionError):
         raise InputError(f"has no readable {_INDEX}") from None
     try:
         contents = Contents(rehearsals=list(map(rehearsals.from_json, rehearsed)))
     except ValueError as problem:
         raise InputError(f"holds a rehearsal that {problem}") from None
+    try:
+        contents.outcomes = list(map(Outcome.from_json, bakes))
+    except ValueError as problem:
+        raise InputError(f"holds a record of a bake that {problem}") from None
     for name in sorted(sums.keys() | members.keys()):
         if name not in members or hashlib.sha256(members[name]).hexdigest() != sums.get(name):
             raise InputError(f"was altered: {name!r} does not match the index")

@@ -24,6 +24,12 @@ def make_folder(path: Path) -> Path:
     return path
 
 
+def can_write(folder: Path) -> bool:
+    """Whether this user can add files to the folder, or make it."""
+    nearest = next(place for place in (folder, *folder.parents) if os.path.lexists(place))
+    return os.path.isdir(nearest) and os.access(nearest, os.W_OK | os.X_OK)
+
+
 def write_file(path: Path, data: bytes) -> None:
     with path.open("xb") as stream:
         stream.write(data)

@@ -2,6 +2,7 @@
 
 cache/ENTRY/                DeepGEMM's own layout: only finished entries
 dgprecompile/manifests/     what each bake found
+dgprecompile/bakes/         how each deployment's last bake ended
 dgprecompile/rehearsals/    what the engine called in each rehearsal, and the log of one that failed
 dgprecompile/jits/          an inventory of the other JITs' caches for each deployment, and which units we wrote
 dgprecompile/index/         pointers to entries, by what decides their machine code
@@ -44,6 +45,7 @@ class Cache:
         self.entries_folder = self.root / "cache"
         self.ours = self.root / "dgprecompile"
         self.manifests_folder = self.ours / "manifests"
+        self.outcomes_folder = self.ours / "bakes"
         self.rehearsals_folder = self.ours / "rehearsals"
         self.inventories_folder = self.ours / "jits"
         self.written_folder = self.inventories_folder / "written"

@@ -18,6 +18,7 @@ from dgprecompile.cache.files import explained, make_folder, sync_folder, write_
 from dgprecompile.cache.index import Pointer
 from dgprecompile.cache.inventories import Inventory
 from dgprecompile.cache.manifests import Manifest
+from dgprecompile.cache.outcomes import Outcome
 from dgprecompile.cache.store import Cache
 from dgprecompile.cache.units import StoredUnit
 from dgprecompile.core.errors import BakeError
@@ -108,6 +109,14 @@ class Writer:
 
     def keep(self, rehearsal: Rehearsal) -> None:
         self._write_json(self.cache.rehearsals_folder / rehearsals.file_name(rehearsal), rehearsals.to_json(rehearsal))
+
+    def record(self, outcome: Outcome) -> None:
+        """A bake of all the kernels takes the place of the shards' records too."""
+        self._write_json(target := self.cache.outcomes_folder / outcome.file_name, outcome.to_json())
+        with explained(self.cache.root):
+            for other in target.parent.glob(f"{outcome.key}-*.json") if outcome.shard[1] == 1 else ():
+                if other != target:
+                    other.unlink(missing_ok=True)
 
     def list_units(self, inventory: Inventory) -> None:
         self._write_json(self.cache.inventories_folder / f"{inventory.key}.json", inventory.to_json())

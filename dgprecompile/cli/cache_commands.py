@@ -11,14 +11,17 @@ from typing import Any
 
 import click
 
+from dgprecompile.cache import outcomes
 from dgprecompile.cache.files import explained, write_through
 from dgprecompile.cache.holdings import Holdings, holdings
 from dgprecompile.cache.manifests import Manifest
+from dgprecompile.cache.outcomes import Outcome
+from dgprecompile.cache.store import Cache
 from dgprecompile.cli import options, output, picture
 from dgprecompile.cli.jit_text import show_counts
-from dgprecompile.core.errors import InputError, SetupError
+from dgprecompile.core.errors import BakeError, InputError, SetupError
 from dgprecompile.core.sizes import parse_size
-from dgprecompile.engines import choose_engine
+from dgprecompile.engines import choose_engine, only_engine
 from dgprecompile.pipeline.folders import caches_elsewhere, open_cache
 from dgprecompile.pipeline.targets import reasons_to_miss
 from dgprecompile.planning.planner import choose_gpu
@@ -26,14 +29,22 @@ from dgprecompile.planning.planner import choose_gpu
 log = logging.getLogger(__name__)
 
 
-def _describe(manifest: Manifest, held: Holdings, engine: str) -> dict[str, Any]:
+def _open(cache_dir: str | None, engine: str | None) -> Cache:
+    """A folder that is named needs no engine."""
+    return open_cache(cache_dir, engine or (only_engine().name if cache_dir is None else None))
+
+
+def _describe(manifest: Manifest, held: Holdings, records: list[Outcome], engine: str) -> dict[str, Any]:
+    own = [outcome.state for outcome in records if outcome.manifest == manifest.file_name]
     try:
-        differences, unchecked = reasons_to_miss(engine, manifest.fingerprint), None
+        set_by_command = outcomes.set_by_command(records, manifest.deployment)
+        differences, unchecked = reasons_to_miss(engine, manifest.fingerprint, set_by_command), None
     except SetupError as error:
         differences, unchecked = [], str(error).partition(". ")[0]
     states = [held.health[entry].state for entry in manifest.sources]
     return {
         "deployment": manifest.deployment,
+        "state": "failed" if "failed" in own else next(iter(own), None),
         "environment": asdict(manifest.fingerprint),
         "differences": differences,
         "unchecked": unchecked,
@@ -71,23 +82,29 @@ def _draw(manifest: Manifest, described: dict[str, Any], held: Holdings) -> None
 @click.command()
 @options.cache
 def status(cache_dir: str | None, engine: str | None, as_json: bool) -> int:
-    """Show what a cache holds, for whom, and what is missing."""
+    """Show what a cache holds, for whom, and what is missing. The status is 1 unless it is whole and can be hit."""
     from dgprecompile.cache import inventories
     from dgprecompile.pipeline.other_jits import survey_all
 
-    cache = open_cache(cache_dir, engine)
-    held = holdings(cache)
-    bakes = [_describe(manifest, held, choose_engine(engine).name) for manifest in held.manifests]
+    cache = _open(cache_dir, engine)
+    held, records = holdings(cache), outcomes.kept(cache)
+    bakes = [_describe(manifest, held, records, choose_engine(engine).name) for manifest in held.manifests]
+    failed = outcomes.failures(cache)
     problems = [f"{entry}: {health.reason or 'missing'}" for entry, health in held.health.items() if not health.usable]
     problems += [f"{path} {problem}" for path, problem in held.unusable_manifests.items()]
     others = survey_all(cache)
     unread = [f"{path} {found}" for path, found in inventories.files(cache).items() if isinstance(found, Exception)]
-    problems += [*others.problems, *unread]
+    failed += [*others.failures, *others.problems, *unread]
     kernels, missing, corrupt = held.count("sound", "native"), held.count("missing"), held.count("corrupt")
     elsewhere = [] if kernels else caches_elsewhere(cache)
+    if not (held.health or bakes or others.inventories):
+        failed.append(f"{cache.root} {'holds no kernels' if cache.root.is_dir() else 'does not exist'}")
+    elif bakes and all(bake["differences"] for bake in bakes):
+        failed.append("nothing in this cache will be hit here")
+    problems, partial = failed + problems, [str(outcome) for outcome in records if outcome.state == "partial"]
     if as_json:
         counts = {"kernels": kernels, "missing": missing, "corrupt": corrupt, "unclaimed": len(held.unclaimed)}
-        details = {"bytes": held.size, "bakes": bakes, "problems": problems, "elsewhere": elsewhere}
+        details = {"bytes": held.size, "bakes": bakes, "problems": problems, "elsewhere": elsewhere, "partial": partial}
         counts["damaged_manifests"] = held.damaged_manifests()
         jits = {"deep_gemm": {"kernels": kernels, "missing": missing, "corrupt": corrupt}, **others.counts()}
         output.print_json({"cache_dir": cache.root, **counts, **details, "jits": jits})
@@ -96,14 +113,15 @@ def status(cache_dir: str | None, engine: str | None, as_json: bool) -> int:
             f"{cache.root}: {output.counted(kernels, 'kernel')} ({output.size(held.size)}), {missing} missing, "
             f"{corrupt} corrupt, {len(held.unclaimed)} in no manifest"
         )
-        show_counts(others.counts())
+        show_counts(others.counts(), others.left_to_server)
         for manifest, described in zip(held.manifests, bakes, strict=True):
             _draw(manifest, described, held)
         if bakes:
             output.say(f"\n{picture.LEGEND}")
         output.bullets("To be repaired by a bake", problems, most=8)
+        output.bullets("Accepted with --allow-partial", partial)
         output.bullets("Elsewhere", elsewhere)
-    return 1 if missing or corrupt or held.damaged_manifests() or others.problems or unread else 0
+    return 1 if missing or corrupt or held.damaged_manifests() or failed else 0
 
 
 @click.command()
@@ -113,8 +131,8 @@ def doctor(gpu: str | None, cache_dir: str | None, engine: str | None, as_json: 
     """Check torch, DeepGEMM, nvcc, the GPU and the cache folder, with a real compile."""
     from dgprecompile.pipeline.doctor import diagnose
 
-    checks = []
-    for check in diagnose(choose_engine(engine).name, choose_gpu(gpu), open_cache(cache_dir, engine)):
+    checks, engine = [], engine or only_engine().name
+    for check in diagnose(engine, choose_gpu(gpu), open_cache(cache_dir, engine)):
         checks.append(check)
         if not as_json:
             output.say(f"{check.status:<8} {check.name:<14} {check.detail}")
@@ -143,7 +161,7 @@ def prune(
     from dgprecompile.cache import prune as pruning
     from dgprecompile.pipeline.retiring import Retirement
 
-    cache = open_cache(cache_dir, engine)
+    cache = _open(cache_dir, engine)
     retire = Retirement(engine, stale, max_size)
     leftovers = pruning.prune(cache, unused, dry_run, retire if stale or max_size is not None else None)
     if retire.excess:
@@ -162,13 +180,19 @@ def prune(
 
 @click.command()
 @click.argument("file", type=click.Path(dir_okay=False, readable=False, allow_dash=True))
+@click.option("--allow-partial", is_flag=True, help="Export even a cache whose bake failed.")
 @options.cache
-def export(file: str, cache_dir: str | None, engine: str | None, as_json: bool) -> None:
+def export(file: str, allow_partial: bool, cache_dir: str | None, engine: str | None, as_json: bool) -> None:
     """Write the cache to one .tar.gz. With - it goes to stdout, and the report to stderr."""
     from dgprecompile.cache import archive
 
-    cache = open_cache(cache_dir, engine)
+    cache = _open(cache_dir, engine)
     contents = archive.collect(cache)
+    if not allow_partial and (faults := contents.faults()):
+        raise BakeError(
+            f"{faults[0].rstrip('.')}. Nothing was exported. Bake it again, or pass --allow-partial. If that "
+            f"deployment is no longer wanted, delete the file in {cache.outcomes_folder} that names it."
+        )
     packed, kernels, piped = archive.pack(contents), len(contents.entries), _is_stdout(file)
     if piped:
         _write_to_stdout(packed)
@@ -176,7 +200,9 @@ def export(file: str, cache_dir: str | None, engine: str | None, as_json: bool) 
         with explained(file):
             write_through(Path(file), packed)
     if missing := contents.lacking():
-        log.warning(
+        shards = any(outcome.state == "shard" for outcome in contents.outcomes)
+        log.log(
+            logging.INFO if shards else logging.WARNING,
             "the archive lacks %s that its manifests name. That is right for a shard; otherwise bake again first.",
             output.counted(missing, "kernel"),
         )
@@ -208,20 +234,28 @@ def _write_to_stdout(packed: bytes) -> None:
 @click.command("import")
 @click.argument("files", nargs=-1, required=True, type=click.Path(readable=False, allow_dash=True), metavar="FILE...")
 @click.option("--force", is_flag=True, help="Import even what this DeepGEMM and nvcc would not hit.")
+@click.option("--allow-partial", is_flag=True, help="Import even an archive whose bake failed.")
 @options.cache
 def import_archives(
-    files: tuple[str, ...], force: bool, cache_dir: str | None, engine: str | None, as_json: bool
+    files: tuple[str, ...], force: bool, allow_partial: bool, cache_dir: str | None, engine: str | None, as_json: bool
 ) -> None:
     """Check archives from `export`, and add their kernels to the cache. - reads one from stdin."""
     from dgprecompile.cache import archive
     from dgprecompile.pipeline import importing
 
-    cache = open_cache(cache_dir, engine)
+    cache = _open(cache_dir, engine)
     if files.count("-") > 1 or ("-" in files and sys.stdin.isatty()):
         raise InputError("- stands for one archive on stdin. Give it once, and pipe the archive in.")
     archives = [archive.read(sys.stdin.buffer if file == "-" else Path(file)) for file in files]
-    for file, contents in zip(files, archives, strict=True) if not force else ():
-        importing.check_compatible(contents, "the archive on stdin" if file == "-" else file)
+    for file, contents in zip(files, archives, strict=True):
+        name = "the archive on stdin" if file == "-" else file
+        if not allow_partial and (faults := contents.faults()):
+            raise BakeError(
+                f"in {name}, {faults[0].rstrip('.')}. Nothing was imported. Bake and export it again, or pass "
+                "--allow-partial."
+            )
+        if not force:
+            importing.check_compatible(contents, name)
     done = importing.publish(cache, archives)
     if as_json:
         output.print_json({"cache_dir": cache.root, **done._asdict()})

@@ -67,6 +67,9 @@ gpus = click.option(
 )
 cache_dir = click.option("--cache-dir", metavar="DIR", help="Default: the folder that the engine reads.")
 cache = combine(cache_dir, engine, as_json)
+allow_partial = click.option(
+    "--allow-partial", is_flag=True, help="Accept a cache that may leave the server something to compile."
+)
 shard = click.option(
     "--shard", type=_parse_shard, default="1/1", metavar="I/N", help="Compile only the I-th of N shares of the kernels."
 )
@@ -87,7 +90,7 @@ coverage = combine(
     click.option(
         "--from-engine/--no-from-engine",
         default=None,
-        help="Also ask the installed engine, by running it with no GPU. Default: only if the rules lack the model.",
+        help="Also ask the installed engine, by running it with no GPU. Default: where the rules leave gaps.",
     ),
     click.option("--all-jits", is_flag=True, help="Also cover Triton, FlashInfer and others. Implies --from-engine."),
     click.option("--shape", "shapes", multiple=True, metavar="KIND:NxK[xGROUPS]", help="Add a shape; repeatable."),
@@ -107,6 +110,7 @@ deployment = combine(
     ),
     coverage,
     click.option("--allow-empty", is_flag=True, help="Accept a model that makes no DeepGEMM calls."),
+    allow_partial,
     work,
     cache,
     click.argument("flags", nargs=-1, type=click.UNPROCESSED, metavar="[SERVER FLAGS | -- COMMAND]"),

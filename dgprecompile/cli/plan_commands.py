@@ -1,6 +1,7 @@
 """bake, plan and verify."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -9,15 +10,16 @@ import click
 from dgprecompile.cache.manifests import key_for
 from dgprecompile.cli import options, output
 from dgprecompile.cli.bake_job import BakeJob
-from dgprecompile.cli.jit_text import show_counts, warn_of_gaps
-from dgprecompile.cli.plan_text import doubts, joined, show
+from dgprecompile.cli.jit_text import show_counts
+from dgprecompile.cli.plan_text import ASSUMED, joined, show
 from dgprecompile.core.errors import BakeError, IncompleteError, SetupError
 from dgprecompile.core.fingerprint import digest
 from dgprecompile.core.plan import Plan
-from dgprecompile.host.processes import shell_safe
+from dgprecompile.engines.secrets import hide
 from dgprecompile.pipeline import baking, cautions
 from dgprecompile.pipeline.options import Options, store_named
 from dgprecompile.pipeline.plugin_setup import say_how_to_start
+from dgprecompile.pipeline.settling import keys_of_questions, settled
 from dgprecompile.pipeline.targets import group
 
 log = logging.getLogger(__name__)
@@ -25,17 +27,24 @@ log = logging.getLogger(__name__)
 _NOTES = ("not_covered", "ignored_flags", "unchecked", "only_engine")
 
 
-def notes(plans: list[Plan]) -> dict[str, list[str]]:
-    return {name: joined(plans, name) for name in _NOTES}
+def notes(plans: list[Plan]) -> dict[str, Any]:
+    """The keys that say what a result is for, and what it leaves out."""
+    gpus = ", ".join(dict.fromkeys(plan.gpu.name for plan in plans))
+    return {
+        "gpu": gpus,
+        "gpu_assumed": any(p.gpu_assumed for p in plans),
+        **{name: joined(plans, name) for name in _NOTES},
+    }
 
 
-def summary(result: baking.BakeResult) -> str:
+def summary(result: baking.BakeResult, plans: Sequence[Plan] = ()) -> str:
     words = ("repaired", "adopted", "fetched", "reused", "uploaded")
     extras = [f", {getattr(result, word)} {word}" for word in words if getattr(result, word)]
+    assumed = f"{ASSUMED}. " * any(plan.gpu_assumed for plan in plans)
     return (
         f"{output.counted(result.shapes, 'shape')}, {output.counted(result.kernels, 'kernel')}: "
         f"{result.compiled} compiled, {result.cached} cached{''.join(extras)}, "
-        f"in {result.seconds:.1f} seconds. Cache: {result.cache_dir}"
+        f"in {result.seconds:.1f} seconds. {assumed}Cache: {result.cache_dir}"
     )
 
 
@@ -43,30 +52,24 @@ def summary(result: baking.BakeResult) -> str:
 @options.deployment
 @options.shard
 @options.store
-def bake(cache_dir: str | None, as_json: bool, shard: tuple[int, int], **deployment: Any) -> int:
+def bake(cache_dir: str | None, as_json: bool, shard: tuple[int, int], allow_partial: bool, **deployment: Any) -> int:
     """Compile every kernel that the cache lacks, and repair damaged ones."""
     work = options.take_work(deployment)
     skipped: list[str] = []
     remote = store_named(deployment.pop("remote"), deployment.pop("remote_read_only"))
-    job, memory_budget = BakeJob(cache_dir, shard=shard, remote=remote, fills_store=True, **work), work["memory_budget"]
-    plans = options.make_plans(**deployment, on_skip=skipped.append, rehearsal=job.rehearsal)
-    for line in cautions.unexpanded_tildes(plans, cache_dir):
-        log.warning("%s", line)
+    job = BakeJob(cache_dir, shard=shard, remote=remote, fills_store=True, allow_partial=allow_partial, **work)
+    plans = settled(options.make_plans(**deployment, on_skip=skipped.append, rehearsal=job.rehearsal), **job.rehearsal)
     try:
         result, failure = job.finish(plans), None
     except IncompleteError as error:
-        result, failure = error.result, str(error)
-    if not shell_safe(result.cache_dir):
-        log.warning(
-            "hits work in this folder, but on a miss DeepGEMM hands its path to a shell unquoted; prefer a plain one"
-        )
+        result, failure = error.result, hide(str(error))
     if as_json:
         output.print_json({**asdict(result), **notes(plans), "skipped": skipped, **_failed(failure)})
     else:
-        output.say(summary(result))
-        show_counts(result.jits)
-        if memory_budget is not None:
-            output.say(f"{result.loadable} of them can be loaded within {output.size(memory_budget)}.")
+        output.say(summary(result, plans))
+        show_counts(result.jits, result.left_to_server)
+        if work["memory_budget"] is not None:
+            output.say(f"{result.loadable} of them can be loaded within {output.size(work['memory_budget'])}.")
     if not failure and shard[1] == 1:
         say_how_to_start(plans, cache_dir, deployment | work)
     return _status(failure)
@@ -88,9 +91,23 @@ def _cache_key(plans: list[Plan]) -> str | None:
     try:
         keys = sorted(key_for(target.stack.fingerprint, target.everything) for target in group(plans))
         keys += sorted(found.others.key for plan in plans for found in plan.rehearsals if found.others)
+        keys += keys_of_questions(plans)
     except SetupError:
         return None
     return f"dgprecompile-{digest(keys)[:32]}"
+
+
+def _all_of(described: list[dict[str, Any]]) -> dict[str, Any]:
+    """The keys of one plan, for several. Each shape names its own GPU."""
+    report: dict[str, Any] = {}
+    for key, first in described[0].items():
+        values = [plan[key] for plan in described]
+        if isinstance(first, list):
+            items = [item for value in values for item in value]
+            report[key] = items if key == "shapes" else list(dict.fromkeys(items))
+        else:
+            report[key] = any(values) if isinstance(first, bool) else ", ".join(dict.fromkeys(values))
+    return report | {"source": report["source"] if "," not in report["source"] else "rules+engine"}
 
 
 @click.command("plan", cls=options.TakesServer)
@@ -100,9 +117,10 @@ def _cache_key(plans: list[Plan]) -> str | None:
 def show_plan(cache_dir: str | None, kernels: bool, as_json: bool, **deployment: Any) -> int:
     """Show the shapes and Ms that the server will call, and a key for CI caches."""
     work, (index, shards) = options.take_work(deployment), deployment.pop("shard")
+    allow_partial = deployment.pop("allow_partial")
     skipped: list[str] = []
     plans = options.make_plans(**deployment, on_skip=skipped.append, rehearsal={"cache_dir": cache_dir})
-    failure = "; ".join(joined(plans, "failures"))
+    failure = None if allow_partial else "; ".join(joined(plans, "failures"))
     key, counts = _cache_key(plans), {}
     if key and shards > 1:
         key += f"-{index}of{shards}"
@@ -115,11 +133,7 @@ def show_plan(cache_dir: str | None, kernels: bool, as_json: bool, **deployment:
             counts = count_kernels(plans, cache_dir, settings)._asdict()
     if as_json:
         described = [plan.to_json(work["memory_budget"]) for plan in plans]
-        # Several GPUs of one deployment keep the keys that one has.
-        report = {} if deployment["deployments"] else described[-1]
-        if deployment["deployments"] or len(plans) > 1:
-            shapes = [shape for plan in described for shape in plan["shapes"]]
-            report = {**report, "shapes": shapes, **notes(plans), "deployments": described, "skipped": skipped}
+        report = {**_all_of(described), "deployments": described, "skipped": skipped}
         output.print_json({**report, "cache_key": key, **counts, **_failed(failure)})
         return _status(failure)
     for plan in plans:
@@ -136,40 +150,36 @@ def show_plan(cache_dir: str | None, kernels: bool, as_json: bool, **deployment:
 @click.command(cls=options.TakesServer)
 @options.deployment
 @click.option("--on-gpu", is_flag=True, help="Also run each kernel on the GPU, against a torch reference.")
-def verify(cache_dir: str | None, on_gpu: bool, as_json: bool, **deployment: Any) -> int:
+def verify(cache_dir: str | None, on_gpu: bool, as_json: bool, allow_partial: bool, **deployment: Any) -> int:
     """Make every call with the compiler forbidden, and check each cubin."""
     from dgprecompile.pipeline import verifying
 
-    jobs = options.take_work(deployment)["jobs"]
+    jobs, rehearsal = options.take_work(deployment)["jobs"], {"cache_dir": cache_dir, "keep": False}
     skipped: list[str] = []
-    plans = options.make_plans(**deployment, on_skip=skipped.append, rehearsal={"cache_dir": cache_dir, "keep": False})
-    cautions.require_kernels(plans)
-    for line in cautions.other_host(plans):
-        log.warning("%s", line)
+    plans = options.make_plans(**deployment, on_skip=skipped.append, rehearsal=rehearsal, needs_gpu=True)
+    plans = settled(plans, **rehearsal)
     with output.progress() as progress:
-        result = verifying.verify(plans, cache_dir, jobs=jobs, on_gpu=on_gpu, progress=progress)
-    warn_of_gaps(result.jits)
-    tildes = cautions.unexpanded_tildes(plans, cache_dir)
-    if as_json:
-        output.print_json(
-            {**asdict(result), "problems": [*tildes, *result.problems], **notes(plans), "skipped": skipped}
+        result = verifying.verify(
+            plans, cache_dir, jobs=jobs, on_gpu=on_gpu, progress=progress, allow_partial=allow_partial
         )
+    if as_json:
+        output.print_json({**asdict(result), **notes(plans), "skipped": skipped})
         for line in result.differences:
             log.info("%s", line)
     else:
         checked = f", {result.checked_on_gpu} compared on the GPU, {result.wrong} wrong" if on_gpu else ""
         kernels = output.counted(result.kernels, "kernel")
         output.say(f"{kernels}: {result.missing} missing, {result.corrupt} corrupt{checked}. Cache: {result.cache_dir}")
-        show_counts(result.jits)
-        output.bullets("Kernels", result.problems, most=8)
+        show_counts(result.jits, result.left_to_server)
+        absent = [problem for problem in result.problems if problem not in result.gaps]
+        output.bullets("Kernels", absent, most=8)
         output.bullets("What differs from the bake", result.differences)
-        output.bullets("Not covered", joined(plans, "not_covered"))
-        output.bullets("Unchecked", doubts(plans))
-        if not result.ok:
+        output.bullets("Why the server may still compile", result.gaps)
+        if absent:
             output.say("Run `dgprecompile bake` with the same options, in the server's environment.")
-    for line in tildes:
-        log.error("%s", line)
-    return 0 if result.ok and not tildes else 1
+        elif not result.ok:
+            output.say("--allow-partial accepts that.")
+    return 0 if result.ok else 1
 
 
 COMMANDS = (bake, show_plan, verify)

@@ -3,6 +3,8 @@
 from dgprecompile.cli import output
 from dgprecompile.core.plan import Plan
 
+ASSUMED = "For H100/H200, since no GPU was found or named"
+
 
 def joined(plans: list[Plan], field: str) -> list[str]:
     return list(dict.fromkeys(line for plan in plans for line in getattr(plan, field)))
@@ -14,16 +16,10 @@ def harmless_flags(plans: list[Plan]) -> list[str]:
     return [flag for flag in joined(by_rules, "ignored_flags") if flag not in unchecked]
 
 
-def doubts(plans: list[Plan]) -> list[str]:
-    lines, ignored = joined(plans, "unchecked"), joined(plans, "ignored_flags")
-    flags = [line for line in lines if line in ignored]
-    unknown = [f"unknown to the rules, and may change kernels: {' '.join(flags)}"] if flags else []
-    return unknown + [line for line in lines if line not in flags]
-
-
 def show(plan: Plan, budget: int | None) -> None:
     spec = "" if plan.gpu.name == plan.gpu.spec else f" ({plan.gpu.spec})"
-    output.say(f"{plan.deployment}, on {plan.gpu.name}{spec}\n")
+    assumed = f". {ASSUMED}" * plan.gpu_assumed
+    output.say(f"{plan.deployment}, on {plan.gpu.name}{spec}{assumed}\n")
     rows = [["layer", "kind", "N", "K", "groups", "M range", "warmup memory", "at launch", ""]]
     for planned, shape in zip(plan.shapes, plan.to_json(budget)["shapes"], strict=True):
         notes = [planned.shape.options]
@@ -62,5 +58,7 @@ def show(plan: Plan, budget: int | None) -> None:
         output.say(
             f"{'Flags that the rules ignore' if plan.rehearsals else 'Ignored flags'}: {' '.join(plan.ignored_flags)}"
         )
-    output.bullets("Unchecked", doubts([plan]))
+    output.bullets("Unchecked", plan.doubts)
+    if plan.question:
+        output.say(f"`bake` will ask {plan.question.engine.title} about these gaps, where it is installed.")
     output.say()

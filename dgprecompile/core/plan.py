@@ -8,6 +8,7 @@ from typing import Any
 from dgprecompile.core.gpus import Gpu
 from dgprecompile.core.kernels import KernelMap
 from dgprecompile.core.rehearsal import Rehearsal
+from dgprecompile.core.variables import Changes
 from dgprecompile.core.warmup import MSet, Shape, load_bytes, memory_bytes
 
 
@@ -31,10 +32,15 @@ class Plan:
     not_deep_gemm: tuple[str, ...] = ()  # GEMMs that the engine runs elsewhere
     ignored_flags: tuple[str, ...] = ()
     unchecked: tuple[str, ...] = ()  # why it may be incomplete: the name of an unknown flag, or a sentence
-    cache_variables: tuple[tuple[str, str | None], ...] = field(default=(), repr=False)  # given to the server alone
+    cache_variables: Changes = field(default=(), repr=False)  # given to the server alone, and choose or use its cache
+    stack_variables: Changes = field(default=(), repr=False)  # given to the server alone, for DeepGEMM and nvcc
+    model: str | None = None
+    gpu_assumed: bool = False  # none was named, recorded or present
     source: str = "rules"  # or "engine", or "rules+engine"
     replays: tuple[PlannedShape, ...] = ()  # calls of the engine's that no kind stands for
     rehearsals: tuple[Rehearsal, ...] = field(default=(), repr=False, compare=False)
+    question: Any = field(default=None, repr=False, compare=False)  # for a rehearsal that would close some of its gaps
+    other_servers: tuple["Plan", ...] = field(default=(), repr=False)  # that the same command starts
 
     @property
     def requests(self) -> dict[Shape, MSet]:
@@ -56,6 +62,18 @@ class Plan:
         """Of a rehearsal that stopped part way. The plan is then incomplete."""
         return tuple(rehearsal.failure for rehearsal in self.rehearsals if rehearsal.failure)
 
+    @property
+    def doubts(self) -> list[str]:
+        """`unchecked`, with the flags in one sentence."""
+        flags = [line for line in self.unchecked if line in self.ignored_flags]
+        unknown = [f"unknown to the rules, and may change kernels: {' '.join(flags)}"] if flags else []
+        return unknown + [line for line in self.unchecked if line not in flags]
+
+    @property
+    def gaps(self) -> tuple[str, ...]:
+        """Why the server may compile a DeepGEMM kernel even when all of the plan is baked."""
+        return (*(f"not covered: {line}" for line in self.not_covered), *(f"unchecked: {line}" for line in self.doubts))
+
     def load_bytes(self, shape: Shape, m: int) -> int:
         return load_bytes(shape, m, *self.gpu.target)
 
@@ -63,6 +81,7 @@ class Plan:
         return {
             "engine": self.engine,
             "gpu": self.gpu.name,
+            "gpu_assumed": self.gpu_assumed,
             "architecture": self.gpu.spec,
             "deployment": self.deployment,
             "source": self.source,
@@ -81,6 +100,7 @@ class Plan:
             loadable = bisect_right(range(1, top + 1), budget, key=lambda m: self.load_bytes(shape, m))
         return {
             **shape.to_json(),
+            "gpu": self.gpu.name,
             "layers": list(planned.layers),
             "source": planned.source,
             "min_m": planned.ms.first,

@@ -41,3 +41,4 @@ class Rehearsal(NamedTuple):
     sources: Callable[[Collection[str]], Mapping[str, Kernel]] = lambda entries: {}
     failure: str | None = None  # it stopped part way, so the calls are only those that it saw
     others: OtherJits | None = None
+    withheld: tuple[str, ...] = ()  # flags that may change kernels, and that the engine was not given

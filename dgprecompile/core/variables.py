@@ -1,6 +1,12 @@
 """Environment variables, checked as they are read."""
 
+import os
+from collections.abc import Iterable, Mapping
+
 from dgprecompile.core.errors import InputError
+
+# What a server's command does to the environment. None removes a variable.
+Changes = tuple[tuple[str, str | None], ...]
 
 
 class Variables(dict[str, str]):
@@ -20,3 +26,14 @@ class Variables(dict[str, str]):
         if (value := self.get(name, "").lower() or default) not in (default, *others):
             raise InputError(f"{name} is {value!r}; expected {default}, {' or '.join(others)}.")
         return value
+
+
+def changed(
+    variables: Mapping[str, str], changes: Mapping[str, str | None] | Iterable[tuple[str, str | None]]
+) -> Variables:
+    return Variables({name: value for name, value in {**variables, **dict(changes)}.items() if value is not None})
+
+
+def server_variables(changes: Mapping[str, str | None] | Changes) -> Variables:
+    """The environment of a server that is started from here. This process's own is never changed."""
+    return changed(os.environ, changes)

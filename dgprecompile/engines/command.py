@@ -28,6 +28,7 @@ class ServerCommand:
     variables: Changes = field(default_factory=dict, repr=False)
     indirect: bool = False  # it is inside a script, or behind another project's launcher
     doubts: tuple[str, ...] = ()
+    others: tuple["ServerCommand", ...] = ()  # the further servers that the same command starts
 
 
 def is_command(words: Sequence[str]) -> bool:
@@ -54,10 +55,7 @@ def read_command(command: str | Sequence[str], engine: str | None = None, env: C
     servers = [server for server in found if server.engine]
     if not servers:
         return found[-1] if found else ServerCommand(variables=variables)
-    if any(server.flags != servers[0].flags for server in servers):
-        doubt = f"the command starts {len(servers)} servers, and only the first is planned"
-        return replace(servers[0], doubts=(*servers[0].doubts, doubt))
-    return servers[0]
+    return replace(servers[0], others=tuple(servers[1:]))
 
 
 def _in_script(text: str, engine: str | None, inherited: Changes, depth: int) -> Iterator[ServerCommand]:
@@ -69,7 +67,10 @@ def _in_script(text: str, engine: str | None, inherited: Changes, depth: int) ->
     for words in split_script(text, ChainMap(local, exported, dict(os.environ))):
         if words[0].startswith("-") and found and found[-1].engine:
             if depth:
-                doubts.append("a line of the script starts with a flag, which the shell does not give to the server")
+                doubts.append(
+                    "a line of the script starts with a flag, which the shell does not give to the server. "
+                    "End the line before it with a backslash."
+                )
             else:
                 last += words
                 found[-1:] = _in_words(last, engine, exported, depth)
@@ -84,7 +85,10 @@ def _in_script(text: str, engine: str | None, inherited: Changes, depth: int) ->
         elif words[:1] == ["export"] or all(map(ASSIGNMENT.match, words)):
             for name, equals, value in (word.partition("=") for word in words[words[:1] == ["export"] :]):
                 if equals and branches > 0 and local.get(name, value) != value:
-                    doubts.append(f"the script sets {name} under a condition, and its last value is taken")
+                    doubts.append(
+                        f"the script sets {name} under a condition, and its last value is taken. "
+                        "Give the server's own command, once for each case."
+                    )
                 if equals:
                     local[name] = value
                 if name in local and (export_all or words[0] == "export" or name in exported or name in os.environ):

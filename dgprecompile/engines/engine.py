@@ -34,6 +34,15 @@ def before(version: str | None, *release: int) -> bool:
     return found is not None and (0, 0, 0) < tuple(map(int, found.groups())) < release
 
 
+class Draft(NamedTuple):
+    """A draft model that has a checkpoint of its own."""
+
+    model: str
+    revision: str | None
+    flags: Flags  # as if it were served by itself
+    standalone: bool  # it is an ordinary model, with no layers that read the target's hidden states
+
+
 class Patch(NamedTuple):
     """A change to a module of the engine, made as it is imported, if it still has all of `needs`."""
 
@@ -110,8 +119,14 @@ class Engine(Protocol[F]):
     def chunk_size(self, flags: F, variables: Variables, gpu: Gpu) -> int:
         """The tokens of one step, which its start-up sweep goes by."""
 
+    def draft(self, flags: F) -> Draft | None: ...
+
     def sweep_mode(self, variables: Variables) -> str:
         return "full"
+
+    def sweep_writes(self, version: str | None, variables: Variables) -> str | None:
+        """If its own sweep writes to the cache even when nothing is missing, the variable that turns the sweep off."""
+        return None
 
     def variants(self, shape: Shape) -> list[Shape]:
         """Each way in which it may call a shape that has no model behind it."""

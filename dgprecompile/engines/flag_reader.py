@@ -21,7 +21,17 @@ log = logging.getLogger(__name__)
 
 # dgprecompile's own options, which arrive here when they are misspelt.
 OWN_OPTIONS = (
-    *("--allow-empty", "--cache-dir", "--deployments", "--engine", "--gpu", "--jobs", "--json", "--max-m"),
+    *(
+        "--allow-empty",
+        "--allow-partial",
+        "--cache-dir",
+        "--deployments",
+        "--engine",
+        "--gpu",
+        "--jobs",
+        "--json",
+        "--max-m",
+    ),
     *("--memory-budget", "--mode", "--no-batch", "--num-sms", "--on-gpu", "--replay", "--shape", "--shard"),
 )
 _UNITS = {"": 1, "k": 10**3, "K": 1 << 10, "m": 10**6, "M": 1 << 20}
@@ -47,8 +57,10 @@ class _Reader:
         self.values: dict[str, Any] = {}
         self.ignored: list[str] = []
         self.unchecked: list[str] = []
+        self.unknown: list[str] = []
         self.absent: dict[str, str] = {}  # flags whose file is not here
         self.model_at: list[int] = []  # the words that give the model
+        self.unknown_at: list[int] = []  # the words that stand for flags which are not known here
         self.spare: list[int] = []  # words that the flag before them does not take
 
     def real(self, spelling: str) -> list[str]:
@@ -80,7 +92,7 @@ class _Reader:
         if real != [spelling] and any(
             spelling in flag.spellings for other in ENGINES.values() for flag in other.flags.table().values()
         ):
-            log.warning("%s is not a flag of %s, and is ignored. Is --engine right?", spelling, self.engine)
+            log.warning("%s is not a flag of %s. Is --engine right?", spelling, self.engine)
             real = []
         elif len(names := {self.names.get(other) for other in real}) == 1 and None not in names:
             return names.pop()
@@ -166,7 +178,8 @@ class _Reader:
     def note_unknown(self, at: int) -> None:
         found = UNKNOWN_VALUE.match(self.words[at])
         name = found[0].lstrip("${(`") if found else ""
-        self.unchecked.append(f"the value of {name or 'a substitution'} is not known, nor any flags in it")
+        self.unknown.append(f"the value of {name or 'a substitution'} is not known, nor any flags in it. {_GIVE_IT}")
+        self.unknown_at.append(at)
 
     def positional(self, places: list[int]) -> None:
         """`vllm serve` takes the model without a flag."""
@@ -185,7 +198,7 @@ class _Reader:
         if UNKNOWN_VALUE.search(text) and not text.startswith("{") and name not in ("model", "config"):
             if flag.kind == "int" or flag.choices:
                 raise InputError(f"{spelling} is {text!r}, whose value is not known here. {_GIVE_IT}")
-            self.unchecked.append(f"the value of {spelling} is not known")
+            self.unknown.append(f"the value of {spelling} is not known. {_GIVE_IT}")
         if self.folder and not key and (name == "config" or flag.kind == "dict") and os.path.isfile(self.folder / text):
             text = str(self.folder / text)
         if flag.kind == "dict" and not key and not re.match(r"\s*([{\['\"]|$)", text) and not os.path.isfile(text):
@@ -217,6 +230,12 @@ def _json_or_text(text: str) -> Any:
         return text
 
 
+def takes_all(engine: Engine[Any], flags: str | Sequence[str]) -> bool:
+    """Whether each of these flags is one of the engine's."""
+    words = normalised(flags, _Reader(engine, None).awaits_value)
+    return all(engine.flags.takes(_spelling(word)) for word in words if is_flag(word))
+
+
 def parse_flags(
     engine: Engine[F], flags: str | Sequence[str], folder: Path | None = None, *, needs_model: bool = True
 ) -> F:
@@ -238,5 +257,6 @@ def parse_flags(
         typed=tuple(values),
         ignored=tuple(dict.fromkeys(from_file.ignored + typed.ignored)),
         unchecked=tuple(dict.fromkeys(from_file.unchecked + typed.unchecked)),
-        words=tuple(word for at, word in enumerate(typed.words) if at not in typed.model_at),
+        unknown=tuple(dict.fromkeys(from_file.unknown + typed.unknown)),
+        words=tuple(word for at, word in enumerate(typed.words) if at not in (*typed.model_at, *typed.unknown_at)),
     )

@@ -37,7 +37,8 @@ class Flags:
     overrides: dict[str, Any] | None = None  # of the model's config
     typed: tuple[str, ...] = ()  # the fields that a command line gave, in its order
     ignored: tuple[str, ...] = ()  # names alone: a value may be a key or a password
-    unchecked: tuple[str, ...] = ()  # flags and values whose effect is not known
+    unchecked: tuple[str, ...] = ()  # flags and choices whose effect the rules do not know, though the engine does
+    unknown: tuple[str, ...] = ()  # parts of the command whose values are not known here
     words: tuple[str, ...] = field(default=(), repr=False)  # all but the model; never shown, since some are keys
 
     @classmethod
@@ -57,6 +58,12 @@ class Flags:
         switches = (spelling for flag in cls.table().values() if flag.kind == "bool" for spelling in flag.spellings)
         opposites = {name.replace("--enable-", "--disable-", 1) for name in switches if name.startswith("--enable-")}
         return frozenset(cls.known().values.keys() - opposites)
+
+    @classmethod
+    def takes(cls, spelling: str) -> bool:
+        """Whether the engine takes this flag. Any prefix will do, and so will dgprecompile's own sizes."""
+        positive = spelling.replace("--no-", "--", 1)
+        return positive in ("--tp", "--dp", "--pp") or any(flag.startswith(positive) for flag in cls.known().values)
 
     @property
     def summary(self) -> str:

@@ -1,12 +1,11 @@
 """Finds nvcc as DeepGEMM does, and the host compiler that nvcc needs."""
 
-import logging
 import os
 import re
 import shutil
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -16,8 +15,6 @@ from dgprecompile.core.gpus import Gpu
 from dgprecompile.core.jits import Jit
 from dgprecompile.host.processes import ChildProcesses
 from dgprecompile.host.stand_ins import MONITOR_NAME
-
-log = logging.getLogger(__name__)
 
 _GET_NVCC = (
     "Set CUDA_HOME to a CUDA toolkit of 12.9 or later, or take nvcc from PyPI with pip install '.[nvcc]'. "
@@ -31,6 +28,7 @@ class Toolchain:
     nvcc: str
     version_text: str  # all that `nvcc --version` prints
     release: tuple[int, int]
+    needs_cuda_home: bool = False  # it is from PyPI, where neither DeepGEMM nor an engine looks
 
     @property
     def monitored(self) -> bool:
@@ -62,14 +60,14 @@ class Toolchain:
         yield from (Path(folder).resolve() for folder in (*re.findall(r'"-I([^"]+)"', plan), "/usr/local/cuda/include"))
 
 
-def find_toolchain() -> Toolchain:
-    home = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH")
+def find_toolchain(variables: Mapping[str, str] = os.environ) -> Toolchain:
+    home, from_pypi = variables.get("CUDA_HOME") or variables.get("CUDA_PATH"), None
     if not home:
-        on_path = shutil.which("nvcc")
+        on_path = shutil.which("nvcc", path=variables.get("PATH", os.defpath))
         home = str(Path(on_path).parent.parent) if on_path else "/usr/local/cuda"
-        if not os.path.isdir(home):
-            home = _toolkit_from_pypi() or home
-    chosen = os.environ.get("DG_JIT_NVCC_COMPILER") or os.environ.get("DJ_JIT_NVCC_COMPILER")
+        from_pypi = None if os.path.isdir(home) else _toolkit_from_pypi()
+        home = from_pypi or home
+    chosen = variables.get("DG_JIT_NVCC_COMPILER") or variables.get("DJ_JIT_NVCC_COMPILER")
     nvcc = os.path.abspath(chosen or os.path.join(home, "bin", "nvcc"))
     if not (os.path.isfile(nvcc) and os.access(nvcc, os.X_OK)):
         raise SetupError(f"found no nvcc at {nvcc}, where DeepGEMM looks for it. {_GET_NVCC}")
@@ -79,17 +77,12 @@ def find_toolchain() -> Toolchain:
     release = re.search(r"release (\d+)\.(\d+)", text)
     if release is None:
         raise SetupError(f"`{nvcc} --version` printed {text.strip()[:200]!r}; expected a CUDA release. {_GET_NVCC}")
-    return Toolchain(os.path.abspath(home), nvcc, text, (int(release[1]), int(release[2])))
+    return Toolchain(os.path.abspath(home), nvcc, text, (int(release[1]), int(release[2])), bool(from_pypi))
 
 
-@lru_cache
 def _toolkit_from_pypi() -> str | None:
-    """DeepGEMM does not look there by itself."""
-    for folder in (Path(path, "nvidia", "cu13") for path in sys.path):
-        if (folder / "bin" / "nvcc").is_file():
-            log.info("using nvcc from PyPI; a server that `dgprecompile run` does not start needs CUDA_HOME=%s", folder)
-            return str(folder)
-    return None
+    folders = (Path(path, "nvidia", "cu13") for path in sys.path)
+    return next((str(folder) for folder in folders if (folder / "bin" / "nvcc").is_file()), None)
 
 
 @lru_cache

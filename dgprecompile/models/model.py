@@ -7,6 +7,16 @@ from dgprecompile.models.layers import Layers
 from dgprecompile.models.quantization import Quantization
 
 
+def fp8_encoders(config: Config, quantization: Quantization) -> list[str]:
+    """The model's encoders that may be in block FP8. Neither the rules nor a rehearsal reaches them."""
+    ignored = " ".join(quantization.ignored.names)
+    return [
+        kind
+        for kind, names in (("vision", ("visual", "vision")), ("audio", ("audio",)))
+        if quantization.block and config.data.get(f"{kind}_config") and not any(name in ignored for name in names)
+    ]
+
+
 class Model(NamedTuple):
     config: Config
     layers: Layers
@@ -15,9 +25,6 @@ class Model(NamedTuple):
     def not_covered(self) -> list[str]:
         """What no engine's rules describe."""
         found, quantization = list(self.layers.not_covered), self.quantization
-        kept_apart = any(word in name for name in quantization.ignored.names for word in ("visual", "vision"))
-        if self.config.data.get("vision_config") and quantization.block and not kept_apart:
-            found.append("the vision tower, if its weights are block FP8 too; record it")
         if "mxfp8" in quantization.description.lower():
             found.append("MXFP8 GEMMs, where the engine gives them to DeepGEMM; record them")
         return found

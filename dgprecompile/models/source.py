@@ -1,6 +1,5 @@
 """Finds the config that `--model` names. Only its two JSON files are ever fetched, and no model code is run."""
 
-import logging
 import os
 import re
 from pathlib import Path
@@ -10,8 +9,6 @@ from dgprecompile.core.errors import InputError, SetupError
 from dgprecompile.core.text_files import parse_json, read_text
 from dgprecompile.models.builtin import BUILT_IN
 from dgprecompile.models.config import Config
-
-log = logging.getLogger(__name__)
 
 _QUANT_FILE = "hf_quant_config.json"
 _HUB_ID = re.compile(r"\w[\w.-]{0,95}(/\w[\w.-]{0,95})?", re.ASCII)
@@ -36,7 +33,23 @@ def load_config(model: str, revision: str | None = None) -> Config:
     config = _read(path)
     if path.name == "config.json" and os.path.lexists(beside):
         config.quant_file = _read(beside, _QUANT_FILE).data
+    elif _is_modelopt_without_details(config):
+        raise InputError(
+            f"{path} is of a ModelOpt checkpoint, and does not say how it is quantized; expected a {_QUANT_FILE} "
+            "beside it. Give --model a folder with both that file and config.json."
+        )
     return config
+
+
+def _section(config: Config) -> Any:
+    return config.get("quantization_config") or config.get("compression_config")
+
+
+def _is_modelopt_without_details(config: Config) -> bool:
+    section = _section(config)
+    if not (isinstance(section, dict) and str(section.get("quant_method")).lower().startswith("modelopt")):
+        return False
+    return not {"quant_algo", "quantization", "config_groups"} & section.keys()
 
 
 def _read(path: Path, name: str = "config.json") -> Config:
@@ -47,12 +60,16 @@ def _download_quant_file(model: str, revision: str | None, config: Config) -> di
     """Most checkpoints have none. Not knowing matters only where the config does not say how it is quantized."""
     from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
 
-    needed = not (config.get("quantization_config") or config.get("compression_config"))
+    needed = not _section(config) or _is_modelopt_without_details(config)
     try:
         path = Path(hf_hub_download(model, _QUANT_FILE, revision=revision))
     except errors.LocalEntryNotFoundError:
         if needed and try_to_load_from_cache(model, _QUANT_FILE, revision=revision) is None:
-            log.warning("the Hub is offline, so %s is taken to have no %s", model, _QUANT_FILE)
+            raise InputError(
+                f"the config of {model} does not say how it is quantized, its {_QUANT_FILE} is not in the local Hub "
+                "cache, and the Hub is offline. Run this once with the Hub in reach, or give --model a folder with "
+                "config.json and, if the checkpoint has one, that file."
+            ) from None
         return None
     except (errors.EntryNotFoundError, errors.RepositoryNotFoundError):
         return None

@@ -1,13 +1,21 @@
-"""Reasons why a server will miss a cache that is baked without fault."""
+"""Reasons why a server will miss a cache, or fail on it, although the plan is whole and all of it is baked."""
 
 import os
 import platform
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
+from dgprecompile.cache.files import can_write
+from dgprecompile.cache.store import Cache
 from dgprecompile.core.errors import SetupError
 from dgprecompile.core.plan import Plan
+from dgprecompile.core.switches import plugin_is_on
 from dgprecompile.engines import choose_engine, find_library
-from dgprecompile.pipeline.folders import CacheDir, variables_of
+from dgprecompile.host.library import engine_version, package_folder
+from dgprecompile.host.processes import shell_safe
+from dgprecompile.pipeline.folders import variables_of
+from dgprecompile.pipeline.plugin_setup import left_out
+
+_OR_THE_PLUGIN = "or set DGPRECOMPILE=1 here and for the server, whose plugin then mends this"
 
 
 def require_kernels(plans: Sequence[Plan]) -> None:
@@ -21,37 +29,59 @@ def require_kernels(plans: Sequence[Plan]) -> None:
             )
 
 
-def other_host(plans: Sequence[Plan]) -> list[str]:
-    here = platform.machine()
-    return [
-        f"{name} has an aarch64 host, and this one is {here}. This DeepGEMM puts all of `nvcc --version` in its keys, "
-        "and that differs between the two, so the server will not hit this bake. Bake on an aarch64 machine, "
-        "which needs no GPU, or share a store with the server (--remote), from which it can reuse the machine code."
-        for name in dict.fromkeys(
-            plan.gpu.name
-            for plan in plans
-            if plan.shapes and plan.gpu.arm_host and here != "aarch64"
-            if find_library(plan.engine).jit.whole_version_in_key
+def of_the_machine(plan: Plan, fills_store: bool = False) -> Iterator[str]:
+    """How this machine differs from any on which the server can run."""
+    engine, here = choose_engine(plan.engine), platform.machine()
+    if plan.requests and engine.own_deep_gemm and not package_folder(engine.name):
+        yield (
+            f"{engine.title} is not installed here, and loads a DeepGEMM of its own, whose kernels and keys differ "
+            f"from those of this one ({find_library(engine.name).version}). Bake with the server's own Python."
         )
-    ]
+    elif plan.question and not package_folder(engine.name):
+        yield f"{engine.title} is not installed here, so it cannot be asked. Bake with the server's own Python."
+    if not plan.gpu.arm_host or here == "aarch64":
+        return
+    remedy = f"{plan.gpu.name} has an aarch64 host, and this one is {here}. Bake on an aarch64 machine, with no GPU"
+    if any(rehearsal.others for rehearsal in plan.rehearsals):
+        yield f"the other JITs build libraries for this host's CPU. {remedy}."
+    elif plan.requests and find_library(plan.engine).jit.whole_version_in_key and not fills_store:
+        yield (
+            f"DeepGEMM's keys hold all of `nvcc --version`, which differs between CPUs. {remedy}, or bake into a "
+            "store (--remote), from which the server reuses the machine code."
+        )
 
 
-def unexpanded_tildes(plans: Sequence[Plan], cache_dir: CacheDir) -> list[str]:
+def of_the_folder(plan: Plan, cache: Cache) -> Iterator[str]:
+    """What goes wrong for a server that opens this cache without the plugin or `run`."""
+    engine, variables = choose_engine(plan.engine), variables_of(plan)
+    if plugin_is_on(variables) and not left_out(engine.name, variables):
+        return
+    yield from unexpanded_tildes([plan], cache.setting)
+    if plan.requests and not shell_safe(cache.root):
+        yield (
+            f"the cache is {str(cache.root)!r}, and DeepGEMM hands its path to a shell unquoted whenever it compiles. "
+            f"Choose a path with no spaces, quotes or $, {_OR_THE_PLUGIN}."
+        )
+    is_a_server = plan.model or package_folder(engine.name)
+    switch = plan.requests and is_a_server and engine.sweep_writes(engine_version(engine.name), variables)
+    if switch and not can_write(cache.root):
+        yield (
+            f"{cache.root} is read-only, and {engine.title}'s own sweep dies as it writes lock files there. "
+            f"Set {switch}=0, {_OR_THE_PLUGIN}."
+        )
+
+
+def unexpanded_tildes(plans: Sequence[Plan], setting: str) -> list[str]:
     """Engines expand `~` in their root folders, but hand DeepGEMM's own to it as it is."""
-    found = []
-    for plan in plans:
-        engine = choose_engine(plan.engine)
-        for name, value in variables_of(plan).items():
-            # SGLang has two prefixes for one variable.
-            if name.partition("_")[2] != engine.cache_variable.partition("_")[2] or f":{value}".count(":~") == 0:
-                continue
-            meant = _absolute(value)
-            if cache_dir is None or _absolute(os.fspath(cache_dir)) == meant:
-                found.append(
-                    f"{name} is {value!r}, and {engine.title} does not expand `~`, so the server will miss this "
-                    f"cache. Set {name}={meant}"
-                )
-    return list(dict.fromkeys(found))
+    return [
+        f"{name} is {value!r}, and {engine.title} does not expand `~`, so it will miss this cache. "
+        f"Set {name}={setting}, {_OR_THE_PLUGIN}."
+        for plan in plans
+        for name, value in variables_of(plan).items()
+        # SGLang has two prefixes for one variable.
+        if name.partition("_")[2] == (engine := choose_engine(plan.engine)).cache_variable.partition("_")[2]
+        if ":~" in f":{value}" and _absolute(value) == setting
+    ]
 
 
 def _absolute(setting: str) -> str:

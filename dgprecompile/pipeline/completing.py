@@ -65,14 +65,28 @@ def _add(cache: Cache, before: list[Inspection], options: Options) -> Baked:
 
             states, added = zip(*(fetch(options.remote, writer, found, options.owns) for found in before), strict=True)
             baked = Baked(list(states), fetched=frozenset().union(*added))
-        if _lacks(baked.inspections, options):
-            built = _build(writer, later, baked.inspections, options)
-            baked = built._replace(fetched=built.fetched | baked.fetched)
+        # One set of compilers serves all the targets whose servers give them the same variables.
+        waiting, baked = baked.inspections, baked._replace(inspections=[])
+        for variables in dict.fromkeys(found.target.stack.variables for found in waiting):
+            alike = [found for found in waiting if found.target.stack.variables == variables]
+            baked = _joined(baked, _build(writer, later, alike, options) if _lacks(alike, options) else Baked(alike))
         for manifest in (manifest for found in baked.inspections for manifest in found.manifests()):
             writer.save(manifest)
         writer.remove_withheld_values()
     damaged = {entry for found in before for entry, health in found.health.items() if health.state == "corrupt"}
     return baked._replace(repaired=baked.repaired | (damaged & baked.fetched))
+
+
+def _joined(first: Baked, second: Baked) -> Baked:
+    return Baked(
+        [*first.inspections, *second.inspections],
+        first.compiled | second.compiled,
+        first.repaired | second.repaired,
+        {**first.rejected, **second.rejected},
+        first.fetched | second.fetched,
+        first.reused | second.reused,
+        [*first.pointers, *second.pointers],
+    )
 
 
 def _calls_to_make(found: Inspection, options: Options) -> dict[Shape, MSet]:
@@ -91,7 +105,6 @@ def _calls_to_make(found: Inspection, options: Options) -> dict[Shape, MSet]:
 def _build(writer: Writer, later: ExitStack, before: list[Inspection], options: Options) -> Baked:
     """The children's watchdog removes the writer's folder as it ends, so `later` ends it."""
     from dgprecompile.discovery.driver import discover
-    from dgprecompile.host.processes import ChildProcesses
     from dgprecompile.host.resources import default_jobs
     from dgprecompile.host.toolchain import host_compiler
     from dgprecompile.pipeline.supply import Supply
@@ -100,7 +113,7 @@ def _build(writer: Writer, later: ExitStack, before: list[Inspection], options: 
     cache, jobs = writer.cache, options.jobs or default_jobs()
     maps = [dict(found.maps) for found in before]
     rejected: list[dict[Shape, str]] = [{} for _ in before]
-    children = later.enter_context(ChildProcesses([writer.folder]))
+    children = later.enter_context(before[0].target.stack.children([writer.folder]))
     with (
         explained(children.folder.parent),
         Supply(writer, children, before[0].target.stack.toolchain, replace(options, jobs=jobs)) as supply,

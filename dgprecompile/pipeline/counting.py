@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 from dgprecompile.core.plan import Plan
 from dgprecompile.discovery.driver import discover
-from dgprecompile.host.processes import ChildProcesses
 from dgprecompile.host.resources import default_jobs
 from dgprecompile.pipeline.folders import CacheDir, cache_for
 from dgprecompile.pipeline.options import Options
@@ -32,7 +31,7 @@ def count_kernels(plans: Sequence[Plan], cache_dir: CacheDir, options: Options) 
         found = inspect_cache(cache, target)
         if calls := found.undiscovered():
             started = time.monotonic()
-            with ChildProcesses() as children:
+            with target.stack.children() as children:
                 new = discover(children, target.stack, calls, jobs, progress=options.progress)
             discovering += time.monotonic() - started
             found = inspect_cache(cache, target, found.maps | {s: found.maps[s] | more for s, more in new.items()})

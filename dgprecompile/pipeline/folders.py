@@ -10,14 +10,12 @@ from dgprecompile.cache.store import Cache
 from dgprecompile.core.errors import InputError, SetupError
 from dgprecompile.core.jits import OLD_JIT
 from dgprecompile.core.plan import Plan
-from dgprecompile.core.variables import Variables
+from dgprecompile.core.variables import Changes, Variables, server_variables
 from dgprecompile.engines import ENGINES, choose_engine, find_library
 from dgprecompile.engines.engine import Engine
 from dgprecompile.engines.shell import UNKNOWN_VALUE
-from dgprecompile.planning.given_variables import server_variables
 
 CacheDir = str | os.PathLike[str] | None
-_Changes = tuple[tuple[str, str | None], ...]
 
 
 def open_cache(cache_dir: CacheDir, *engines: str | None) -> Cache:
@@ -30,7 +28,7 @@ def cache_for(plans: Iterable[Plan], cache_dir: CacheDir) -> Cache:
     return _open(cache_dir, [(plan.engine, plan.cache_variables) for plan in plans])
 
 
-def cache_of_server(engine: str, variables: _Changes, cache_dir: CacheDir) -> Cache:
+def cache_of_server(engine: str, variables: Changes, cache_dir: CacheDir) -> Cache:
     return _open(cache_dir, [(engine, variables)])
 
 
@@ -41,11 +39,11 @@ def folders_of_other_jits(engine: Engine[Any], variables: Mapping[str, str]) -> 
 
 
 def variables_of(plan: Plan) -> Variables:
-    return server_variables(dict(plan.cache_variables))
+    return server_variables(plan.cache_variables)
 
 
-def _folder(engine: Engine[Any], changes: _Changes) -> str:
-    variables = server_variables(dict(changes))
+def _folder(engine: Engine[Any], changes: Changes) -> str:
+    variables = server_variables(changes)
     folder, home = engine.cache_folder(variables), os.path.expanduser("~")
     named = any(value and folder.startswith(value) for name, value in variables.items() if "CACHE_" in name)
     if (theirs := dict(changes).get("HOME")) and not named and Path(folder).is_relative_to(home):
@@ -58,7 +56,7 @@ def _folder(engine: Engine[Any], changes: _Changes) -> str:
     return folder
 
 
-def _open(cache_dir: CacheDir, servers: list[tuple[str | None, _Changes]]) -> Cache:
+def _open(cache_dir: CacheDir, servers: list[tuple[str | None, Changes]]) -> Cache:
     chosen, jit = list(dict.fromkeys((choose_engine(name), changes) for name, changes in servers)), OLD_JIT
     if cache_dir is None:
         folders = sorted({_folder(engine, changes) for engine, changes in chosen})

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from dgprecompile.cache.archive import Contents
 from dgprecompile.cache.files import explained
+from dgprecompile.cache.outcomes import set_by_command
 from dgprecompile.cache.store import Cache
 from dgprecompile.cache.units import StoredUnit
 from dgprecompile.cache.writer import Writer
@@ -34,12 +35,15 @@ def check_compatible(contents: Contents, name: str) -> None:
         log.warning("%s has no manifest, so nothing says which DeepGEMM and nvcc it is for", name)
         return
     try:
-        nearest = min((reasons_to_miss(None, manifest.fingerprint) for manifest in contents.manifests), key=len)
+        each = [
+            reasons_to_miss(None, m.fingerprint, set_by_command(contents.outcomes, m.deployment))
+            for m in contents.manifests
+        ]
     except SetupError as error:
         cause = str(error).partition(". ")[0]
         log.warning("%s is not checked against DeepGEMM and nvcc (%s); run `verify` where they are", name, cause)
         return
-    if nearest:
+    if nearest := min(each, key=len):
         raise SetupError(
             f"{name} would not be hit here ({'; '.join(nearest)}). Nothing was imported. "
             "Bake it in the server's own environment, or pass --force if the cache is for another one."
@@ -57,6 +61,8 @@ def publish(cache: Cache, archives: list[Contents]) -> Imported:
             writer.keep(rehearsal)
         for manifest in manifests.values():
             writer.save(manifest)
+        for outcome in (outcome for contents in archives for outcome in contents.outcomes):
+            writer.record(outcome)
     return Imported(len(kernels), imported, len(kernels) - imported, len(manifests), len(others), sum(others.values()))
 
 

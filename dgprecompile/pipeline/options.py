@@ -23,6 +23,8 @@ class Options:
     slots: Slots | None = None  # where the jobs are shared with the other JITs
     remote: Remote | None = None
     fills_store: bool = False  # it also uploads what it has not had to look for
+    allow_partial: bool = False
+    for_run: bool = False  # `run` starts the server, and mends how it opens the cache
 
     def owns(self, source_digest: str) -> bool:
         """Shards go by the source, so every machine divides the kernels alike before it knows them all."""

@@ -1,6 +1,7 @@
 """The other JITs' part of a bake, of `verify` and of `status`."""
 
 import os
+import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -20,27 +21,62 @@ if TYPE_CHECKING:
     from dgprecompile.cache.remote import Remote
 
 
+_NOT_INSTALLED = "it is not installed"
+
+# No bake can do these: they time kernels on the GPU, or need the other GPUs. Inventories hold only their words.
+_LEFT_TO_SERVER = re.compile(r"torch_compile: |\w+: (timing the|the all-reduce) ")
+
+
 class Survey(NamedTuple):
     inventories: list[Inventory]
     health: dict[StoredUnit, Health]
     unbaked: list[str]  # deployments that have no inventory
 
     @property
+    def _shares(self) -> list[tuple[str, Share]]:
+        return [(jit, share) for inventory in self.inventories for jit, share in inventory.jits.items()]
+
+    @property
+    def _left_out(self) -> list[str]:
+        return list(dict.fromkeys(f"{jit}: {line}" for jit, share in self._shares for line in share.not_covered))
+
+    @property
+    def left_to_server(self) -> list[str]:
+        return list(filter(_LEFT_TO_SERVER.match, self._left_out))
+
+    @property
     def failures(self) -> list[str]:
-        shares = [(jit, share) for inventory in self.inventories for jit, share in inventory.jits.items()]
-        return list(dict.fromkeys(f"{jit} did not build {line}" for jit, share in shares for line in share.failed))
+        """What the next bake tries again."""
+        lines = [f"{jit} did not build {line}" for jit, share in self._shares for line in share.failed]
+        lines += [
+            f"{jit} was skipped, since {share.skipped}. Install a release of it that dgprecompile was tested with."
+            for jit, share in self._shares
+            if share.skipped not in (None, _NOT_INSTALLED)
+        ]
+        return list(dict.fromkeys(lines))
+
+    @property
+    def gaps(self) -> list[str]:
+        """What the server will compile even if every listed kernel is there."""
+        remedy = "Choose a backend that does without it, or ship the cache of a server that has run."
+        beyond = (line for line in self._left_out if not _LEFT_TO_SERVER.match(line))
+        return [*self.failures, *(f"not covered, of {line}. {remedy}" for line in beyond)]
 
     @property
     def problems(self) -> list[str]:
+        """What is absent or damaged."""
         return [
             *(f"the other JITs were not baked for {deployment}, with these packages" for deployment in self.unbaked),
-            *self.failures,
             *(
                 f"{unit.folder}: {health.reason or 'missing'}"
                 for unit, health in self.health.items()
                 if not health.usable
             ),
         ]
+
+    @property
+    def needs_a_bake(self) -> bool:
+        return bool(self.problems or self.failures)
 
     def counts(self, compiled: Collection[StoredUnit] | None = None) -> dict[str, dict[str, Any]]:
         """For each JIT, as the JSON has it: those of a bake if `compiled` is given, and otherwise those of a check."""
@@ -89,26 +125,33 @@ def discard_damaged(cache: Cache, folders: Mapping[str, str]) -> None:
 
 def bake_others(
     cache: Cache, plans: Sequence[Plan], work: object, options: Options
-) -> tuple[dict[str, dict[str, Any]], list[str]]:
-    """Returns the counts of each JIT, and what could not be built. Complete caches are only read."""
-    wanted, compiled = wishes(plans), set()
-    failures: list[str] = []
-    found = survey(cache, wanted)
-    if found.problems:
-        for plan, wish in wanted:
-            if options.remote and survey(cache, [(plan, wish)]).problems:
+) -> tuple[dict[str, dict[str, Any]], list[list[str]], list[str]]:
+    """Returns the counts of each JIT, each plan's gaps, and what is left to the server. Whole caches are only read."""
+    surveys, gaps, compiled = [], [], set()
+    for plan in plans:
+        wanted, failures = wishes([plan]), list[str]()
+        found = survey(cache, wanted)
+        for _, wish in wanted:
+            if found.needs_a_bake and options.remote:
                 _fetch(options.remote, cache, wish)
-            if survey(cache, [(plan, wish)]).problems:
+                found = survey(cache, wanted)
+            if found.needs_a_bake:
                 built = wish.build(work)
                 compiled |= _take_stock(cache, plan, wish, built)
                 failures += filter(None, [built.failure])
-        found = survey(cache, wanted)
-    if options.remote and not (failures or found.problems):
-        from dgprecompile.pipeline.sharing import upload_units
+                found = survey(cache, wanted)
+        if options.remote and not (failures or found.needs_a_bake):
+            from dgprecompile.pipeline.sharing import upload_units
 
-        for inventory in found.inventories:
-            upload_units(options.remote, inventory, options.fills_store)
-    return found.counts(compiled & found.health.keys()), failures or found.problems
+            for inventory in found.inventories:
+                upload_units(options.remote, inventory, options.fills_store)
+        surveys.append(found)
+        gaps.append(
+            [line for line in failures if line not in plan.failures] if failures else found.gaps + found.problems
+        )
+    health = {unit: health for found in surveys for unit, health in found.health.items()}
+    whole = Survey([inventory for found in surveys for inventory in found.inventories], health, [])
+    return whole.counts(compiled & health.keys()), gaps, whole.left_to_server
 
 
 def _fetch(remote: "Remote", cache: Cache, wish: OtherJits) -> None:
@@ -135,7 +178,7 @@ def _take_stock(cache: Cache, plan: Plan, wish: OtherJits, built: Built) -> set[
                     if unit.seal(inputs) >= built.since:
                         new.add(unit)
                         writer.own(unit)
-            skipped = outcome.skipped if package_folder(jit.package) else "it is not installed"
+            skipped = outcome.skipped if package_folder(jit.package) else _NOT_INSTALLED
             shares[name] = Share(root, sorted(u.name for u in units), outcome.not_covered, outcome.failed, skipped)
         if not built.failure:
             writer.list_units(Inventory(wish.key, plan.engine, plan.deployment, shares))

@@ -29,7 +29,7 @@ def plan(
     command: str | Sequence[str] | None = None,
     env: Mapping[str, str | None] | None = None,
     folder: str | os.PathLike[str] | None = None,
-    from_engine: bool = False,
+    from_engine: bool | None = None,
     all_jits: bool = False,
     cache_dir: CacheDir = None,
 ) -> Plan:
@@ -40,14 +40,14 @@ def plan(
     `folder` first. Raises InputError for anything wrong in them.
 
     `from_engine` adds the calls that the installed engine makes on the dry device, and keeps them in `cache_dir`.
-    If that rehearsal fails part way, the plan's `failures` say so, `bake` raises once it has baked the rest, and
-    `verify` does not pass. `all_jits` implies it, and has `bake` and `verify` cover the caches of the other JITs too.
+    By default that is left to `bake` and `verify`, which do it if the plan has `gaps`; False forbids it.
+    `all_jits` implies `from_engine`, and has `bake` and `verify` cover the caches of the other JITs too.
     """
-    options = {name: value for name, value in locals().items() if name not in ("from_engine", "cache_dir")}
+    options = {name: value for name, value in locals().items() if name != "cache_dir"}
 
     def ask(question: Question) -> list[Rehearsal]:
         from dgprecompile.pipeline.rehearsing import ask_engine
 
-        return ask_engine(question, remote=store_named(), cache_dir=cache_dir)
+        return [] if question.unasked else ask_engine(question, remote=store_named(), cache_dir=cache_dir)
 
-    return planner.plan(**options, from_engine=bool(from_engine), ask_engine=ask)
+    return planner.plan(**options, ask_engine=ask)

@@ -14,6 +14,7 @@ from dgprecompile.core.variables import Variables
 from dgprecompile.engines import ENGINES
 from dgprecompile.host.library import engine_version
 from dgprecompile.pipeline.folders import folders_of_other_jits, open_cache
+from dgprecompile.pipeline.targets import group
 from dgprecompile.planning.extra_calls import parse_shape
 
 log = logging.getLogger(__name__)
@@ -79,6 +80,13 @@ def say_how_to_start(plans: Sequence[Plan], cache_dir: str | None, options: Mapp
     engines = list(dict.fromkeys(plan.engine for plan in plans if plan.requests or plan.rehearsals))
     if not engines:
         return
+    toolchains = (target.stack.toolchain for target in group(plans))
+    if home := next((toolchain.home for toolchain in toolchains if toolchain.needs_cuda_home), None):
+        log.info(
+            "nvcc is from PyPI, where no server looks. The plugin and `run` point it there; a server with neither "
+            "needs CUDA_HOME=%s",
+            shlex.quote(home),
+        )
     for engine in engines:
         if problem := left_out(engine, Variables(os.environ)):
             log.info("the server will still run its own sweep: %s", problem)

@@ -20,9 +20,9 @@ from dgprecompile.engines import find_stack
 from dgprecompile.host.library import package_folder
 from dgprecompile.host.slots import Slots
 from dgprecompile.pipeline.folders import CacheDir, cache_for, folders_of_other_jits
+from dgprecompile.planning.draft import config_of_draft
 from dgprecompile.planning.question import Question
-from dgprecompile.planning.server import config_of
-from dgprecompile.rehearsal.request import Checkpoint, Request, passed_on, server_key
+from dgprecompile.rehearsal.request import Checkpoint, Request, passed_on, server_key, withheld
 
 if TYPE_CHECKING:
     from dgprecompile.cache.remote import Remote
@@ -46,8 +46,12 @@ def ask_engine(
     keep: bool = True,
     work: Callable[[Plan], Work] | None = None,
     remote: "Remote | None" = None,
+    only_kept: bool = False,
 ) -> list[Rehearsal]:
-    """`work` is given the rules' plan."""
+    """The kept rehearsal, or a new one. `work` is given the rules' plan.
+
+    With `only_kept`, a new one is run only if the user asked for it.
+    """
     engine = question.engine
     if not package_folder(engine.name):
         if question.unasked:
@@ -56,14 +60,17 @@ def ask_engine(
             f"{engine.title} is not installed, and --from-engine runs it. Use the server's own Python, or name the "
             "other engine with --engine."
         )
-    if question.unasked:
-        log.info("the rules do not know this model, so %s is asked; --no-from-engine forbids that", engine.title)
-    request = _request(question)
+    request = request_for(question)
     runs = _Rehearsals(request, cache_for([question.by_rules], cache_dir), keep, question.all_jits)
     found = next(iter(rehearsals.kept(runs.store, request.key)), None) or _fetched(remote, request.key, runs.store)
+    if found is None and only_kept and question.unasked:
+        return []
+    if found is None and question.unasked:
+        cause = "leave gaps in this plan" if question.known else "do not know this model"
+        log.info("the rules %s, so %s is asked; --no-from-engine forbids that", cause, engine.title)
     found = found or runs.first(work(question.by_rules) if work else None)
     others = OtherJits(request.key_for_other_jits, runs.folders, runs.build) if question.all_jits else None
-    return [found._replace(sources=runs.sources, others=others)]
+    return [found._replace(sources=runs.sources, others=others, withheld=withheld(engine, question.flags))]
 
 
 def kept_for_server(question: Question, store: Cache, remote: "Remote | None" = None) -> list[Rehearsal]:
@@ -89,13 +96,14 @@ def _fetched(remote: "Remote | None", key: str, store: Cache) -> Rehearsal | Non
     return found
 
 
-def _request(question: Question) -> Request:
+def request_for(question: Question) -> Request:
     engine, flags = question.engine, question.flags
     model, draft = Checkpoint(question.model, question.config), None
-    if name := engine.part("rehearsal").draft_of(flags):
-        beside = question.folder and (question.folder / name).exists() and str(question.folder / name)
-        draft = model if name == flags.model else Checkpoint(name, config_of(beside or name, None, question.variables))
-    stack = find_stack(engine.name, question.gpu)
+    if (named := engine.draft(flags)) and named.model == flags.model:
+        draft = model
+    elif named:
+        draft = Checkpoint(named.model, config_of_draft(named, question.folder, question.variables))
+    stack = find_stack(engine.name, question.gpu, question.by_rules.stack_variables)
     return Request(engine, stack, model, draft, passed_on(engine, flags, question.folder), question.variables)
 
 
@@ -141,7 +149,6 @@ class _Rehearsals:
         from concurrent.futures import ThreadPoolExecutor
 
         from dgprecompile.discovery.driver import discover
-        from dgprecompile.host.processes import ChildProcesses
         from dgprecompile.host.resources import default_jobs
         from dgprecompile.pipeline.other_jits import discard_damaged
         from dgprecompile.rehearsal.building import Order
@@ -152,7 +159,7 @@ class _Rehearsals:
         if problem := stack.library.torch_problem():
             raise SetupError(problem)
         # In this order, so that an interruption kills the engine before its thread is waited for.
-        with ThreadPoolExecutor(1) as pool, ChildProcesses() as children:
+        with ThreadPoolExecutor(1) as pool, stack.children() as children:
             if work and work.other_jits and self.folders:
                 discard_damaged(self.store, self.folders)
                 slots = Slots(str(children.folder / "slots"), work.jobs or default_jobs()).create()
@@ -166,7 +173,7 @@ class _Rehearsals:
             if work:
                 work.meanwhile(give_up_if_refused, order.slots if order else None)
             shown = running.result()
-        with ChildProcesses() as children:
+        with stack.children() as children:
             probe = partial(discover, children, stack, jobs=1, on_rejected=lambda shape, why: log.debug("%s", why))
             calls, fixed = read(shown, request.engine, stack.gpu, probe)
         server = server_key(request.engine, stack, request.model.config, shown.flags)

@@ -1,6 +1,6 @@
 """Plans, grouped by the stack that they are for, and how much of them a cache already holds."""
 
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Collection, Container, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from dgprecompile.cache.entries import Health
@@ -15,6 +15,7 @@ from dgprecompile.core.warmup import MSet, Shape
 from dgprecompile.engines import find_library, find_stack
 from dgprecompile.host.stack import Stack, fingerprint_of
 from dgprecompile.host.toolchain import find_toolchain
+from dgprecompile.planning.planner import each_server
 
 
 class BakeTarget(NamedTuple):
@@ -64,10 +65,10 @@ def inspect_cache(cache: Cache, target: BakeTarget, maps: dict[Shape, KernelMap]
     return Inspection(target, maps, cache.inspect(sources_of(maps.values())))
 
 
-def reasons_to_miss(engine: str | None, baked: Fingerprint) -> list[str]:
+def reasons_to_miss(engine: str | None, baked: Fingerprint, set_by_command: Collection[str] = ()) -> list[str]:
     """Why this machine would not hit a bake, whatever its GPU. Raises SetupError if it lacks DeepGEMM or nvcc."""
-    gpu = KNOWN["h200"]
-    reasons = fingerprint_of(find_library(engine), find_toolchain(), gpu).differences(baked, gpu=False)
+    gpu, changes = KNOWN["h200"], tuple((name, baked.variables.get(name)) for name in set_by_command)
+    reasons = fingerprint_of(find_library(engine), find_toolchain(), gpu, changes).differences(baked, gpu=False)
     try:
         find_stack(engine, gpu)
     except SetupError as unfit:
@@ -79,14 +80,14 @@ def as_list(plans: Plan | Iterable[Plan]) -> list[Plan]:
     listed = [plans] if isinstance(plans, Plan) else list(plans)
     if not listed or not all(isinstance(plan, Plan) for plan in listed):
         raise InputError("expected a plan from dgprecompile.plan(), or several.")
-    return listed
+    return each_server(listed)
 
 
 def group(plans: Sequence[Plan]) -> list[BakeTarget]:
     """An empty plan needs nothing, not even DeepGEMM."""
     targets: dict[str, BakeTarget] = {}
     for plan in (plan for plan in plans if plan.requests or plan.fixed):
-        stack = find_stack(plan.engine, plan.gpu)
+        stack = find_stack(plan.engine, plan.gpu, plan.stack_variables)
         target = targets.setdefault(stack.fingerprint.key, BakeTarget(stack, [], {}, {}))
         target.plans.append(plan)
         target.fixed.update(plan.fixed)

@@ -15,12 +15,20 @@ from dgprecompile.core.progress import Progress
 from dgprecompile.core.warmup import MSet, Shape
 from dgprecompile.discovery.driver import discover
 from dgprecompile.host.gpu import present_gpu
-from dgprecompile.host.processes import ChildProcesses
 from dgprecompile.host.resources import default_jobs, shortages_explained
-from dgprecompile.pipeline import other_jits
+from dgprecompile.pipeline import cautions, other_jits
 from dgprecompile.pipeline.folders import CacheDir, cache_for, caches_elsewhere
 from dgprecompile.pipeline.gpu_check import errors_on_gpu
-from dgprecompile.pipeline.targets import BakeTarget, Inspection, as_list, group, inspect_cache, raise_for_given
+from dgprecompile.pipeline.settling import settled
+from dgprecompile.pipeline.targets import (
+    BakeTarget,
+    Inspection,
+    as_list,
+    group,
+    inspect_cache,
+    raise_for_given,
+)
+from dgprecompile.planning.planner import gpu_not_named
 
 # Right results differ from fp32 by bf16's rounding, about 0.002.
 TOLERANCE = 0.01
@@ -33,11 +41,13 @@ class VerifyResult:
     corrupt: int
     wrong: int  # kernels whose result on the GPU differs from torch's
     checked_on_gpu: int
-    problems: tuple[str, ...]  # one for each kernel that is missing, corrupt or wrong, and each part that is unknown
+    problems: tuple[str, ...]  # each kernel that is missing, corrupt or wrong, and each gap that is not accepted
     differences: tuple[str, ...]  # between this environment and plan, and what was baked
     seconds: float
     cache_dir: Path
     jits: dict[str, dict[str, Any]] = field(default_factory=dict, compare=False)  # the counts of each JIT
+    gaps: tuple[str, ...] = ()  # why the server may compile even if no kernel is missing
+    left_to_server: tuple[str, ...] = ()
 
     @property
     def ok(self) -> bool:
@@ -51,14 +61,19 @@ def verify(
     jobs: int | None = None,
     on_gpu: bool = False,
     progress: Progress | None = None,
+    allow_partial: bool = False,
 ) -> VerifyResult:
     """Make every call of `plans` in a fresh process that cannot compile, and check each entry's contents.
 
     Manifests prove nothing here, and the cache is only read. With `on_gpu`, each
-    kernel also runs on random data and is compared with torch.
+    kernel also runs on random data and is compared with torch. A gap in a plan is a problem, unless
+    `allow_partial` accepts it.
     """
     started = time.monotonic()
     listed = as_list(plans)
+    if any(plan.gpu_assumed for plan in listed):
+        raise gpu_not_named()
+    cautions.require_kernels(listed := settled(listed, cache_dir=cache_dir, keep=False))
     cache, targets = cache_for(listed, cache_dir), group(listed)
     for target in targets if on_gpu else ():
         present = present_gpu()
@@ -75,7 +90,7 @@ def verify(
         # DeepGEMM looks the entries up itself, through links: a miss would otherwise write into the real cache.
         # Any other that it asks for is examined afterwards.
         usable = {e: cache.locate(e) for e, health in inspect_cache(cache, target).health.items() if health.usable}
-        with shortages_explained(), ChildProcesses() as children:
+        with shortages_explained(), target.stack.children() as children:
             search = partial(discover, progress=progress, present=usable, on_rejected=rejected.__setitem__)
             maps = search(children, target.stack, target.requests, jobs or default_jobs()) if target.requests else {}
             inspection = inspect_cache(cache, target, maps)
@@ -94,20 +109,25 @@ def verify(
                         states[entry] = "wrong"
                         problems[entry] = f"{entry}: its result is off by {error:.3g} of its norm"
     raise_for_given(listed, rejected)
-    unknown = [*rejected.values(), *(failure for plan in listed for failure in plan.failures)]
     missing, corrupt, wrong = (list(states.values()).count(state) for state in ("missing", "corrupt", "wrong"))
-    others = other_jits.survey(cache, other_jits.wishes(listed))
+    others = other_jits.survey(cache, other_jits.wishes(plan for plan in listed if not plan.failures))
+    gaps = [*rejected.values(), *others.gaps]
+    for plan in listed:
+        gaps += [*plan.gaps, *cautions.of_the_machine(plan), *cautions.of_the_folder(plan, cache)]
+    gaps = list(dict.fromkeys(gaps))
     return VerifyResult(
         kernels=len(states),
         missing=missing,
         corrupt=corrupt,
         wrong=wrong,
         checked_on_gpu=len(checked),
-        problems=(*unknown, *problems.values(), *others.problems),
+        problems=(*(() if allow_partial else gaps), *problems.values(), *others.problems),
         differences=tuple(dict.fromkeys(differences)),
         seconds=round(time.monotonic() - started, 3),
         cache_dir=cache.root,
         jits={"deep_gemm": {"kernels": len(states), "missing": missing, "corrupt": corrupt}, **others.counts()},
+        gaps=tuple(gaps),
+        left_to_server=tuple(others.left_to_server),
     )
 
 

@@ -10,7 +10,6 @@ from dgprecompile.core.gpus import Gpu
 from dgprecompile.core.plan import Plan, PlannedShape
 from dgprecompile.core.rehearsal import Rehearsal
 from dgprecompile.core.warmup import KINDS, MSet, Shape, shape_problem
-from dgprecompile.models.config import Config
 from dgprecompile.planning import mlists
 from dgprecompile.tracing.recording import with_sms
 
@@ -46,9 +45,7 @@ class Coverage(NamedTuple):
         return mlists.up_to(self.mode, min(self.max_m, call.max_m) if by_request(call.shape) else self.max_m)
 
 
-def with_rehearsals(
-    plan: Plan, rehearsals: Sequence[Rehearsal], coverage: Coverage, config: Config, by_rules: bool
-) -> Plan:
+def with_rehearsals(plan: Plan, rehearsals: Sequence[Rehearsal], coverage: Coverage, by_rules: bool) -> Plan:
     """The union of the rules' plan and what the engine called."""
     calls = [call for rehearsal in rehearsals for call in rehearsal.calls]
     if coverage.max_m:
@@ -67,10 +64,14 @@ def with_rehearsals(
         rehearsals=tuple(rehearsals),
         source="rules+engine" if by_rules else "engine",
     )
-    gaps = [*made.not_covered, *(f"whatever came next, since {failure}" for failure in made.failures)]
+    gaps = [
+        *made.not_covered,
+        *(f"whatever the engine would have called next, since {failure}" for failure in made.failures),
+    ]
     if made.fixed:
         names = ", ".join(replace(made, replays=()).only_engine)
-        gaps.append(f"{names} cannot be replayed, so only the kernels of the batches that were rehearsed are baked")
-    if config.data.get("vision_config") or config.data.get("audio_config"):
-        gaps.append("the vision or audio encoder, if it has FP8 layers: only the language model is rehearsed")
+        gaps.append(
+            f"{names} at the batch sizes that were not rehearsed, since only the engine can make such a call. "
+            "Choose a backend that does without it."
+        )
     return replace(made, not_covered=tuple(gaps))

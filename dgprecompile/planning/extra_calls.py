@@ -1,6 +1,5 @@
 """Calls that have no model behind them: given shapes, and recordings."""
 
-import logging
 import os
 import re
 from collections.abc import Iterable
@@ -16,8 +15,6 @@ from dgprecompile.engines.engine import Engine
 from dgprecompile.planning.coverage import by_request
 from dgprecompile.tracing.recording import Recording, read_recording
 
-log = logging.getLogger(__name__)
-
 # The largest batch, where no flags tell.
 _REQUESTS = 1024
 
@@ -31,9 +28,10 @@ def parse_shape(text: str) -> Shape:
             f"--shape is {text!r}; expected KIND:NxK[xGROUPS], such as normal:7168x2048 or masked:4096x7168x32."
         )
     kind = found[1]
-    if found[4] is None and kind.endswith(("contiguous", "masked")) and kind in KINDS:
-        log.warning(
-            "--shape %s names no group count, so it is baked for one group; the count is part of the kernel", text
+    if found[4] is None and kind.endswith(("contiguous", "masked", "bmm", "einsum")) and kind in KINDS:
+        raise InputError(
+            f"--shape is {text!r}, with no group count; expected {kind}:{found[2]}x{found[3]}xGROUPS. The count is "
+            "compiled into the kernel, so give the experts, heads or groups on one rank."
         )
     return Shape(kind, int(found[2]), int(found[3]), int(found[4] or 1))
 

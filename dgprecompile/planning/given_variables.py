@@ -1,33 +1,39 @@
-"""Variables that a command or a deployments file gives the server. This process's own are never changed."""
+"""Picks the variables that a plan keeps, of those that a command gives the server. The others may be secrets."""
 
-import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
-from dgprecompile.core.fingerprint import HARMLESS_VARIABLE
-from dgprecompile.core.variables import Variables
+from dgprecompile.core.errors import SetupError
+from dgprecompile.core.fingerprint import HARMLESS_VARIABLE, KNOWN_VARIABLES
+from dgprecompile.core.variables import Changes, server_variables
+from dgprecompile.engines import find_library
 from dgprecompile.engines.engine import Engine
+from dgprecompile.engines.shell import UNKNOWN_VALUE
+
+_TOOLKIT = ("CUDA_HOME", "CUDA_PATH")
+_NVCC = ("DG_JIT_NVCC_COMPILER", "DJ_JIT_NVCC_COMPILER", "NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS")
 
 
-def server_variables(changes: Mapping[str, str | None]) -> Variables:
-    return Variables({name: value for name, value in {**os.environ, **changes}.items() if value is not None})
+def for_the_cache(changes: Mapping[str, str | None]) -> Changes:
+    """Those that choose the server's cache, or decide who opens it."""
+    endings = ("CACHE_DIR", "CACHE_ROOT", "CACHE_HOME", "_PLUGINS", "DEEPGEMM_PRECOMPILE")
+    return tuple((n, v) for n, v in changes.items() if n.endswith(endings) or n in ("HOME", "DGPRECOMPILE"))
 
 
-def for_the_cache(changes: Mapping[str, str | None]) -> tuple[tuple[str, str | None], ...]:
-    """A plan keeps only these, since the others may be keys."""
-    return tuple(
-        (n, v) for n, v in changes.items() if n.endswith(("CACHE_DIR", "CACHE_ROOT", "CACHE_HOME")) or n == "HOME"
-    )
+def for_the_stack(changes: Mapping[str, str | None], engine: Engine[Any]) -> tuple[Changes, list[str]]:
+    """Those that choose nvcc or are in DeepGEMM's keys, and a sentence for each whose value is not known."""
+    chosen_by_path = not any(map(server_variables(changes).get, _TOOLKIT))
+    names = (*_TOOLKIT, *_NVCC, *engine.nvrtc_switches, *["PATH"] * chosen_by_path)
+    given = {name: value for name, value in changes.items() if name in names or _in_keys(name, engine)}
+    unknown = [name for name, value in given.items() if UNKNOWN_VALUE.search(value or "")]
+    doubts = [f"the value of {name} is not known, and may change every kernel's key. Write it in." for name in unknown]
+    return tuple(sorted((name, value) for name, value in given.items() if name not in unknown)), doubts
 
 
-def without_effect(changes: Mapping[str, str | None], engine: Engine[Any]) -> Iterator[str]:
-    """DeepGEMM and nvcc work in this process's environment, so their own variables must be set there."""
-    for name, value in changes.items():
-        chooses_compiler = name in ("CUDA_HOME", "CUDA_PATH") or name.endswith("_JIT_NVCC_COMPILER")
-        in_key = name.startswith(("DG_", "DJ_")) and not HARMLESS_VARIABLE.fullmatch(name)
-        nvrtc = name in engine.nvrtc_switches and (value or "0").lower() not in ("0", "false", "no", "n")
-        if (chooses_compiler or in_key or nvrtc) and value != os.environ.get(name):
-            yield (
-                f"{name} is given to the server alone, and cannot take effect in the bake, "
-                "so the server may miss the cache; set it in dgprecompile's own environment too"
-            )
+def _in_keys(name: str, engine: Engine[Any]) -> bool:
+    if not name.startswith(("DG_", "DJ_")) or HARMLESS_VARIABLE.fullmatch(name):
+        return False
+    with suppress(SetupError):
+        return find_library(engine.name).reads(name)
+    return name in KNOWN_VARIABLES

@@ -91,14 +91,14 @@ def _read(name: str, container: Any, pod: dict[str, Any], shared: list[Any], eng
     if not isinstance(container, dict):
         return Container(name, {}, [], "it is not a mapping")
     env: dict[str, str] = {}
-    doubts = ["the variables of `envFrom` are not known"] if container.get("envFrom") else []
+    doubts = ["the variables of `envFrom` are not known. Write them under `env`."] if container.get("envFrom") else []
     for variable in shared + _list(container, "env"):
         if not isinstance(variable, dict) or not isinstance(variable.get("name"), str):
             raise InputError("an item of `env` has no name; expected `name` and `value`.")
         if "valueFrom" not in variable:
             env[variable["name"]] = _expanded(_text(variable.get("value"), "env"), env)
         elif variable["name"].startswith(_READ_HERE):
-            doubts.append(f"the value of {variable['name']} is not in the manifest")
+            doubts.append(f"the value of {variable['name']} is not in the manifest. Write it under `value`.")
     command, args = ([_expanded(_text(v, key), env) for v in _list(container, key)] for key in ("command", "args"))
     if not command and not args:
         return Container(name, {}, [], "it has no command or args, so only its image knows what it runs")
@@ -113,5 +113,5 @@ def _read(name: str, container: Any, pod: dict[str, Any], shared: list[Any], eng
         try:
             options["gpu"] = [gpus.parse(str(label))]
         except InputError:
-            doubts.append(f"its nodeSelector asks for the GPU {label}, which is unknown here")
+            doubts.append(f"its nodeSelector asks for the GPU {label}, which is unknown here. Give --gpu in its place.")
     return Container(name, options, doubts)

@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,40 +12,59 @@ from dgprecompile.core.calls import CallSet
 from dgprecompile.core.errors import InputError
 from dgprecompile.core.gpus import Gpu
 from dgprecompile.core.plan import Plan
-from dgprecompile.core.warmup import MAX_M, Shape
+from dgprecompile.core.variables import Variables, server_variables
+from dgprecompile.core.warmup import MAX_M, MSet, Shape
 from dgprecompile.engines.engine import Deployment
 from dgprecompile.engines.flags import Flags
 from dgprecompile.engines.secrets import hidden_in_errors, hide
 from dgprecompile.host.gpu import present_gpu
 from dgprecompile.host.library import engine_version
+from dgprecompile.models.config import Config
 from dgprecompile.models.families import UnknownArchitectureError, describe
-from dgprecompile.models.model import Model
+from dgprecompile.models.model import Model, fp8_encoders
 from dgprecompile.models.quantization import read_quantization
 from dgprecompile.planning import mlists
-from dgprecompile.planning.coverage import Coverage, with_rehearsals
+from dgprecompile.planning.coverage import Coverage
+from dgprecompile.planning.draft import add_draft
 from dgprecompile.planning.extra_calls import given_calls, parse_shape, read_recordings, recorded_calls, recorded_gpus
-from dgprecompile.planning.given_variables import for_the_cache, server_variables, without_effect
+from dgprecompile.planning.given_variables import for_the_cache, for_the_stack
 from dgprecompile.planning.question import AskEngine, Question
-from dgprecompile.planning.server import config_of, read_server
+from dgprecompile.planning.server import Server, config_of, read_servers
 from dgprecompile.tracing.recording import Recording
 
 log = logging.getLogger(__name__)
 
 
-def choose_gpu(gpu: str | Gpu | None, fallback: str | None = None) -> Gpu:
+def _gpu_meant(gpu: str | Gpu | None) -> Gpu | None:
+    """The one that is named, or else the one that is present."""
     if isinstance(gpu, Gpu):
         return gpu
+    if not isinstance(gpu, str | None):
+        raise InputError(f"gpu is a {type(gpu).__name__}; expected one name, such as 'h200'. Make a plan for each GPU.")
     named = None if gpu is None else gpus.parse(gpu)
     found = present_gpu() if named is None or named.cuda_name else None
-    if named is not None:
-        # Cards of one name differ, so the table is only for those that are not here.
-        same = found is not None and found.cuda_name == named.cuda_name
-        return replace(named, num_sms=found.num_sms, memory_gib=found.memory_gib) if found and same else named
-    if found is not None and found.supported:
-        return found
-    seen = f"DeepGEMM does not run on the {found.name}" if found else "found no GPU"
-    log.info("%s: working for %s; name another with --gpu", seen, fallback or "H100/H200 (sm90, 132 SMs)")
+    if named is None:
+        return found if found is not None and found.supported else None
+    # Cards of one name differ, so the table is only for those that are not here.
+    same = found is not None and found.cuda_name == named.cuda_name
+    return replace(named, num_sms=found.num_sms, memory_gib=found.memory_gib) if found and same else named
+
+
+def _no_gpu() -> str:
+    found = present_gpu()
+    return f"DeepGEMM does not run on the {found.name}" if found else "found no GPU"
+
+
+def choose_gpu(gpu: str | Gpu | None, fallback: str | None = None) -> Gpu:
+    if meant := _gpu_meant(gpu):
+        return meant
+    log.info("%s: working for %s; name another with --gpu", _no_gpu(), fallback or "H100/H200 (sm90, 132 SMs)")
     return gpus.parse(fallback or "h200")
+
+
+def gpu_not_named() -> InputError:
+    """For `verify`: a check against a GPU that was assumed would prove nothing about the server's."""
+    return InputError(f"{_no_gpu()}, and none is named. Give --gpu with the one that will serve, such as h200.")
 
 
 @hidden_in_errors()
@@ -68,83 +87,151 @@ def plan(
     from_engine: bool | None = False,
     all_jits: bool = False,
     ask_engine: AskEngine = lambda question: (),
+    needs_gpu: bool = False,
 ) -> Plan:
-    """See `dgprecompile.plan`. With `from_engine=None`, the engine is asked only about a model that the rules lack."""
-    from_engine = True if all_jits else from_engine
+    """See `dgprecompile.plan`.
+
+    With `from_engine=None`, the engine is asked only about a model that the rules lack. If it could close other gaps,
+    the plan holds the `question` to ask.
+    """
     if mode not in mlists.MODES:
         raise InputError(f"the mode is {mode!r}; expected full or fast.")
     if max_m is not None and not 1 <= max_m <= MAX_M:
         raise InputError(f"--max-m is {max_m}; expected a whole number within 1..{MAX_M}.")
-    name, server, parsed, changes = read_server(model, flags, command, engine, env, folder)
-    variables = server_variables(changes)
+    beside = None if folder is None else Path(folder)
+    servers = read_servers(model, flags, command, engine, env, beside)
     given = [parse_shape(shape) if isinstance(shape, str) else shape for shape in shapes]
     recordings = read_recordings(replay)
-    if name is None and not given and not recordings:
-        raise InputError(
-            "nothing to plan; expected --model, --shape or --replay. Try --model deepseek-ai/DeepSeek-V3 --tp 8."
-        )
-
-    if from_engine and name is None:
-        option = "--all-jits" if all_jits else "--from-engine"
-        raise InputError(f"{option} needs a model to run; found only shapes or recordings. Give --model too.")
-
-    config = None if name is None else config_of(name, revision or parsed.revision, variables)
-    device = choose_gpu(gpu, next((recording.gpu for recording in recordings), None))
-    loaded, by_rules, refusal = None, CallSet(device), None
-    doubts = list(parsed.unchecked)
-    try:
-        if config is not None:
-            overridden = config.overridden(parsed.overrides or {})
-            loaded, version = (
-                Model(overridden, describe(overridden), read_quantization(overridden)),
-                engine_version(server.name),
+    if any(server.model is None for server in servers):
+        if not given and not recordings:
+            raise InputError(
+                "nothing to plan; expected --model, --shape or --replay. Try --model deepseek-ai/DeepSeek-V3 --tp 8."
             )
-            by_rules = server.part("rules").calls_of(Deployment(version, loaded, parsed, variables, device))
-            doubts += filter(None, [server.release_doubt(version)])
-    except InputError as error:
-        if not (from_engine or (from_engine is None and isinstance(error, UnknownArchitectureError))):
-            raise
-        refusal = error  # the engine has the last word
+        if from_engine or all_jits:
+            option = "--all-jits" if all_jits else "--from-engine"
+            raise InputError(f"{option} needs a model to run; found only shapes or recordings. Give --model too.")
 
-    by_rules.calls += given_calls(given, server, device)
-    replayed = recorded_calls(device, recordings)
-    seen_on = recorded_gpus(recordings) if gpu is None else []
-    unseen = [f"the calls recorded on {other}" for other in seen_on if len(seen_on) > 1 and other != device.spec]
-    coverage = Coverage(
-        mode,
-        max_m,
-        tuple(num_sms),
-        mlists.sweep(mode, server.chunk_size(parsed, variables, device), server.sweep_overshoots),
-    )
-    listed = map(str, given) if len(given) <= 3 else [f"{len(given)} given shapes"]
-    sources = [name, parsed.summary, *listed, *(recording.path.name for recording in recordings)]
-    made = Plan(
-        server.name,
+    recorded_on = next((recording.gpu for recording in recordings), None)
+    if (assumed := gpu is None and recorded_on is None and _gpu_meant(None) is None) and needs_gpu:
+        raise gpu_not_named()
+    device = choose_gpu(gpu, recorded_on)
+    unseen = recorded_gpus(recordings) if gpu is None and len(recorded_gpus(recordings)) > 1 else []
+    planner = _Planner(
         device,
-        coverage.shapes(device, by_rules.calls, replayed),
-        deployment=hide(f"{server.name}: " + " ".join(source for source in sources if source)),
-        not_covered=tuple(map(hide, dict.fromkeys([*by_rules.not_covered, *unseen]))),
-        not_deep_gemm=tuple(map(hide, dict.fromkeys(by_rules.elsewhere))),
-        ignored_flags=parsed.ignored,
-        unchecked=(*doubts, *without_effect(changes, server)),
-        cache_variables=for_the_cache(changes),
+        assumed,
+        Coverage(mode, max_m, tuple(num_sms), MSet()),
+        given,
+        recordings,
+        [f"the calls recorded on {other}. Plan for that GPU too." for other in unseen if other != device.spec],
+        beside,
+        revision,
+        True if all_jits else from_engine,
+        all_jits,
+        ask_engine,
     )
+    plans = [planner.plan(server) for server in servers]
+    if not (allow_empty or all_jits or any(made.requests or made.fixed or made.failures for made, _ in plans)):
+        raise InputError(f"{plans[0][1]}. There is nothing to bake; --allow-empty accepts that.")
+    return replace(plans[0][0], other_servers=tuple(made for made, _ in plans[1:]))
 
-    if name and config and (from_engine or refusal):
-        beside = None if folder is None else Path(folder)
-        rehearsals = ask_engine(
-            Question(server, name, config, parsed, variables, device, beside, made, not from_engine, all_jits)
+
+@dataclass(frozen=True)
+class _Planner:
+    """What the servers of one command have in common."""
+
+    gpu: Gpu
+    gpu_assumed: bool
+    coverage: Coverage
+    shapes: list[Shape]
+    recordings: list[Recording]
+    not_covered: list[str]
+    folder: Path | None
+    revision: str | None
+    from_engine: bool | None
+    all_jits: bool
+    ask_engine: AskEngine
+
+    def plan(self, server: Server) -> tuple[Plan, str]:
+        """The server's plan, and what to say if it is empty."""
+        name, engine, flags, changes = server
+        variables = server_variables(changes)
+        config = None if name is None else config_of(name, self.revision or flags.revision, variables)
+        model, by_rules, refusal, doubts = None, CallSet(self.gpu), None, list(flags.unchecked)
+        try:
+            if config is not None:
+                model, by_rules = self._by_rules(server, config, variables)
+                doubts += filter(None, [engine.release_doubt(engine_version(engine.name))])
+        except InputError as error:
+            if not (self.from_engine or (self.from_engine is None and isinstance(error, UnknownArchitectureError))):
+                raise
+            refusal = error  # the engine has the last word
+
+        swept = mlists.sweep(self.coverage.mode, engine.chunk_size(flags, variables, self.gpu), engine.sweep_overshoots)
+        coverage = self.coverage._replace(swept=swept)
+        made = self._plan_of(server, config, by_rules, doubts, coverage)
+        if name and config:
+            settles = (*map(hide, by_rules.not_covered), *doubts)
+            asked = (name, config, flags, variables, self.gpu, self.folder, made, coverage, settles, refusal is None)
+            question = Question(engine, *asked, unasked=not self.from_engine, all_jits=self.all_jits)
+            if self.from_engine or refusal:
+                made = self._rehearsed(question, refusal)
+            elif self.from_engine is None and settles:
+                made = replace(made, question=question)
+        return made, f"{name or 'this'} makes no DeepGEMM calls: {_why_empty(model, made)}"
+
+    def _by_rules(self, server: Server, config: Config, variables: Variables) -> tuple[Model, CallSet]:
+        engine, flags = server.engine, server.flags
+        overridden = config.overridden(flags.overrides or {})
+        model = Model(overridden, describe(overridden), read_quantization(overridden))
+        deployment = Deployment(engine_version(engine.name), model, flags, variables, self.gpu)
+        found: CallSet = engine.part("rules").calls_of(deployment)
+        found.not_covered = [line for line in found.not_covered if not line.startswith("a separate draft")]
+        if (draft := engine.draft(flags)) and draft.model != flags.model:  # or else it is the model's own draft layer
+            add_draft(found, engine, draft, deployment, self.folder)
+        return model, found
+
+    def _plan_of(
+        self, server: Server, config: Config | None, found: CallSet, doubts: list[str], coverage: Coverage
+    ) -> Plan:
+        name, engine, flags, changes = server
+        calls = [*found.calls, *given_calls(self.shapes, engine, self.gpu)]
+        listed = map(str, self.shapes) if len(self.shapes) <= 3 else [f"{len(self.shapes)} given shapes"]
+        sources = [name, flags.summary, *listed, *(recording.path.name for recording in self.recordings)]
+        not_covered = [*found.not_covered, *self.not_covered, *(gap for each in self.recordings for gap in each.gaps)]
+        stack_variables, unknown = for_the_stack(changes, engine)
+        return Plan(
+            engine.name,
+            self.gpu,
+            coverage.shapes(self.gpu, calls, recorded_calls(self.gpu, self.recordings)),
+            deployment=hide(f"{engine.name}: " + " ".join(source for source in sources if source)),
+            not_covered=tuple(map(hide, dict.fromkeys([*not_covered, *_encoders(config, flags)]))),
+            not_deep_gemm=tuple(map(hide, dict.fromkeys(found.elsewhere))),
+            ignored_flags=flags.ignored,
+            unchecked=(*doubts, *flags.unknown, *unknown),
+            cache_variables=for_the_cache(changes),
+            stack_variables=stack_variables,
+            model=name and hide(name),
+            gpu_assumed=self.gpu_assumed,
         )
+
+    def _rehearsed(self, question: Question, refusal: InputError | None) -> Plan:
+        rehearsals = self.ask_engine(question)
         unknown = isinstance(refusal, UnknownArchitectureError)
         if refusal and (not rehearsals or (not unknown and all(found.failure for found in rehearsals))):
             raise refusal
-        if rehearsals:
-            if not any(found.failure for found in rehearsals):  # the engine has settled what the rules left open
-                made = replace(made, not_covered=tuple(unseen), unchecked=made.unchecked[len(doubts) :])
-            made = with_rehearsals(made, rehearsals, coverage, config, by_rules=refusal is None)
-    if not (made.requests or made.fixed or made.failures or allow_empty or all_jits):
-        raise InputError(_why_empty(name, loaded, by_rules, made))
-    return made
+        return question.answered(question.by_rules, rehearsals) if rehearsals else question.by_rules
+
+
+def _encoders(config: Config | None, flags: Flags) -> list[str]:
+    if config is None or {"--language-model-only", "--language-only"} & set(flags.ignored):
+        return []
+    overridden = config.overridden(flags.overrides or {})
+    if not (overridden.data.get("vision_config") or overridden.data.get("audio_config")):
+        return []
+    return [
+        f"the {kind} encoder, which the config does not leave out of block FP8. Record a run, and add --replay."
+        for kind in fp8_encoders(overridden, read_quantization(overridden))
+    ]
 
 
 def plan_each(
@@ -154,17 +241,22 @@ def plan_each(
     recordings = read_recordings(replay)
     seen_on = recorded_gpus(recordings)
     devices = list(dict.fromkeys(filter(lambda name: name is not None, gpu)))
-    return [plan(gpu=each, replay=recordings, **options) for each in devices or (seen_on if seen_on[1:] else [None])]
+    plans = [plan(gpu=each, replay=recordings, **options) for each in devices or (seen_on if seen_on[1:] else [None])]
+    return each_server(plans)
 
 
-def _why_empty(name: str | None, model: Model | None, found: CallSet, made: Plan) -> str:
+def each_server(plans: Iterable[Plan]) -> list[Plan]:
+    """A plan for each server, with none inside another."""
+    return [each for made in plans for each in (replace(made, other_servers=()), *made.other_servers)]
+
+
+def _why_empty(model: Model | None, made: Plan) -> str:
     if made.rehearsals:
-        reason = "; ".join(["the engine made none in a rehearsal", *made.not_deep_gemm])
-    elif model is None:
+        return "; ".join(["the engine made none in a rehearsal", *made.not_deep_gemm])
+    if model is None:
         reason = "the recording holds no calls"
     elif not model.quantization.block:
         reason = f"it is {model.quantization.description}, and DeepGEMM runs FP8 in blocks of 128 x 128"
-        reason += "".join(f"; not covered: {gap}" for gap in made.not_covered)
     else:
-        reason = "; ".join(dict.fromkeys(found.elsewhere)) or "its ignore list leaves out every GEMM"
-    return f"{name or 'this'} makes no DeepGEMM calls: {reason}. There is nothing to bake; --allow-empty accepts that."
+        reason = "; ".join(made.not_deep_gemm) or "its ignore list leaves out every GEMM"
+    return reason + "".join(f"; not covered: {gap.rstrip('.')}" for gap in made.not_covered)

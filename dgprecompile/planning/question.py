@@ -1,6 +1,7 @@
-"""How the planner asks for a rehearsal, which is another stage's work."""
+"""What the planner asks of a rehearsal, which is another stage's work, and what it makes of the answer."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ from dgprecompile.core.variables import Variables
 from dgprecompile.engines.engine import Engine
 from dgprecompile.engines.flags import Flags
 from dgprecompile.models.config import Config
+from dgprecompile.planning.coverage import Coverage, with_rehearsals
 
 
 class Question(NamedTuple):
@@ -24,8 +26,26 @@ class Question(NamedTuple):
     gpu: Gpu
     folder: Path | None  # where the files that the flags name are looked for first
     by_rules: Plan  # empty where they do not know the model
+    coverage: Coverage
+    settles: tuple[str, ...]  # those of that plan's `not_covered` and `unchecked` that the engine can answer
+    known: bool  # whether the rules know the model
     unasked: bool  # the user did not ask for a rehearsal, and none is run if the engine is not installed
     all_jits: bool = False
+
+    def answered(self, plan: Plan, rehearsals: Sequence[Rehearsal]) -> Plan:
+        """The plan with the engine's calls, and without the gaps that they close."""
+        if not any(found.failure for found in rehearsals):
+            withheld = [
+                f"{flag} may change kernels, and a rehearsal has to leave it out. Record a run, and add --replay."
+                for found in rehearsals
+                for flag in found.withheld
+            ]
+            plan = replace(
+                plan,
+                not_covered=tuple(line for line in plan.not_covered if line not in self.settles),
+                unchecked=(*(line for line in plan.unchecked if line not in self.settles), *withheld),
+            )
+        return with_rehearsals(replace(plan, question=None), rehearsals, self.coverage, self.known)
 
 
 AskEngine = Callable[[Question], Sequence[Rehearsal]]

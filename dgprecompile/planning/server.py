@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 from dgprecompile.core.errors import DgprecompileError, InputError
 from dgprecompile.core.variables import Variables
-from dgprecompile.engines import choose_engine
-from dgprecompile.engines.command import Changes, read_command
+from dgprecompile.engines import choose_engine, only_engine
+from dgprecompile.engines.command import Changes, ServerCommand, read_command
 from dgprecompile.engines.engine import Engine
-from dgprecompile.engines.flag_reader import parse_flags
+from dgprecompile.engines.flag_reader import parse_flags, takes_all
 from dgprecompile.engines.flags import Flags
 from dgprecompile.engines.shell import UNKNOWN_VALUE, split_flags
 from dgprecompile.models.config import Config
@@ -36,35 +36,54 @@ class Server(NamedTuple):
     variables: Changes
 
 
-def read_server(
+def read_servers(
     model: str | os.PathLike[str] | None,
     flags: str | Sequence[str] | Flags,
     command: str | Sequence[str] | None,
     engine: str | None,
     env: Changes | None,
-    folder: str | os.PathLike[str] | None,
-) -> Server:
+    folder: Path | None,
+) -> list[Server]:
+    """One for each server that the command starts. Flags alone stand for one."""
     changes: Changes = {name: None if value is None else str(value) for name, value in (env or {}).items()}
-    doubts: tuple[str, ...] = ()
-    if command is not None and not isinstance(flags, Flags):
-        found = read_command(command, engine, changes)
-        if found.engine is None:
-            raise InputError(
-                "the command starts no server that is known here; expected `sglang serve`, `vllm serve`, or "
-                "`python -m` with one of their modules. Give --model and the server's flags in its place."
-            )
-        if engine and engine.lower() != found.engine:
-            log.info("the command starts %s, so it is planned for that and not for %s", found.engine, engine)
-        engine, changes, doubts = found.engine, found.variables, found.doubts
-        flags = [*found.flags, *(split_flags(flags) if isinstance(flags, str) else flags)]
-    server, beside = choose_engine(engine), None if folder is None else Path(folder)
-    parsed = flags if isinstance(flags, Flags) else parse_flags(server, flags, beside, needs_model=model is None)
-    name = parsed.model if model is None else os.fspath(model)
-    if parsed.model not in (None, name) and not parsed.config and command is None:
-        raise InputError(f"found {parsed.model!r} besides the model {name!r}; expected a flag, and one model.")
-    if model is None and name and beside and os.path.exists(beside / name):
-        name = str(beside / name)
-    return Server(name, server, replace(parsed, unchecked=(*parsed.unchecked, *doubts)), changes)
+    name = None if model is None else os.fspath(model)
+    if isinstance(flags, Flags):
+        return [Server(flags.model if name is None else name, choose_engine(engine), flags, changes)]
+    if command is None:
+        chosen = choose_engine(engine) if engine else only_engine(lambda each: takes_all(each, flags))
+        server = _read(name, ServerCommand(chosen.name, variables=changes), flags, folder)
+        if name is not None and (own := server.flags.model) not in (None, name) and not server.flags.config:
+            raise InputError(f"found {own!r} besides the model {name!r}; expected a flag, and one model.")
+        return [server]
+
+    first = read_command(command, engine, changes)
+    if first.engine is None:
+        raise InputError(
+            "the command starts no server that is known here; expected `sglang serve`, `vllm serve`, or "
+            "`python -m` with one of their modules. Give --model and the server's flags in its place."
+        )
+    if engine and engine.lower() != first.engine:
+        log.info("the command starts %s, so it is planned for that and not for %s", first.engine, engine)
+    more = split_flags(flags) if isinstance(flags, str) else flags
+    servers = [_read(name, found, [*found.flags, *more], folder) for found in (first, *first.others)]
+    if name is not None and len(theirs := {server.flags.model for server in servers} - {None}) > 1:
+        raise InputError(
+            f"the command serves {len(theirs)} models, and --model names one. Give each server's command by itself."
+        )
+    return servers
+
+
+def _read(model: str | None, found: ServerCommand, flags: str | Sequence[str], folder: Path | None) -> Server:
+    engine = choose_engine(found.engine)
+    parsed = parse_flags(engine, flags, folder, needs_model=model is None)
+    if model is None and parsed.model is not None:
+        model = located(parsed.model, folder)
+    return Server(model, engine, replace(parsed, unknown=(*parsed.unknown, *found.doubts)), found.variables)
+
+
+def located(model: str, folder: Path | None) -> str:
+    """A model that a file names is looked for beside that file first."""
+    return str(folder / model) if model and folder and os.path.exists(folder / model) else model
 
 
 def config_of(model: str, revision: str | None, variables: Variables) -> Config:

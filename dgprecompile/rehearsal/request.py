@@ -17,6 +17,7 @@ from dgprecompile.engines.engine import Engine
 from dgprecompile.engines.flag_words import is_flag
 from dgprecompile.engines.flags import Flags
 from dgprecompile.engines.secrets import is_secret
+from dgprecompile.engines.shell import UNKNOWN_VALUE
 from dgprecompile.host.library import engine_version, package_folder
 from dgprecompile.host.stack import Stack
 from dgprecompile.models.config import Config
@@ -96,20 +97,48 @@ class Request:
 
 def passed_on(engine: Engine[Any], flags: Flags, folder: Path | None) -> list[list[str]]:
     """The flags that the engine gets, each with its values, and with files by their whole paths."""
+    kept = []
+    for name, *values in _groups(flags):
+        found = [_located(value, folder) for value in values]
+        # The flag reader has refused a missing file that matters.
+        missing = any(re.fullmatch(r"[^{]*\.(json|ya?ml)", value) and not os.path.isfile(value) for value in found)
+        if not (missing or is_secret(name) or _is_left_out(engine, name) or _has_unknown(values)):
+            kept.append([_as_the_engine_spells(flags, name), *found])
+    return kept
+
+
+def withheld(engine: Engine[Any], flags: Flags) -> tuple[str, ...]:
+    """The flags that may change kernels, that the rules do not follow, and that a rehearsal does not get either."""
+    unknown = {name for name, *values in _groups(flags) if _has_unknown(values)}
+    left_out = {name for name in flags.known().unchecked if _is_left_out(engine, name)}
+    return tuple(name for name in flags.unchecked if name in unknown | left_out)
+
+
+def _groups(flags: Flags) -> list[list[str]]:
     groups: list[list[str]] = []
     for word in flags.words:
         if is_flag(word):
             groups.append(word.split("=", 1))
         elif groups:
             groups[-1].append(word)
-    left_out, kept = engine.part("rehearsal").LEFT_OUT, []
-    for name, *values in groups:
-        found = [_located(value, folder) for value in values]
-        # The flag reader has refused a missing file that matters.
-        missing = any(re.fullmatch(r"[^{]*\.(json|ya?ml)", value) and not os.path.isfile(value) for value in found)
-        if not (missing or is_secret(name) or left_out.search(name.lstrip("-").replace("-", "_").partition(".")[0])):
-            kept.append([name, *found])
-    return kept
+    return groups
+
+
+def _is_left_out(engine: Engine[Any], flag: str) -> bool:
+    return bool(engine.part("rehearsal").LEFT_OUT.search(flag.lstrip("-").replace("-", "_").partition(".")[0]))
+
+
+def _has_unknown(values: Sequence[str]) -> bool:
+    return any(UNKNOWN_VALUE.search(value) and not value.startswith("{") for value in values)
+
+
+def _as_the_engine_spells(flags: Flags, name: str) -> str:
+    """The rules take `--tp` and `-tp` for either engine, and each engine takes only one of them."""
+    real = flags.known().values
+    if any(other.startswith(name) for other in real):
+        return name
+    spellings = next((flag.spellings for flag in flags.table().values() if name in flag.spellings), [])
+    return next((other for other in spellings if other in real), name)
 
 
 def _located(value: str, folder: Path | None) -> str:

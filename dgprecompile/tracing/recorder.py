@@ -5,7 +5,7 @@ import os
 import re
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial, wraps
 from pathlib import Path
 from types import ModuleType
@@ -136,6 +136,8 @@ class Recorder:
         if function not in self._warned:
             self._warned.add(function)
             log.warning("dgprecompile cannot record %s: %s", function, reason)
+            with suppress(OSError):
+                self.write(recording.gap_for(function, reason))
 
     def _line(
         self, function: str, args: tuple[Any, ...], kwargs: dict[str, Any], settings: dict[str, Any]

@@ -5,7 +5,6 @@ line cut off.
 """
 
 import json
-import logging
 import os
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,12 +14,11 @@ from dgprecompile.core.errors import InputError
 from dgprecompile.core.text_files import read_text
 from dgprecompile.core.warmup import MAX_M, MSet, Shape, recorded
 
-log = logging.getLogger(__name__)
-
 FORMAT = 1
 MAX_BYTES = 512 << 20
 
 _HEADER = {"format": FORMAT, "about": "DeepGEMM calls, recorded by dgprecompile"}
+_GAP = "a call that cannot be replayed"
 _CALL_START = b'{"format":%d,"function":' % FORMAT
 _LONGEST_LINE = 1 << 16
 
@@ -30,6 +28,7 @@ class Recording(NamedTuple):
     gpu: str | None
     calls: list[GemmCall]
     by_gpu: dict[str | None, list[GemmCall]]  # None for calls that name no GPU
+    gaps: list[str]  # what the program called, and the file does not hold
 
 
 def prepare(path: Path) -> None:
@@ -60,12 +59,17 @@ def _is_ours(line: bytes) -> bool:
     """Whether it is a whole line that a recorder wrote."""
     try:
         record = json.loads(line)
-        if line.startswith(_CALL_START):
+        if line.startswith(_CALL_START) and "about" not in record:
             recorded.to_shape(record)
             return True
     except (ValueError, RecursionError):
         return False
-    return line.startswith(b"{") and bool(record == _HEADER)
+    return line.startswith(b"{") and (record == _HEADER or record.get("about") == _GAP)
+
+
+def gap_for(function: str, reason: object) -> dict[str, str]:
+    """The record of a call that was made, and that a bake cannot make again."""
+    return {"function": function, "about": _GAP, "reason": str(reason)}
 
 
 def line_for(record: dict[str, Any]) -> bytes:
@@ -74,7 +78,7 @@ def line_for(record: dict[str, Any]) -> bytes:
 
 def read_recording(path: Path) -> Recording:
     lines = read_text(path, "a recording from `dgprecompile run --record`", MAX_BYTES).split("\n")
-    seen, whole = set(), 0
+    seen, whole, gaps = set(), 0, []
     ms: dict[Shape, list[int]] = {}
     by_gpu: dict[str | None, dict[Shape, list[int]]] = {}
     for number, line in enumerate(lines, 1):
@@ -86,7 +90,7 @@ def read_recording(path: Path) -> Recording:
                 record = json.loads(line)
             except (ValueError, RecursionError):
                 if number == len(lines) and whole:
-                    log.warning("%s: the last line is cut off, and is left out", path)
+                    gaps.append(f"the last call in {path.name}, whose line is cut off. Copy or record it again.")
                     break
                 raise ValueError("found no JSON; expected one object a line") from None
             if not isinstance(record, dict) or type(record.get("format")) is not int:
@@ -96,7 +100,13 @@ def read_recording(path: Path) -> Recording:
                     f"found format {record['format']}, and this release reads {FORMAT}; upgrade dgprecompile"
                 )
             whole += 1
-            if "about" not in record:
+            if record.get("about") == _GAP:
+                function, reason = (str(record.get(key))[:200] for key in ("function", "reason"))
+                gaps.append(
+                    f"{function}, which {path.name} met and cannot replay ({reason}). Bake with --from-engine, or "
+                    "keep the cache of the run that was recorded."
+                )
+            elif "about" not in record:
                 shape, m = recorded.to_shape(record)
                 if m is not None and not 0 <= m <= MAX_M:
                     raise ValueError(f"found M = {m}; expected at most {MAX_M}")
@@ -106,7 +116,7 @@ def read_recording(path: Path) -> Recording:
         except ValueError as problem:
             raise InputError(f"{path}, line {number}: {problem}. Delete the line, or record again.") from None
     first_gpu = next(filter(None, by_gpu), None)
-    return Recording(path, first_gpu, _calls(ms), {gpu: _calls(found) for gpu, found in by_gpu.items()})
+    return Recording(path, first_gpu, _calls(ms), {gpu: _calls(found) for gpu, found in by_gpu.items()}, gaps)
 
 
 def _calls(ms: dict[Shape, list[int]]) -> list[GemmCall]:

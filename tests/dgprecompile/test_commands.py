@@ -110,10 +110,9 @@ def test_a_file_that_changes_no_kernel_may_be_absent():
     ("command", "phrase"),
     [
         (f"{SERVE} --trust-remote-code $NOT_SET", "NOT_SET is not known, nor any flags in it"),
-        (f"{SERVE} & {SERVE} --tp 8", "starts 2 servers"),
         (f"if true; then N=8; else N=4; fi; {SERVE} --tp $N", "sets N under a condition"),
         (["sh", "-c", f"{SERVE}\n--tp 8"], "starts with a flag"),
-        (f"DG_JIT_WITH_LINEINFO=1 {SERVE}", "DG_JIT_WITH_LINEINFO is given to the server alone"),
+        (f"DG_JIT_WITH_LINEINFO=$NOT_SET {SERVE}", "the value of DG_JIT_WITH_LINEINFO is not known"),
     ],
 )
 def test_what_cannot_be_known_is_said(command, phrase):
@@ -159,15 +158,6 @@ def test_the_command_line_takes_a_command_or_flags(words):
 def test_a_commands_variables_choose_the_cache(variables, folder):
     words = ["--json", "--allow-empty", "--", variables, "VLLM_USE_DEEP_GEMM=0", "vllm", "serve", V3]
     assert cli("bake", *words).ok().json["cache_dir"] == folder
-
-
-def test_a_tilde_that_the_engine_will_not_expand(tmp_path):
-    words = ["--allow-empty", "--", "env", "SGLANG_ENABLE_JIT_DEEPGEMM=0", *SERVE.split()]
-    env, remedy = {"HOME": tmp_path, "SGLANG_DG_CACHE_DIR": "~/jit"}, f"Set SGLANG_DG_CACHE_DIR={tmp_path}/jit"
-    done = cli("bake", "--json", *words, env=env).ok()
-    assert remedy in done.err and done.json["cache_dir"] == f"{tmp_path}/jit"
-    assert remedy in cli("verify", "--json", *words, env=env).failed(1).json["problems"][0]
-    cli("verify", *words, env={"HOME": tmp_path, "SGLANG_CACHE_DIR": "~/jit"}).ok()
 
 
 PIECES = st.sampled_from(

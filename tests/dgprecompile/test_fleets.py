@@ -44,7 +44,9 @@ def test_kubernetes():
         ("vllm: Qwen/Qwen3-32B-FP8 --tp 4", "h20"),
     ]
     assert "mla_bmm" in {shape["kind"] for shape in plans[0]["shapes"]}
-    assert done.json["unchecked"] == ["the value of SGLANG_SHARED_EXPERT_TP1 is not in the manifest"]
+    assert done.json["unchecked"] == [
+        "the value of SGLANG_SHARED_EXPERT_TP1 is not in the manifest. Write it under `value`."
+    ]
     assert done.json["skipped"] == [
         "LeaderWorkerSet/chat/fetch: its command starts no SGLang or vLLM server",
         "LeaderWorkerSet/chat/proxy: it has no command or args, so only its image knows what it runs",

@@ -139,7 +139,7 @@ def test_the_language_part_of_qwen3_vl(name, wrapper, tmp_path):
         "vision_config": {"depth": 1},
     }
     whole = plan(write(tmp_path, config, quantization_config=BLOCK_FP8), "--tp 4", engine="sglang")
-    assert whole.shapes == plan(name, "--tp 4", engine="sglang").shapes and "vision tower" in whole.not_covered[0]
+    assert whole.shapes == plan(name, "--tp 4", engine="sglang").shapes and "vision encoder" in whole.not_covered[0]
     usual = write(tmp_path, config, quantization_config=OTHER_MODELS["Qwen3.5-35B"]["quantization_config"])
     assert plan(usual, "--tp 4", engine="sglang").not_covered == ()
 

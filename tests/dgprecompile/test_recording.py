@@ -177,7 +177,7 @@ def test_a_recording_from_two_gpus_plans_both(tmp_path):
         ("sm90:132", [["fp8_gemm_nt"]]),
         ("sm100:148", [["m_grouped_bf16_gemm_nt_masked"]]),
     ]
-    assert "the calls recorded on sm100:148" in plan(replay=[calls]).not_covered
+    assert plan(replay=[calls]).not_covered == ("the calls recorded on sm100:148. Plan for that GPU too.",)
 
 
 @pytest.mark.quick

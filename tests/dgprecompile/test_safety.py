@@ -95,7 +95,8 @@ def test_a_stored_secret_is_neither_shown_nor_shipped(tiny, tmp_path):
         done = cli("status", "--cache-dir", tiny, *options).ok()
         assert "hunter2" not in done.out + done.err and "DG_API_KEY" in done.out
     cli("export", tmp_path / "out", "--cache-dir", tiny).ok()
-    assert gzip.decompress((tmp_path / "out").read_bytes()) == gzip.decompress(ARCHIVE.read_bytes())
+    assert b"hunter2" not in gzip.decompress((tmp_path / "out").read_bytes())
+    assert archive.read(tmp_path / "out") == archive.read(ARCHIVE)
     assert "hunter2" not in cli("prune", "--unused", "--cache-dir", tiny).ok().out
     assert not has_secret(tiny) and archive.collect(Cache(tiny)) == archive.read(ARCHIVE)
 

@@ -4,17 +4,19 @@ import logging
 import os
 import re
 from contextlib import suppress
+from dataclasses import replace
 
 from dgprecompile.core.errors import SetupError
 from dgprecompile.core.gpus import Gpu
 from dgprecompile.core.variables import Variables
-from dgprecompile.engines.engine import Engine, before
+from dgprecompile.engines.engine import Draft, Engine, before
 from dgprecompile.engines.sglang.flags import SglangFlags
 from dgprecompile.host.library import engine_version, library_named, package_folder
 
 log = logging.getLogger(__name__)
 
 _OLD_FOLDER = "~/.cache/deep_gemm"
+_LOCKS_SINCE = (0, 5, 17)  # 0.5.16 takes no lock around its sweep
 
 
 def as_read(variables: Variables, version: str | None) -> Variables:
@@ -58,7 +60,7 @@ class Sglang(Engine[SglangFlags]):
         default = _OLD_FOLDER if _reads_old_folder() else _new_folder(variables)
         folder = os.path.expanduser(_as_read_here(variables).get(self.cache_variable) or default)
         if (variables.get("DG_JIT_CACHE_DIR") or folder) != folder:
-            log.warning("SGLang overwrites DG_JIT_CACHE_DIR, so %s is used; set SGLANG_DG_CACHE_DIR instead", folder)
+            log.info("SGLang overwrites DG_JIT_CACHE_DIR, so %s is used; set SGLANG_DG_CACHE_DIR instead", folder)
         return folder
 
     def usual_folders(self, variables: Variables) -> dict[str, str]:
@@ -71,6 +73,17 @@ class Sglang(Engine[SglangFlags]):
 
     def chunk_size(self, flags: SglangFlags, variables: Variables, gpu: Gpu) -> int:
         return flags.chunk_size(gpu)
+
+    def draft(self, flags: SglangFlags) -> Draft | None:
+        if not flags.draft_model:
+            return None
+        alone = replace(flags, draft_model=None, pp=1, quantization=flags.draft_quantization or flags.quantization)
+        alone = replace(alone, a2a=flags.draft_a2a or flags.a2a, runner=flags.draft_runner or flags.runner)
+        return Draft(flags.draft_model, None, alone, str(flags.speculative).upper() == "STANDALONE")
+
+    def sweep_writes(self, version: str | None, variables: Variables) -> str | None:
+        name = "SGLANG_JIT_DEEPGEMM_PRECOMPILE"
+        return name if as_read(variables, version).switch(name, True) and not before(version, *_LOCKS_SINCE) else None
 
     def sweep_mode(self, variables: Variables) -> str:
         return "fast" if _as_read_here(variables).switch("SGLANG_JIT_DEEPGEMM_FAST_WARMUP", False) else "full"

@@ -1,12 +1,14 @@
-"""vLLM 0.35."""
+"""vLLM."""
 
 import os
+import re
 from dataclasses import replace
 
 from dgprecompile.core.gpus import Gpu
 from dgprecompile.core.variables import Variables
 from dgprecompile.core.warmup import Shape
-from dgprecompile.engines.engine import Engine
+from dgprecompile.engines.engine import Draft, Engine
+from dgprecompile.engines.flags import count_in
 from dgprecompile.engines.vllm.flags import VllmFlags
 
 
@@ -28,6 +30,18 @@ class Vllm(Engine[VllmFlags]):
 
     def chunk_size(self, flags: VllmFlags, variables: Variables, gpu: Gpu) -> int:
         return flags.chunk_size(gpu)
+
+    def draft(self, flags: VllmFlags) -> Draft | None:
+        given = flags.speculative or {}
+        name, method = flags.draft_model or given.get("model"), flags.draft_method or given.get("method")
+        if not name or name in ("ngram", "[ngram]", "suffix"):
+            return None
+        tp = count_in(given, "draft_tensor_parallel_size", 0, "--speculative-config") or flags.tp
+        alone = replace(flags, tp=tp, pp=1, quantization=given.get("quantization"), quantization_config=None)
+        alone = replace(alone, draft_model=None, speculative={**given, "model": None})
+        # With no method named, vLLM tells EAGLE and its kin by the checkpoint's name.
+        standalone = method == "draft_model" or not (method or re.search("(?i)eagle|dflash|dspark|mtp", str(name)))
+        return Draft(str(name), given.get("revision"), alone, standalone)
 
     def variants(self, shape: Shape) -> list[Shape]:
         if shape.kind.endswith("contiguous"):
