@@ -24,7 +24,7 @@ from dgprecompile.pipeline.targets import group
 
 log = logging.getLogger(__name__)
 
-_NOTES = ("not_covered", "ignored_flags", "unchecked", "only_engine")
+_NOTES = ("not_covered", "ignored_flags", "only_engine")
 
 
 def notes(plans: list[Plan]) -> dict[str, Any]:
@@ -34,6 +34,7 @@ def notes(plans: list[Plan]) -> dict[str, Any]:
         "gpu": gpus,
         "gpu_assumed": any(p.gpu_assumed for p in plans),
         **{name: joined(plans, name) for name in _NOTES},
+        "unchecked": joined(plans, "unchecked") + joined(plans, "unknown"),
     }
 
 

@@ -35,12 +35,19 @@ class Plan:
     cache_variables: Changes = field(default=(), repr=False)  # given to the server alone, and choose or use its cache
     stack_variables: Changes = field(default=(), repr=False)  # given to the server alone, for DeepGEMM and nvcc
     model: str | None = None
+    name: str = ""  # as a file of deployments gives it
+    unknown: tuple[str, ...] = ()  # values in the deployment's own text that are not known, and may change kernels
     gpu_assumed: bool = False  # none was named, recorded or present
     source: str = "rules"  # or "engine", or "rules+engine"
     replays: tuple[PlannedShape, ...] = ()  # calls of the engine's that no kind stands for
     rehearsals: tuple[Rehearsal, ...] = field(default=(), repr=False, compare=False)
     question: Any = field(default=None, repr=False, compare=False)  # for a rehearsal that would close some of its gaps
     other_servers: tuple["Plan", ...] = field(default=(), repr=False)  # that the same command starts
+
+    @property
+    def title(self) -> str:
+        """The name under which a cache and a store have it on record."""
+        return self.name or self.deployment
 
     @property
     def requests(self) -> dict[Shape, MSet]:
@@ -67,7 +74,7 @@ class Plan:
         """`unchecked`, with the flags in one sentence."""
         flags = [line for line in self.unchecked if line in self.ignored_flags]
         unknown = [f"unknown to the rules, and may change kernels: {' '.join(flags)}"] if flags else []
-        return unknown + [line for line in self.unchecked if line not in flags]
+        return [*unknown, *(line for line in self.unchecked if line not in flags), *self.unknown]
 
     @property
     def gaps(self) -> tuple[str, ...]:
@@ -83,6 +90,7 @@ class Plan:
             "gpu": self.gpu.name,
             "gpu_assumed": self.gpu_assumed,
             "architecture": self.gpu.spec,
+            "name": self.title,
             "deployment": self.deployment,
             "source": self.source,
             "shapes": [self._describe(planned, memory_budget) for planned in self.shapes],
@@ -90,7 +98,7 @@ class Plan:
             "not_covered": list(self.not_covered),
             "not_deep_gemm": list(self.not_deep_gemm),
             "ignored_flags": list(self.ignored_flags),
-            "unchecked": list(self.unchecked),
+            "unchecked": [*self.unchecked, *self.unknown],
         }
 
     def _describe(self, planned: PlannedShape, budget: int | None) -> dict[str, Any]:

@@ -88,6 +88,7 @@ def plan(
     all_jits: bool = False,
     ask_engine: AskEngine = lambda question: (),
     needs_gpu: bool = False,
+    allow_partial: bool = False,
 ) -> Plan:
     """See `dgprecompile.plan`.
 
@@ -207,7 +208,8 @@ class _Planner:
             not_covered=tuple(map(hide, dict.fromkeys([*not_covered, *_encoders(config, flags)]))),
             not_deep_gemm=tuple(map(hide, dict.fromkeys(found.elsewhere))),
             ignored_flags=flags.ignored,
-            unchecked=(*doubts, *flags.unknown, *unknown),
+            unchecked=tuple(doubts),
+            unknown=(*flags.unknown, *unknown),
             cache_variables=for_the_cache(changes),
             stack_variables=stack_variables,
             model=name and hide(name),
