@@ -1,8 +1,15 @@
-"""Counts the processes that are connected to the store, which is all that shows of a rank before its first call."""
+"""The connections to the store, which are all that shows of a rank before its first call."""
 
+import ctypes
 import os
+import socket
+import struct
 from contextlib import suppress
 from typing import Any
+
+import psutil
+
+_getsockname = ctypes.CDLL(None).getsockname
 
 
 def hosted_port() -> int | None:
@@ -18,10 +25,21 @@ def hosted_port() -> int | None:
     return getattr(store, "port", None)
 
 
+def serving_sockets(port: int) -> list[int]:
+    """The descriptors through which this process serves the store. A fork has no thread to answer on them."""
+    found = []
+    for descriptor in map(int, os.listdir("/proc/self/fd")):
+        # Not `socket.socket`, which under a default time-out would make the parent's socket non-blocking too.
+        address, size = ctypes.create_string_buffer(128), ctypes.c_uint(128)
+        if _getsockname(descriptor, address, ctypes.byref(size)) == 0:
+            family, own_port = struct.unpack("=H2s", address.raw[:4])
+            if family in (socket.AF_INET, socket.AF_INET6) and own_port == port.to_bytes(2, "big"):
+                found.append(descriptor)
+    return found
+
+
 def most_connected(port: int) -> int | None:
     """Never too few: a connection counts as a process unless it is known to share one. None if they cannot be seen."""
-    import psutil
-
     try:
         connections = [each for each in psutil.net_connections("tcp") if each.status == psutil.CONN_ESTABLISHED]
     except (OSError, psutil.Error):

@@ -36,10 +36,22 @@ class Watch:
         self._beats = 0
         self._heard: dict[int, tuple[int, float]] = {}
         self._port, self._counted, self._short = hosted_port(), time.monotonic(), 0
+        self._host: str | None = None
+        if self._port is not None:
+            world.store.set("store's host", json.dumps([self._space, os.getpid()]))
 
     def beat(self) -> None:
         self._beats += 1
         self._world.store.set(f"beat/{self._world.rank}", json.dumps([self._beats, self._space, os.getpid()]))
+
+    def find_host(self) -> None:
+        """If a rank hosts the store on this machine, its death can be seen without asking that store."""
+        store = self._world.store
+        if self._host is None and (found := store.get("store's host")):
+            self._host = found
+            space, pid = json.loads(found)
+            if space and space == self._space:
+                store.host_died = lambda: not _running(pid)
 
     def lost_neighbour(self) -> str | None:
         rank, size, store = self._world

@@ -10,12 +10,14 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, TypeVar, overload
 
 from symm_guard import ranks
+from symm_guard.connections import hosted_port, serving_sockets
 from symm_guard.errors import PeerError
+from symm_guard.forks import kept_from_forks
 from symm_guard.liveness import Watch
 from symm_guard.turns import turn
 
@@ -54,10 +56,14 @@ class NodeJob:
         self._wait_error: BaseException | None = None
         self._deadline = math.inf
         self._over = threading.Event()
-        self._world = ranks.join(name, timeout)
+        self._held = ExitStack()
+        arrival = math.inf if arrival is None else arrival
+        self._world = ranks.join(name, timeout, arrival)
         if self._world is not None:
             self._world.store.patience = min(timeout, silence)
-            watch = Watch(self._world, silence, math.inf if arrival is None else arrival)
+            if (port := hosted_port()) is not None:  # or the others would not see this rank's death
+                self._held.enter_context(kept_from_forks(lambda: serving_sockets(port)))
+            watch = Watch(self._world, silence, arrival)
             ranks.announce_host(self._world)
             watch.beat()
             threading.Thread(target=self._watch, args=(watch,), name="symm_guard-watch", daemon=True).start()
@@ -180,11 +186,13 @@ class NodeJob:
         with suppress(RuntimeError):  # a store that is gone shows in `wait`
             while not self._over.wait(_BEAT_SECONDS):
                 watch.beat()
+                watch.find_host()
                 if lost := watch.lost_neighbour() or watch.lost_before_coming():
                     self._announce(lost)
 
     def _leave(self) -> None:
         self._over.set()
+        self._held.close()
         if self._world is None:
             return
         self._world.store.deadline = time.monotonic()  # the outcome is known, so nothing is worth a long wait

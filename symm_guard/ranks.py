@@ -1,5 +1,6 @@
 """Which rank is the first on its node. It is never "the one on GPU 0": a node may not use that GPU."""
 
+import math
 import os
 import socket
 import time
@@ -9,6 +10,7 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from symm_guard.attempts import Attempt, attempt_of_group
 from symm_guard.errors import PeerError, SymmGuardError
 from symm_guard.store import Store
 
@@ -23,7 +25,7 @@ class World(NamedTuple):
     store: Store  # its keys are this use's alone
 
 
-def join(name: str, timeout: float) -> World | None:
+def join(name: str, timeout: float, arrival: float = math.inf) -> World | None:
     """Keys for the next use of `name`, which every rank must reach equally often. None without peers."""
     import torch.distributed as dist
 
@@ -32,10 +34,10 @@ def join(name: str, timeout: float) -> World | None:
     from torch._C._distributed_c10d import PrefixStore
 
     _uses[name] += 1
-    prefix = f"symm_guard/{name}/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{_uses[name]}"
+    use = f"{name}/{_uses[name]}"
     theirs: Any = dist.distributed_c10d._get_default_store()
 
-    def connect() -> Any:
+    def connect(prefix: str) -> Any:
         """A connection of our own: the server's may sit in a blocking call for as long as NCCL starts."""
         patience = theirs.timeout
         theirs.check([prefix])  # fails at once if its host is dead, where connecting would retry
@@ -45,7 +47,10 @@ def join(name: str, timeout: float) -> World | None:
         finally:
             theirs.set_timeout(patience)
 
-    return World(dist.get_rank(), dist.get_world_size(), Store(connect, timeout))
+    def open_keys() -> tuple[Any, Attempt]:
+        return connect(f"symm_guard/{use}"), attempt_of_group(lambda: connect("symm_guard/attempts"))
+
+    return World(dist.get_rank(), dist.get_world_size(), Store(open_keys, timeout, arrival))
 
 
 def host_id() -> str:

@@ -6,27 +6,33 @@ import os
 import socket
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from symm_guard.errors import PeerError
+from symm_guard.forks import kept_from_forks, no_forks
 
 log = logging.getLogger(__name__)
 
 
 @contextmanager
 def turn(file: Path, timeout: float) -> Iterator[None]:
-    lock = os.open(file, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o644)
-    try:
+    with ExitStack() as held:
+        with no_forks:
+            lock = os.open(file, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o644)
+            held.callback(os.close, lock)
+            held.enter_context(kept_from_forks(lambda: [lock]))
+        held.callback(_release, lock)
         _take(lock, file, timeout)
         with suppress(OSError):
             os.ftruncate(lock, 0)
             os.write(lock, os.fsencode(f"process {os.getpid()} on {socket.gethostname()}"))
         yield
-    finally:
-        with suppress(OSError):  # closing is not enough: a forked child may have a copy
-            fcntl.flock(lock, fcntl.LOCK_UN)
-        os.close(lock)
+
+
+def _release(lock: int) -> None:
+    with suppress(OSError):  # closing is not enough: a fork that C code made has a copy
+        fcntl.flock(lock, fcntl.LOCK_UN)
 
 
 def _take(lock: int, file: Path, timeout: float) -> None:

@@ -1,37 +1,37 @@
 """run: bake for a server's command, then become that server."""
 
+import errno
+import functools
 import logging
 import os
 import shlex
 import shutil
-import signal
 import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from itertools import takewhile
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import click
 
 from dgprecompile.cache.store import Cache
-from dgprecompile.cli import options, output, plan_text
+from dgprecompile.cli import options, output, plan_text, signals
 from dgprecompile.cli.bake_job import BakeJob
 from dgprecompile.cli.plan_commands import notes, summary
 from dgprecompile.core.errors import DgprecompileError, InputError
 from dgprecompile.core.plan import Plan
 from dgprecompile.core.switches import plugin_is_on
+from dgprecompile.core.variables import server_variables
 from dgprecompile.engines import choose_engine
 from dgprecompile.engines.command import ServerCommand, read_command
 from dgprecompile.engines.secrets import hidden_in_errors, hide, hide_in_command
-from dgprecompile.engines.shell import ASSIGNMENT, UNKNOWN_VALUE
+from dgprecompile.engines.shell import ASSIGNMENT
 from dgprecompile.models.families import UnknownArchitectureError
-from dgprecompile.pipeline.cautions import unexpanded_tildes
-from dgprecompile.pipeline.folders import cache_of_server
 from dgprecompile.pipeline.options import store_named
 from dgprecompile.pipeline.plugin_setup import jit_variables, left_out, plugin_variables
-from dgprecompile.planning.given_variables import for_the_cache, server_variables
+from dgprecompile.pipeline.settling import settled
 from dgprecompile.planning.server import RemoteModelError
 from dgprecompile.tracing.recording import prepare
 
@@ -41,96 +41,155 @@ log = logging.getLogger(__name__)
 @click.command(context_settings={"allow_interspersed_args": False})
 @click.option("--on-miss", type=click.Choice(["warn", "error"]), help="Log each later compile, or refuse it.")
 @click.option("--record", metavar="FILE", help="Note each distinct DeepGEMM call of every rank in this file.")
-@click.option("--keep-going", is_flag=True, help="Start the server even if the bake fails.")
+@click.option(
+    "--keep-going/--no-keep-going",
+    default=None,
+    help="Start the server even if the bake fails. Default: yes, unless --on-miss is error.",
+)
 @click.option("--dry-run", is_flag=True, help="Show what would be baked and run, and do neither.")
 @click.option("--model", metavar="MODEL", help="A config to plan from, in place of the command's model.")
 @click.option("--allow-empty", is_flag=True, expose_value=False, help="Always so here; accepted as `bake` does.")
 @options.coverage
+@options.allow_partial
 @options.work
 @options.store
 @options.cache
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED, metavar="-- SERVER COMMAND")
 @hidden_in_errors()
-def run(command: tuple[str, ...], keep_going: bool, dry_run: bool, as_json: bool, **given: Any) -> None:
+def run(command: Sequence[str], keep_going: bool | None, dry_run: bool, as_json: bool, **given: Any) -> None:
     """Bake what a server's command needs, and become the server, with the plugin on and pointed at the cache."""
-    from dgprecompile.pipeline.serving import check_cache_path, server_environment
+    from dgprecompile.pipeline import server_folders, serving
 
     on_miss, record, cache_dir, engine = (given.pop(name) for name in ("on_miss", "record", "cache_dir", "engine"))
-    work, record = options.take_work(given), None if record is None else Path(record)
-    store = {name: given.pop(name) for name in ("remote", "remote_read_only")}
-    # No shell is there to read a leading NAME=VALUE.
-    assignments = list(takewhile(ASSIGNMENT.match, command))
-    assigned, words = dict(word.split("=", 1) for word in assignments), command[len(assignments) :]
-    program = shutil.which(words[0], path=assigned.get("PATH")) if words else None
-    if program is None and not (dry_run and words):
-        name = hide_in_command(words or command)[0]
-        raise InputError(f"found no program {name!r}; expected the server's command after `--`. Check PATH.")
+    work, store = options.take_work(given), {name: given.pop(name) for name in ("remote", "remote_read_only")}
+    allow_partial, program = given.pop("allow_partial"), _program(command, must_exist=not dry_run)
+    going = not dry_run and (on_miss != "error" if keep_going is None else keep_going)
 
     report: dict[str, Any] = {"kernels": 0, "compiled": 0, "cached": 0, "seconds": 0.0, "cache_dir": None}
-    cache, environment, server = None, dict(os.environ), ServerCommand()
-    rehearse = bool(given["from_engine"] or given["all_jits"])
-    with _survived(keep_going and not dry_run, report):
+    added: dict[str, str] = {}
+    if record is not None and not dry_run:
+        with _survived(going, report, "nothing is recorded"):
+            prepare(Path(record))
+            added |= serving.recording_variables(Path(record))
+    recording = bool(added)
+
+    caches, server, baked, whole = None, ServerCommand(), False, False
+    with _survived(going, report):
         server = _read(command, engine)
         engine = choose_engine(server.engine or engine).name
-        # A script's folder may be known only once it runs.
-        known = {name: value for name, value in server.variables.items() if not UNKNOWN_VALUE.search(value or "")}
-        chosen = cache_of_server(engine, for_the_cache(known), cache_dir)
-        check_cache_path(chosen)
-        cache, report["cache_dir"] = chosen, chosen.root
-        if record is not None and not dry_run:
-            prepare(record)
-        job = BakeJob(cache.setting, remote=store_named(*store.values()), **work)
-        rehearsal = {"cache_dir": cache.setting, "keep": False} if dry_run else job.rehearsal
-        # A server's start is never held up by a rehearsal that nobody asked for.
-        plans = _plans(command, server, engine, given | {"from_engine": rehearse, "rehearsal": rehearsal})
-        _check_own_cache(server, engine, cache, plans)
-        if dry_run:
-            _show(plans, cache, command, work["memory_budget"], as_json)
-            return
-        if plans:
-            # A bake that nothing but a script's text asks for never stops that script.
-            asked = rehearse or any(given[name] for name in ("model", "shapes", "replay"))
-            with _survived(server.indirect and not asked, report):
-                result = job.finish(plans)
-                log.info("%s", summary(result))
-                report = {**asdict(result), **notes(plans)}
-        else:
-            log.info("nothing is baked for this command. Cache: %s", cache.root)
+        # A bake that nothing but a script's text asks for never stops that script.
+        asked = any(given[name] for name in ("model", "shapes", "replay", "from_engine", "all_jits"))
+        with _survived(server.indirect and not asked and not dry_run, report):
+            caches = serving.choose_caches(command, server, engine, cache_dir)
+            report["cache_dir"] = caches.first.root
+            allow_partial |= on_miss != "error" or bool(keep_going)
+            settings = {"remote": store_named(*store.values()), "allow_partial": allow_partial, "for_run": True, **work}
 
-    failed = "error" in report
-    # A server that must compile for itself has to be allowed to, in a folder that it can write to.
-    if cache is not None and (not failed or _can_write(cache.root)):
-        with _survived(keep_going, report):
-            environment = server_environment(cache, None, None)
-            if failed and record is not None:
-                prepare(record)
-            if on_miss or record is not None:
-                environment = server_environment(cache, "warn" if failed and on_miss else on_miss, record)
-    # The plugin's own compiles would be refused, and its own calls would be recorded.
-    by_default = on_miss != "error" and record is None
+            @functools.cache
+            def job_for(cache: Cache) -> BakeJob:
+                return BakeJob((server_folders.writable(cache) if going else cache).setting, **settings)
+
+            only_look = {"cache_dir": caches.first.setting, "keep": False, "only_kept": True}
+            rehearsal = only_look if dry_run else job_for(caches.first).rehearsal
+            plans, planned = _plans(command, server, engine, given | {"rehearsal": rehearsal})
+            if dry_run:
+                _show(plans, caches.first, command, work["memory_budget"], as_json)
+                return
+            if plans:
+                report |= _bake(plans, caches.of, job_for) | {"cache_dir": caches.first.root}
+            else:
+                log.info("nothing is baked for this command. Cache: %s", caches.first.root)
+            baked, whole = True, planned and bool(plans) and not report["gaps"]
+
+    if caches is not None:
+        setting = _usable(caches.first, report)
+        command, added = serving.with_cache(command, server, setting), added | caches.variables(setting)
+    # A server that may have to compile for itself has to be allowed to.
+    refuse = on_miss == "error" and (whole if keep_going else baked)
+    if on_miss == "error" and not refuse:
+        log.warning("--on-miss error acts as warn, since the cache is not known to be whole")
+    if on_miss:
+        with _survived(going, report, "its compiles are not monitored"):
+            added |= serving.start_monitor(refuse)
     with _survived(True, report):
-        environment |= _plugin_variables(server, by_default, given | work | store)
+        added |= server_folders.nvcc_variables(server_variables(server.variables))
+        # The plugin's own compiles would be refused, and its own calls would be recorded.
+        added |= _plugin_variables(server, not (refuse or recording), given | work | store)
         if server.engine:
-            environment |= jit_variables(server.engine, server_variables(server.variables))
+            added |= jit_variables(server.engine, server_variables(server.variables))
     if as_json:
-        output.print_json(report)
-    sys.stdout.flush()
-    # Python ignores these two, and the server would inherit that.
-    for number in (signal.SIGPIPE, signal.SIGXFSZ):
-        signal.signal(number, signal.SIG_DFL)
-    os.execve(str(program), words, environment | assigned)
+        with _survived(going, report, "this result is lost"):
+            output.print_json(report)
+    _become(program, command, added)
+
+
+def _bake(plans: list[Plan], cache_of: Callable[[Plan], Cache], job_for: Callable[[Cache], BakeJob]) -> dict[str, Any]:
+    """Bake each plan into its server's folder. Returns the report's keys, with the counts of all the folders."""
+    results, baked = [], []
+    for cache in dict.fromkeys(map(cache_of, plans)):
+        job = job_for(cache)
+        baked += (own := settled([plan for plan in plans if cache_of(plan) is cache], **job.rehearsal))
+        results.append(job.finish(own))
+        log.info("%s", summary(results[-1], own))
+    counts = {name: sum(getattr(result, name) for result in results) for name in ("kernels", "compiled", "cached")}
+    return asdict(results[0]) | counts | notes(baked) | {"gaps": [gap for result in results for gap in result.gaps]}
+
+
+def _split(command: Sequence[str]) -> tuple[dict[str, str], list[str]]:
+    """The leading NAME=VALUE words, which no shell is there to read, and the rest."""
+    assignments = list(takewhile(ASSIGNMENT.match, command))
+    return dict(word.split("=", 1) for word in assignments), list(command[len(assignments) :])
+
+
+def _program(command: Sequence[str], must_exist: bool) -> str:
+    assigned, words = _split(command)
+    program = shutil.which(words[0], path=assigned.get("PATH")) if words else None
+    if program is None and (must_exist or not words):
+        name = hide_in_command(words or command)[0]
+        raise InputError(f"found no program {name!r}; expected the server's command after `--`. Check PATH.")
+    return program or words[0]
+
+
+def _become(program: str, command: Sequence[str], added: dict[str, str]) -> NoReturn:
+    assigned, words = _split(command)
+    environment = {name: value for name, value in os.environ.items() if name} | added | assigned
+    with suppress(OSError):
+        sys.stdout.flush()
+    signals.before_exec()
+    try:
+        try:
+            os.execve(program, words, environment)
+        except OSError as error:
+            if error.errno != errno.ENOEXEC:
+                raise
+        # A script with no #! line, which a shell would run itself.
+        os.execve("/bin/sh", ["sh", "--", program, *words[1:]], environment)
+    except OSError as error:
+        raise InputError(
+            f"cannot start {program}: {error.strerror}. Check it, and the program on its #! line."
+        ) from None
 
 
 @contextmanager
-def _survived(keep_going: bool, report: dict[str, Any]) -> Iterator[None]:
+def _survived(keep_going: bool, report: dict[str, Any], cost: str = "compiles what it lacks") -> Iterator[None]:
     try:
         yield
-    except Exception as error:  # a fault of our own must not cost the server either
+    except (Exception, SystemExit) as error:  # a fault of our own must not cost the server either
         if not keep_going:
             raise
         reason = hide(str(error) if isinstance(error, DgprecompileError) else f"{type(error).__name__}: {error}")
-        log.warning("%s The server is started all the same, and compiles what it lacks.", reason)
+        log.warning("%s The server is started all the same, and %s.", reason, cost)
         report.setdefault("error", reason)
+
+
+def _usable(cache: Cache, report: dict[str, Any]) -> str:
+    from dgprecompile.pipeline.server_folders import with_safe_name, writable
+
+    with _survived(True, report, "is given the cache as it is"):
+        if (own := writable(cache)) is not cache:
+            log.info("%s is read-only, so the server reads it through %s, and compiles into that", cache.root, own.root)
+        cache = with_safe_name(own)
+    return cache.setting
 
 
 def _plugin_variables(server: ServerCommand, by_default: bool, given: dict[str, Any]) -> dict[str, str]:
@@ -146,11 +205,6 @@ def _plugin_variables(server: ServerCommand, by_default: bool, given: dict[str, 
     return added
 
 
-def _can_write(folder: Path) -> bool:
-    nearest = next(place for place in (folder / "cache", folder, *folder.parents) if os.path.lexists(place))
-    return os.path.isdir(nearest) and os.access(nearest, os.W_OK | os.X_OK)
-
-
 def _read(command: Sequence[str], engine: str | None) -> ServerCommand:
     try:
         return read_command(command, engine)
@@ -159,13 +213,16 @@ def _read(command: Sequence[str], engine: str | None) -> ServerCommand:
         return ServerCommand()
 
 
-def _plans(command: Sequence[str], server: ServerCommand, engine: str, given: dict[str, Any]) -> list[Plan]:
+def _plans(
+    command: Sequence[str], server: ServerCommand, engine: str, given: dict[str, Any]
+) -> tuple[list[Plan], bool]:
+    """Also says whether they leave out no model that was named."""
     common = {**given, "engine": engine, "allow_empty": True}
     try:
         if server.flags:
-            return options.make_plans((), **common, command=command)
+            return options.make_plans((), **common, command=command), True
         if given["model"]:
-            return options.make_plans((), **common, env=server.variables)
+            return options.make_plans((), **common, env=server.variables), True
     except UnknownArchitectureError:
         log.warning("the rules do not know this model, so nothing is baked for it; add --from-engine")
     except RemoteModelError as error:
@@ -176,18 +233,8 @@ def _plans(command: Sequence[str], server: ServerCommand, engine: str, given: di
             raise
         log.warning("the server inside this command is not planned: %s", error)
     common |= {"model": None, "from_engine": False, "all_jits": False}
-    return options.make_plans((), **common) if given["shapes"] or given["replay"] else []
-
-
-def _check_own_cache(server: ServerCommand, engine: str, cache: Cache, plans: list[Plan]) -> None:
-    """What the command itself sets wins over the environment that it is given."""
-    name = choose_engine(engine).cache_variable
-    if own := server.variables.get(name):
-        tildes = unexpanded_tildes(plans, cache.setting)
-        for line in tildes:
-            log.warning("%s", line)
-        if not tildes and os.path.abspath(own) != cache.setting:
-            log.warning("the command sets %s=%s, so the server will not read %s", name, hide(own), cache.setting)
+    plans = options.make_plans((), **common) if given["shapes"] or given["replay"] else []
+    return plans, not (server.flags or given["model"])
 
 
 def _show(plans: list[Plan], cache: Cache, command: Sequence[str], budget: int | None, as_json: bool) -> None:

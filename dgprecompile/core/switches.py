@@ -1,7 +1,10 @@
-"""The two variables that every process of a server reads before it imports anything else of ours."""
+"""The variables that every process of a server reads before it imports anything else of ours."""
 
 import os
 from collections.abc import Mapping
+
+# `run` sets it where a script names the cache, and so only the plugin's entry point can make that folder usable.
+MEND_VARIABLE = "DGPRECOMPILE_MEND_CACHE"
 
 
 def _value(variables: Mapping[str, str], name: str) -> bool | None:

@@ -183,7 +183,9 @@ class _Run:
         status = child.wait()
         if status != 0 or done != total:
             raise self._error({"failed": "crash", "message": f"status {status}"})
-        if not rejected and (unseen := sorted(set(os.listdir(self.folder / "jit" / "cache")) - {*self.sources, *self.present})):
+        if not rejected and (
+            unseen := sorted(set(os.listdir(self.folder / "jit" / "cache")) - {*self.sources, *self.present})
+        ):
             raise self._error({"failed": "device", "message": f"it made {unseen[0]}, and no launch of that was seen"})
         return {shape: found for shape, found in self.maps.items() if shape not in rejected}
 

@@ -3,6 +3,7 @@
 import ctypes
 import os
 
+from dgprecompile.core.errors import SetupError
 from dgprecompile.core.gpus import Gpu
 
 _CORES_PER_SM = 128
@@ -10,9 +11,16 @@ _CORES_PER_SM = 128
 
 def current_gpu() -> Gpu:
     """The device that torch is using in this process."""
-    import torch
+    try:
+        import torch
 
-    found = torch.cuda.get_device_properties(torch.cuda.current_device())
+        found = torch.cuda.get_device_properties(torch.cuda.current_device())
+    except (ImportError, RuntimeError, AssertionError) as error:  # the last is from a torch without CUDA
+        said = str(error).strip().partition("\n")[0].partition(". ")[0][:200]
+        raise SetupError(
+            f"found no GPU that torch can use ({said}); loading kernels needs one. Call this in the server, once "
+            "its device is set. To fill a cache with no GPU, use `bake`."
+        ) from None
     return Gpu(found.name, found.major, found.minor, found.multi_processor_count, found.total_memory >> 30, found.name)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import fcntl
 import os
 import re
 import shutil
@@ -29,17 +30,32 @@ def shell_safe(path: str | Path) -> bool:
     return re.fullmatch(r"[\w@%+=,./:-]+", str(path)) is not None
 
 
+def scratch_parents() -> list[str]:
+    """The temporary folders whose names a shell and LD_PRELOAD take whole."""
+    parents = map(os.path.abspath, filter(None, (os.environ.get("TMPDIR"), "/tmp", "/var/tmp", "/dev/shm")))
+    return [parent for parent in parents if shell_safe(parent) and ":" not in parent]
+
+
 def make_scratch_folder(prefix: str = "dgprecompile-") -> Path:
-    """A private folder that programs can run from, and whose name a shell and LD_PRELOAD take whole."""
-    for parent in (os.environ.get("TMPDIR"), "/tmp", "/var/tmp", "/dev/shm"):
-        if parent and shell_safe(parent := os.path.abspath(parent)) and ":" not in parent:
-            with suppress(OSError):
-                if not os.statvfs(parent).f_flag & os.ST_NOEXEC:
-                    return Path(tempfile.mkdtemp(prefix=prefix, dir=parent))
+    """A private folder that programs can run from."""
+    for parent in scratch_parents():
+        with suppress(OSError):
+            if not os.statvfs(parent).f_flag & os.ST_NOEXEC:
+                return Path(tempfile.mkdtemp(prefix=prefix, dir=parent))
     raise SetupError(
         "found no temporary folder that is writable and allows programs to run. "
         "Set TMPDIR to one, with no spaces or quotes in its path."
     )
+
+
+def nameless_file() -> int:
+    """The descriptor of a file that needs no room on a disk, and goes with the last process that has it open."""
+    with ExitStack() as opened:
+        if hasattr(os, "memfd_create"):  # some builds of Python lack it
+            opened.callback(os.close, file := os.memfd_create("dgprecompile"))
+        else:
+            file = opened.enter_context(tempfile.TemporaryFile()).fileno()
+        return int(fcntl.fcntl(file, fcntl.F_DUPFD_CLOEXEC, 3))  # never in the place of a closed standard stream
 
 
 def python_path() -> str:

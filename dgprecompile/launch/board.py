@@ -6,9 +6,10 @@ needs no room on any disk, and nothing is left behind when a server is killed.
 
 import fcntl
 import os
-import tempfile
 import threading
 from contextlib import suppress
+
+from dgprecompile.host.processes import nameless_file
 
 _VARIABLE = "DGPRECOMPILE_BOARD"
 
@@ -25,16 +26,9 @@ def join() -> None:
             _file = os.open(path, os.O_RDWR)
     with suppress(OSError):
         if _file is None:
-            _file = _nameless_file()
+            _file = nameless_file()
             path = f"/proc/{os.getpid()}/fd/{_file}"
             os.environ[_VARIABLE] = f"{path} {_identity(path)}"
-
-
-def _nameless_file() -> int:
-    if hasattr(os, "memfd_create"):  # some builds of Python lack it
-        return os.memfd_create("dgprecompile")
-    with tempfile.TemporaryFile() as stream:
-        return os.dup(stream.fileno())
 
 
 def _identity(path: str) -> str:

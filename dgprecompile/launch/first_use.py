@@ -66,6 +66,7 @@ class Settings:
 def _find_num_sms() -> int:
     """Puts DeepGEMM's own getter in its place, so that later calls pay for nothing else."""
     global _num_sms
+    current_gpu()  # says so if there is none
     import torch
 
     if torch.cuda.is_current_stream_capturing():  # the new JIT's first call of any kind would spoil the capture

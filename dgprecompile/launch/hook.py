@@ -1,10 +1,11 @@
 """The call that a server makes at launch."""
 
 import logging
+import math
 import os
 import time
-from collections.abc import Iterator
-from concurrent.futures import Future
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, wait
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from threading import Thread
@@ -16,15 +17,16 @@ from dgprecompile.core.errors import BakeError, InputError
 from dgprecompile.core.plan import Plan
 from dgprecompile.host.gpu import current_gpu
 from dgprecompile.launch import loader, misses, report
+from dgprecompile.launch.baking import complete_in_child
 from dgprecompile.launch.loader import LoadResult
-from dgprecompile.pipeline.completing import complete
 from dgprecompile.pipeline.folders import CacheDir
-from dgprecompile.pipeline.options import Options, store_of_server
-from dgprecompile.pipeline.targets import Inspection, group
+from dgprecompile.pipeline.options import store_of_server
+from dgprecompile.pipeline.targets import BakeTarget, Inspection, group
 
 log = logging.getLogger(__name__)
 
 _MEETING = "dgprecompile"
+_SECONDS_BETWEEN_CHECKS = 0.1
 
 
 @contextmanager
@@ -33,6 +35,13 @@ def _as_bake_error() -> Iterator[None]:
         yield
     except symm_guard.PeerError as error:
         raise BakeError(f"DeepGEMM's kernels are not ready: {error}") from error
+
+
+def _settle(outcome: Future[Any], work: Callable[[], object]) -> None:
+    try:
+        outcome.set_result(work())
+    except Exception as error:
+        outcome.set_exception(error)
 
 
 def decline(cause: BaseException) -> None:
@@ -65,68 +74,89 @@ class Launch:
         remote: str | os.PathLike[str] | None = None,
         remote_read_only: bool = False,
     ) -> None:
-        import torch.distributed as dist
-
         try:
-            self._cache = loader.point_at(cache_dir, plan.engine)
-            self._gpu, store = current_gpu(), store_of_server(None if remote is None else str(remote), remote_read_only)
+            if not isinstance(plan, Plan):
+                raise InputError(f"found a {type(plan).__name__}; expected one plan from dgprecompile.plan().")
+            self._gpu, self._cache = current_gpu(), loader.point_at(cache_dir, plan.engine)
+            self._store = store_of_server(None if remote is None else str(remote), remote_read_only)
         except Exception as error:
             if meet:
                 decline(error)
             raise
+        import torch.distributed as dist
+
+        self._plan, self._budget, self._timeout = plan, memory_budget, timeout
+        self._pid, self._deadline, self._stopped = os.getpid(), math.inf, False
         self._progress = report.BakeProgress()
-        self._plan, self._budget = plan, memory_budget
-        self._options = Options(progress=self._progress, remote=store)
         self._baked: list[Inspection] | None = None
         self._compiled, self._bake_seconds = 0, 0.0
         self._result: LoadResult | None = None
         self._job: symm_guard.NodeJob | None = None
         self._alone: Future[None] = Future()
-        # Anything that can fail on one rank alone is done inside the job, so that a failure reaches the other ranks.
+        # This asks nvcc for its version through a pipe, so it must be over before the server can go on and fork.
+        # Its failure is raised inside the job, like all that can fail on one rank alone, and so reaches the others.
+        self._targets: Future[list[BakeTarget]] = Future()
+        _settle(self._targets, lambda: self._targets_of([plan]))
         if meet and dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
             with _as_bake_error():
                 self._job = symm_guard.NodeJob(self._bake_plan, name=_MEETING, timeout=timeout, arrival=arrival)
         else:
-            Thread(target=self._bake_alone, name="dgprecompile", daemon=True).start()
+            Thread(target=_settle, args=(self._alone, self._bake_plan), name="dgprecompile", daemon=True).start()
 
     def finish(self, more: Plan | None = None) -> LoadResult:
         """Wait for every node's bake, load the kernels on this rank, and wait until every rank has.
 
         Call it before the KV cache is sized and before any forward pass. `more` adds shapes that only the
-        loaded model showed. A failure on any rank raises on all of them.
+        loaded model showed. A failure on any rank raises on all of them, and so does a wait of over `timeout` seconds.
         """
+        if os.getpid() != self._pid:
+            raise InputError("this Launch was made before a fork. Finish it in the process that made it.")
         if self._result is None:
             started = time.monotonic()
+            self._deadline = started + self._timeout
             try:
                 with _as_bake_error():
                     if self._job is None:
+                        while not wait([self._alone], _SECONDS_BETWEEN_CHECKS).done:
+                            self._check()
                         self._alone.result()
                         self._result = self._load(more, started)
                     else:
                         self._result = self._job.wait(lambda: self._load(more, started))
             except BaseException as error:
-                if self._job is not None:  # another rank may have failed while this one bakes
-                    self.cancel(error)
+                self.cancel(error)  # the bake may still be running
                 raise
             report.loaded(self._plan, self._result, self._bake_seconds, self._job is None or self._job.worked)
         return self._result
 
     def cancel(self, cause: BaseException) -> None:
         """In place of `finish`, on a rank that cannot go on. The bake stops, and `finish` raises on the others."""
-        self._progress.stop()
-        if self._job is not None:
+        self._stopped = True
+        if self._job is not None and os.getpid() == self._pid:
             self._job.cancel(cause)
 
-    def _bake(self, plans: list[Plan]) -> list[Inspection]:
+    def _check(self) -> None:
+        if time.monotonic() > self._deadline:
+            raise BakeError(
+                f"DeepGEMM's kernels are not ready: gave up after {self._timeout:g} s of waiting for the bake. "
+                "Bake beforehand, or raise the time-out. Finished kernels are kept."
+            )
+        if self._stopped:
+            raise BakeError("the bake was stopped")
+
+    def _targets_of(self, plans: list[Plan]) -> list[BakeTarget]:
         for plan in plans:
             if plan.gpu.spec != self._gpu.spec:
                 raise InputError(
                     f"the plan is for {plan.gpu.spec}, but this rank runs on {self._gpu.name} ({self._gpu.spec}). "
                     f"Plan with gpu={self._gpu.spec!r}."
                 )
-        started = time.monotonic()
         # Only calls of a known kind are safe to launch on zeros. The others' kernels load at their first use.
-        baked = complete(self._cache, group([replace(p, replays=(), rehearsals=()) for p in plans]), self._options)
+        return group([replace(plan, replays=(), rehearsals=(), question=None, other_servers=()) for plan in plans])
+
+    def _bake(self, targets: list[BakeTarget]) -> list[Inspection]:
+        started = time.monotonic()
+        baked = complete_in_child(self._cache, targets, self._store, self._progress, self._check)
         if baked.rejected:
             raise InputError("\n".join(baked.rejected.values()))
         if baked.fetched or baked.reused:
@@ -142,19 +172,15 @@ class Launch:
         return baked.inspections
 
     def _bake_plan(self) -> None:
-        self._baked = self._bake([self._plan])
-
-    def _bake_alone(self) -> None:
-        try:
-            self._bake_plan()
-            self._alone.set_result(None)
-        except BaseException as error:
-            self._alone.set_exception(error)
+        self._baked = self._bake(self._targets.result())
 
     def _load(self, more: Plan | None, started: float) -> LoadResult:
         # A rank that did not bake checks for itself: it may have other shapes, or another folder.
-        extra = [more] if more and more.shapes else []
-        cache, baked = self._cache, self._baked if self._baked and not extra else self._bake([self._plan, *extra])
+        if more and more.shapes:
+            baked = self._bake(self._targets_of([self._plan, more]))
+        else:
+            baked = self._baked or self._bake(self._targets.result())
+        cache = self._cache
         if not baked:
             return LoadResult(cache_dir=cache.root)
         kernels, not_loaded, missed = sum(len(inspection.sources) for inspection in baked), [], []

@@ -25,6 +25,7 @@ from dgprecompile.launch import board, first_use, loader, misses, report
 from dgprecompile.launch.hook import Launch, decline, warm_up
 from dgprecompile.pipeline.folders import open_cache
 from dgprecompile.pipeline.plugin_setup import read_additions
+from symm_guard.attempts import attempt_name
 
 log = logging.getLogger(__name__)
 
@@ -53,13 +54,19 @@ def _describe(error: Exception) -> str:
     return hide(" ".join(text.split()))[:_LONGEST_CAUSE]
 
 
+def _has_group() -> bool:
+    """While the engine is being imported there is none, and torch may be half imported."""
+    dist = sys.modules.get("torch.distributed")
+    return dist is not None and bool(dist.is_available() and dist.is_initialized())
+
+
 def _store() -> Any:
-    """For a failure after the ranks have met. None without a process group."""
+    """For a failure after the ranks have met. None until they have a process group, and keys that they agree on."""
     import torch.distributed as dist
 
-    if not (dist.is_available() and dist.is_initialized()):
+    if not _has_group() or (attempt := attempt_name()) is None:
         return None
-    prefix = f"dgprecompile/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
+    prefix = f"dgprecompile/{attempt}"
     return dist.PrefixStore(prefix, dist.distributed_c10d._get_default_store())  # type: ignore[attr-defined]
 
 
@@ -192,12 +199,12 @@ class Launcher:
         with suppress(Exception):  # `error` is the one to report
             if launch is not None:
                 launch.cancel(error)
-            # While the engine is being imported there is no group yet, and torch may be half imported.
-            elif "torch.distributed" in sys.modules and (store := _store()) is not None:
+            elif _has_group():
                 if self._awaited:
                     self._awaited = False
                     decline(error)
-                store.compare_set("failed", "", f"rank {report.rank()} failed: {_describe(error)}")
+                if (store := _store()) is not None:
+                    store.compare_set("failed", "", f"rank {report.rank()} failed: {_describe(error)}")
 
     def _follow_others(self) -> None:
         """Ranks come to a new shape at different times, and some never, so they leave a note and do not meet."""

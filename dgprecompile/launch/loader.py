@@ -12,10 +12,9 @@ from typing import NamedTuple
 
 from dgprecompile.cache.entries import CHECKSUM_FILE
 from dgprecompile.cache.store import Cache
-from dgprecompile.core.errors import InputError
 from dgprecompile.core.warmup import DeepGemm, Executor, Form, MirrorUnavailableError, Shape, import_deep_gemm, zeros
-from dgprecompile.host.processes import shell_safe
 from dgprecompile.pipeline.folders import CacheDir, open_cache
+from dgprecompile.pipeline.server_folders import nvcc_variables, real_root, with_safe_name
 from dgprecompile.pipeline.targets import Inspection
 from symm_guard import suspend_pools
 
@@ -131,16 +130,10 @@ def _launch(calls: Sequence[_Call], mirrored: bool) -> None:
 
 
 def point_at(cache_dir: CacheDir, engine: str) -> Cache:
-    """Make DeepGEMM read this folder, else the one it was given, else the engine's.
+    """Make DeepGEMM read this folder, else the one it was given, else the engine's, and find our nvcc.
 
     It reads the variable once: the old JIT at its first kernel, the new at its first call of any kind.
     """
-    given = os.environ.get("DG_JIT_CACHE_DIR")
-    cache = open_cache(cache_dir or given or None, engine)
-    if cache_dir or not given:
-        if not shell_safe(cache.setting):
-            raise InputError(
-                f"on a miss DeepGEMM would hand {cache.setting!r} to a shell unquoted. Choose a plain path."
-            )
-        os.environ["DG_JIT_CACHE_DIR"] = cache.setting
-    return cache
+    cache = open_cache(cache_dir or os.environ.get("DG_JIT_CACHE_DIR") or None, engine)
+    os.environ.update(nvcc_variables(os.environ), DG_JIT_CACHE_DIR=with_safe_name(cache).setting)
+    return Cache(real_root(cache), [real_root(other) for other in cache.others])

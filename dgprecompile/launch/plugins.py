@@ -1,8 +1,9 @@
 """Turns the engines' plugins on. Every process of a server imports this, so it imports little."""
 
 import os
+from contextlib import suppress
 
-from dgprecompile.core.switches import is_strict, plugin_is_on
+from dgprecompile.core.switches import MEND_VARIABLE, is_strict, plugin_is_on
 
 
 def register_sglang() -> None:
@@ -16,7 +17,13 @@ def register_vllm() -> None:
 
 
 def _register(engine: str) -> None:
-    if (on := plugin_is_on(os.environ)) is False:
+    on = plugin_is_on(os.environ)
+    if on is not False or os.environ.get(MEND_VARIABLE):
+        with suppress(Exception):  # planning meets the same trouble, and reports it
+            from dgprecompile.pipeline.server_folders import mend_environment
+
+            mend_environment(engine)
+    if on is False:
         return
     try:
         if on is None:

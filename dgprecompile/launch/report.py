@@ -6,7 +6,6 @@ import time
 from dataclasses import asdict
 
 from dgprecompile.core import events
-from dgprecompile.core.errors import BakeError
 from dgprecompile.core.fingerprint import digest
 from dgprecompile.core.plan import Plan
 from dgprecompile.engines.secrets import hide
@@ -42,21 +41,15 @@ def log_through(engine: str) -> None:
 
 
 class BakeProgress:
-    """Logs a line now and then. A bake calls it often, so it is also the place to stop one."""
+    """Logs a line now and then."""
 
     def __init__(self) -> None:
         self._due: dict[str, float] = {}
-        self._stopped = False
 
     def __call__(self, stage: str, done: int, total: int) -> None:
-        if self._stopped:
-            raise BakeError("the bake was stopped")
         if stage in _PROGRESS and (now := time.monotonic()) >= self._due.get(stage, now):
             self._due[stage] = now + _SECONDS_BETWEEN_LINES
             log.info(_PROGRESS[stage], done, total)
-
-    def stop(self) -> None:
-        self._stopped = True
 
 
 def rank() -> int:

@@ -76,7 +76,9 @@ def main() -> None:
     launcher, folder = sys.argv[1:]
     emit = _event_writer()
     try:
-        if os.fork():
+        if launcher == "1":  # which would adopt a detached relay
+            os.setsid()
+        elif os.fork():
             return
     except OSError as error:
         sys.exit(error.errno)

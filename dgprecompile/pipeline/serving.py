@@ -1,49 +1,108 @@
-"""The environment that `run` gives a server."""
+"""The cache and the variables that `run` gives a server."""
 
+import ctypes
+import logging
 import os
+import shlex
 import shutil
 import subprocess
 import sys
-from contextlib import suppress
+from collections.abc import Sequence
+from itertools import zip_longest
 from pathlib import Path
+from typing import NamedTuple
 
 from dgprecompile.cache.store import Cache
-from dgprecompile.core.errors import InputError, SetupError
+from dgprecompile.core.errors import SetupError
+from dgprecompile.core.plan import Plan
+from dgprecompile.core.switches import MEND_VARIABLE
+from dgprecompile.core.variables import Changes
 from dgprecompile.engines import DEEP_GEMM_MODULES, ENGINES
+from dgprecompile.engines.command import ServerCommand, read_command
+from dgprecompile.engines.shell import UNKNOWN_VALUE
 from dgprecompile.host import stand_ins
-from dgprecompile.host.processes import make_scratch_folder, shell_safe
+from dgprecompile.host.processes import make_scratch_folder
 from dgprecompile.host.toolchain import find_toolchain
+from dgprecompile.pipeline.folders import cache_of_server
+from dgprecompile.pipeline.server_folders import CACHE_VARIABLES, OLD_SGLANG_VARIABLE
+from dgprecompile.planning.given_variables import for_the_cache
+
+log = logging.getLogger(__name__)
 
 _HERE = Path(__file__).resolve().parent
 _SITE = _HERE.parent / "tracing" / "site"
+_ANY_FOLDER = "/dgprecompile/any-folder"
+_STACK_BYTES = 1 << 18
 
 
-def check_cache_path(cache: Cache) -> None:
-    if not shell_safe(cache.root):
-        raise InputError(
-            f"the cache folder is {str(cache.root)!r}, and on a miss DeepGEMM would hand that path to a shell "
-            "unquoted. Choose a path with no spaces, quotes or $, or make a link to it that has none."
-        )
+class ServerCaches(NamedTuple):
+    """The folders that a command's servers will read."""
+
+    first: Cache  # the first server's. The command is given it
+    scripted: dict[tuple[str, Changes], Cache]  # by engine and variables, where a script or `env -i` overrules that
+    built_upon: set[str]  # the variables from which a script makes another folder, so that they must stay as they are
+
+    def of(self, plan: Plan) -> Cache:
+        return self.scripted.get((plan.engine, plan.cache_variables), self.first)
+
+    def variables(self, setting: str) -> dict[str, str]:
+        """Those that lead a server to `setting`."""
+        unused = self.built_upon | ({OLD_SGLANG_VARIABLE} - os.environ.keys())
+        found = {name: setting for name in CACHE_VARIABLES if name not in unused}
+        return found | ({MEND_VARIABLE: "1"} if self.scripted else {})
 
 
-def server_environment(cache: Cache, on_miss: str | None, record: Path | None) -> dict[str, str]:
-    variables = ("DG_JIT_CACHE_DIR", *(engine.cache_variable for engine in ENGINES.values()))
-    environment = {**os.environ, **dict.fromkeys(variables, cache.setting)}
-    if "SGL_DG_CACHE_DIR" in environment:  # SGLang 0.5 copies it over the newer name
-        environment["SGL_DG_CACHE_DIR"] = cache.setting
-    with suppress(SetupError):  # only a bake or the monitor needs nvcc
-        environment.setdefault("CUDA_HOME", find_toolchain().home)
-    if on_miss:
-        environment["DG_JIT_NVCC_COMPILER"] = str(_start_monitor(refuse=on_miss == "error"))
-    if record:
-        environment["DGPRECOMPILE_RECORD"] = os.path.abspath(record)
-        environment["DGPRECOMPILE_RECORD_MODULES"] = " ".join(DEEP_GEMM_MODULES)
-        environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(_SITE), os.environ.get("PYTHONPATH")]))
-    return environment
+def with_cache(command: Sequence[str], server: ServerCommand, setting: str) -> list[str]:
+    """The command, with `setting` in each NAME=VALUE word that gives the server a cache."""
+    own = {f"{name}={value}": name for name in CACHE_VARIABLES if (value := server.variables.get(name)) is not None}
+    return [f"{own[word]}={setting}" if word in own else word for word in command]
 
 
-def _start_monitor(refuse: bool) -> Path:
-    """DeepGEMM swallows its compiler's output, so a relay carries the monitor's lines to our stderr."""
+def choose_caches(command: Sequence[str], server: ServerCommand, engine: str, cache_dir: str | None) -> ServerCaches:
+    """`cache_dir` wins wherever `run` can set the server's variable. Where it cannot, the server's own folder does."""
+    servers, given = [server, *server.others], dict.fromkeys(CACHE_VARIABLES, _ANY_FOLDER)
+    # What would be left of a folder that we gave the command.
+    trial = ServerCommand(variables=given)
+    if any(each.variables for each in servers):
+        trial = read_command(with_cache(command, server, _ANY_FOLDER), server.engine, given)
+    caches, scripted, built_upon = list[Cache](), {}, set()
+    for each, tried in zip_longest(servers, [trial, *trial.others][: len(servers)], fillvalue=trial):
+        own_engine = each.engine or engine
+        deciding = {ENGINES[own_engine].cache_variable, *([] if each.engine else ["DG_JIT_CACHE_DIR"])}
+        if own_engine == "sglang" and each.variables.get(OLD_SGLANG_VARIABLE):
+            deciding.add(OLD_SGLANG_VARIABLE)
+        overruled = {name for name in deciding if tried.variables[name] != _ANY_FOLDER}
+        built_upon |= {name for name in overruled if _ANY_FOLDER in (tried.variables[name] or "")}
+        if overruled or not caches:
+            caches.append(_cache_of(each, own_engine, deciding, overruled, cache_dir))
+        if overruled:
+            scripted[own_engine, for_the_cache(each.variables)] = caches[-1]
+    return ServerCaches(caches[0], scripted, built_upon)
+
+
+def _cache_of(server: ServerCommand, engine: str, deciding: set[str], overruled: set[str], asked: str | None) -> Cache:
+    # A script's folder may be known only once it runs. That is an error, unless the user has said what it will be.
+    unknown = {name for name, value in server.variables.items() if UNKNOWN_VALUE.search(value or "")}
+    named = None if overruled and not overruled & unknown else asked
+    if named is None and not server.engine and "DG_JIT_CACHE_DIR" not in unknown:
+        named = server.variables.get("DG_JIT_CACHE_DIR") or None
+    variables = {name: value for name, value in server.variables.items() if name not in unknown - deciding}
+    cache = cache_of_server(engine, for_the_cache(variables), named)
+    if asked not in (None, named, cache.setting):
+        log.info("the command decides %s itself, so %s is used in place of --cache-dir", min(overruled), cache.root)
+    return cache
+
+
+def recording_variables(record: Path) -> dict[str, str]:
+    return {
+        "DGPRECOMPILE_RECORD": os.path.abspath(record),
+        "DGPRECOMPILE_RECORD_MODULES": " ".join(DEEP_GEMM_MODULES),
+        "PYTHONPATH": os.pathsep.join(filter(None, [str(_SITE), os.environ.get("PYTHONPATH")])),
+    }
+
+
+def start_monitor(refuse: bool) -> dict[str, str]:
+    """Returns its variables. DeepGEMM swallows its compiler's output, so a relay carries the lines to our stderr."""
     nvcc, folder = find_toolchain().nvcc, make_scratch_folder("dgprecompile-run-")
     folder.chmod(0o755)  # the server may become another user
     misses = folder / "misses"
@@ -53,12 +112,26 @@ def _start_monitor(refuse: bool) -> Path:
     pipe = os.open(misses, os.O_RDWR)
     command = [sys.executable, "-I", "-S", str(_HERE / "relay.py"), str(os.getpid()), str(folder)]
     try:
-        done = subprocess.run(command, stdin=pipe, stdout=subprocess.DEVNULL, start_new_session=True, check=False)
+        if os.getpid() == 1:
+            status = _start_unseen(f"exec {shlex.join(command)} <>{misses} >/dev/null")
+        else:
+            status = subprocess.call(command, stdin=pipe, stdout=subprocess.DEVNULL, start_new_session=True)
     finally:
         os.close(pipe)
-    if done.returncode != 0:
+    if status != 0:
         shutil.rmtree(folder)
         raise SetupError(
-            f"the relay of --on-miss did not start (status {done.returncode}). Check ulimit -u, or leave --on-miss out."
+            f"the relay of --on-miss did not start (status {status}). Check ulimit -u, or leave --on-miss out."
         )
-    return monitor
+    return {"DG_JIT_NVCC_COMPILER": str(monitor)}
+
+
+def _start_unseen(script: str) -> int:
+    """Run a shell script below a child that `wait` does not count. Returns 0, or the number of the error.
+
+    PID 1 adopts whatever detaches itself, and a server that waits for all its children would then wait for the relay.
+    `wait` passes over a child that was cloned with no exit signal. An exec would undo that, so it calls `system`.
+    """
+    libc, stack = ctypes.CDLL(None, use_errno=True), ctypes.create_string_buffer(_STACK_BYTES)
+    top = ctypes.c_void_p((ctypes.addressof(stack) + _STACK_BYTES) & ~15)
+    return ctypes.get_errno() if libc.clone(libc.system, top, 0, os.fsencode(script)) < 0 else 0

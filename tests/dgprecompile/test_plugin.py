@@ -32,7 +32,7 @@ MORE_FAILURES = {
     "bad_replay": "/no/such/recording",
     "pointing@1": "RuntimeError: injected",
     "baking": "ZeroDivisionError: injected",
-    "full_disk": "injected",
+    "bake_dies": "the process that bakes has died (status 1)",
     "unwritable": "cannot write to",
     "reading": "AttributeError: injected",
     "loading": "OutOfMemoryError: injected",

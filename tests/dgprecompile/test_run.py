@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -11,7 +12,7 @@ from dgprecompile.core.warmup import Shape
 from dgprecompile.engines.command import read_command
 from dgprecompile.pipeline.plugin_setup import read_additions
 from tests.dgprecompile.configs import TOY, write
-from tests.support import ROOT, cli, entries, run
+from tests.support import ROOT, SMALL, cli, entries, fake_nvcc, run
 
 
 @pytest.mark.parametrize(
@@ -58,9 +59,9 @@ def test_signals_reach_the_server_and_the_monitor_goes_with_it(tmp_path):
 
 
 @pytest.mark.quick
-def test_run_refuses_what_cannot_work(tmp_path):
+def test_run_refuses_what_cannot_work():
     cli("run", "--", "no-such-server").failed(2, "found no program")
-    cli("run", "--cache-dir", tmp_path / "a $(b)", "--", "true").failed(2, "shell")
+    cli("run", "--on-miss=maybe", "--", "true").failed(2, "--on-miss")
 
 
 V3 = "deepseek-ai/DeepSeek-V3"
@@ -85,25 +86,102 @@ def test_a_model_that_only_the_engine_can_fetch(model, env, server, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("options", "flags", "folder", "status"),
-    [
-        ([], ["-tp", 3], "jit", 2),
-        ([], [], "jit", 3),
-        (["--on-miss=error"], [], "jit", 3),
-        (["--record", ROOT / "README.md"], [], "jit", 2),
-        ([], [], "a b", 2),
-        ([], [], "vllm/jit", 3),
-    ],
+    ("options", "flags", "status"), [([], ["-tp", 3], 2), ([], [], 3), (["--record", ROOT / "README.md"], [], 2)]
 )
 @pytest.mark.quick
-def test_keep_going_starts_the_server_after_any_failure(options, flags, folder, status, server, tmp_path):
-    words = [*options, "--cache-dir", tmp_path / folder, "--", server, "serve", V3, *flags]
+def test_the_server_starts_after_any_failure(options, flags, status, server, tmp_path):
+    words = [*options, "--cache-dir", tmp_path / "jit", "--", server, "serve", V3, *flags]
     no_nvcc = {"CUDA_HOME": tmp_path}
-    assert "started" not in cli("run", *words, env=no_nvcc).failed(status).out
-    done = cli("run", "--keep-going", *words, env=no_nvcc).ok()
-    # A folder that cannot work is not forced on the server.
-    assert done.out == f"started {tmp_path / folder if folder == 'jit' else ''} \n"
-    assert "started all the same" in done.err
+    assert "started" not in cli("run", "--no-keep-going", *words, env=no_nvcc).failed(status).out
+    done = cli("run", *words, env=no_nvcc).ok()
+    assert done.out == f"started {tmp_path / 'jit'} \n" and "started all the same" in done.err
+
+
+@pytest.mark.parametrize(
+    ("options", "model", "outcome"),
+    [
+        (["--on-miss=error"], f"{V3} --tp 3", "stopped"),
+        (["--on-miss=error", "--keep-going"], f"{V3} --tp 3", "warns"),
+        (["--on-miss=warn", "--record", ROOT / "README.md"], f"{V3} --tp 3", "warns"),
+        (["--on-miss=error", "--keep-going"], "s3://bucket/model", "warns"),
+        (["--on-miss=error", "--keep-going", *SMALL], "s3://bucket/model", "warns"),
+        (["--on-miss=error"], "s3://bucket/model", "refuses"),
+        (["--on-miss=error", "--keep-going", *SMALL], None, "refuses"),
+        (["--on-miss=error", "--keep-going"], None, "warns"),
+        (["--on-miss=error"], "PLAIN --new-flag", "incomplete"),
+        (["--on-miss=error", "--allow-partial"], "PLAIN --new-flag", "refuses"),
+        (["--on-miss=error", "--keep-going"], "PLAIN --new-flag", "warns"),
+        (["--on-miss=error", "--keep-going"], "PLAIN", "refuses"),
+    ],
+)
+def test_compiles_are_refused_only_where_that_is_safe_or_insisted_on(options, model, outcome, cache, tmp_path):
+    server = tmp_path / "sglang"
+    server.write_text('#!/bin/sh\necho "$DG_JIT_CACHE_DIR $DGPRECOMPILE"; "$DG_JIT_NVCC_COMPILER" /dev/null/k.cu >&2\n')
+    server.chmod(0o755)
+    plain = write(tmp_path, {name: value for name, value in TOY.items() if name != "quantization_config"})
+    flags = ["serve", "--model-path", *model.replace("PLAIN", str(plain)).split()] if model else []
+    done = cli("run", *options, "--cache-dir", cache, "--", server, *flags, env=fake_nvcc(tmp_path, "true"))
+    expected = {"stopped": (2, ""), "incomplete": (1, ""), "warns": (0, f"{cache} 1\n"), "refuses": (1, f"{cache} \n")}
+    assert (done.status, done.out) == expected[outcome]
+    assert ("dgprecompile: compiling" in done.err) == (outcome == "warns")
+
+
+@pytest.mark.quick
+def test_a_script_with_no_shebang_starts_though_the_result_is_lost(server, tmp_path):
+    server.write_text('echo "started $1" >&2; exit 7\n')
+    reading, writing = os.pipe()
+    os.close(reading)
+    with open(writing) as broken:
+        command = [sys.executable, "-m", "dgprecompile", "run", "--json", "--", server, "a b"]
+        done = subprocess.run(command, stdout=broken, stderr=subprocess.PIPE, text=True)
+    assert done.returncode == 7 and "this result is lost" in done.stderr and done.stderr.endswith("started a b\n")
+
+
+@pytest.mark.quick
+def test_a_config_of_only_comments_does_not_stop_the_server(server, tmp_path):
+    (config := tmp_path / "flags.yaml").write_text("# nothing yet\n")
+    done = cli("run", "--cache-dir", tmp_path, "--", server, "serve", "s3://bucket/model", "--config", config)
+    assert done.ok().out == f"started {tmp_path} \n"
+
+
+def as_pid_1():
+    if not shutil.which("unshare") or run("unshare", "-rpf", "true").status != 0:
+        pytest.skip("needs a PID namespace")
+    return ["unshare", "-rpf", "--kill-child", "--mount-proc", sys.executable]
+
+
+SIGNAL_WHILE_IMPORTING = """
+import os, runpy, sys
+sys.addaudithook(lambda event, details: event == "import" and details[0] == "click" and os.kill(1, 15))
+runpy.run_module("dgprecompile", run_name="__main__")
+"""
+
+
+@pytest.mark.quick
+def test_pid_1_ends_at_an_early_sigterm():
+    done = run(*as_pid_1(), "-c", SIGNAL_WHILE_IMPORTING, "run", "--", "echo", "started")
+    assert (done.status, done.out) == (128 + signal.SIGTERM, "")
+
+
+WAITS_FOR_ALL = """
+import os, sys, time
+os.posix_spawn(os.environ["DG_JIT_NVCC_COMPILER"], ["nvcc", sys.argv[1]], os.environ)
+try:
+    while True:
+        os.wait()
+except ChildProcessError:
+    while not os.path.exists(events := os.environ["DGPRECOMPILE_EVENTS"]) or not os.path.getsize(events):
+        time.sleep(0.01)
+    print(os.getpid())
+"""
+
+
+def test_pid_1_can_wait_for_all_its_children_under_the_monitor(tmp_path):
+    (source := tmp_path / "kernel.cu").write_text("(&gemm<1>);")
+    env = {**fake_nvcc(tmp_path, "true"), "DGPRECOMPILE_EVENTS": tmp_path / "events", "TMPDIR": tmp_path}
+    words = ["-m", "dgprecompile", "run", "--on-miss=warn", "--", sys.executable, "-c", WAITS_FOR_ALL, source]
+    done = run(*as_pid_1(), *words, env=env, timeout=30).ok()
+    assert done.out == "1\n" and "compiling gemm<1>, which is not in the cache" in done.err
 
 
 @pytest.mark.quick

@@ -18,6 +18,15 @@ def on_hosts_of_their_own(place):
     ranks.host_id = liveness.host_id = lambda: f"node-{place.node}"
 
 
+def fork_a_helper(seconds=60):
+    """It only sleeps, and keeps all that it inherits but the test's own pipes."""
+    if pid := os.fork():
+        return pid
+    os.closerange(1, 3)
+    time.sleep(seconds)
+    os._exit(0)
+
+
 def find_the_first(place):
     """Three ways of knowing it, each followed by a job whose end every rank must see."""
     seen = []
@@ -52,6 +61,36 @@ def leader_goes_wrong(place, how, which):
             os.kill(os.getpid(), signal.SIGKILL if how == "is killed" else signal.SIGSTOP)
 
     symm_guard.NodeJob(work, timeout=2 if how == "is slow" else 50, silence=3).wait()
+
+
+def host_leaves_a_fork(place, when):
+    dist.barrier()
+    on_hosts_of_their_own(place)
+
+    def fork(now):
+        if when == now and place.rank == 0:
+            (place.folder / "helper").write_text(str(fork_a_helper()))
+
+    def work():
+        if place.rank == 0:
+            fork("in the work")
+            time.sleep(1)  # the others learn who hosts the store at a heartbeat
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    fork("before the call")
+    symm_guard.NodeJob(work, silence=20).wait()
+
+
+def holder_leaves_a_fork(place):
+    """With no group."""
+
+    def work():
+        (place.folder / "helper").write_text(str(fork_a_helper()))
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    while place.rank and not (place.folder / "helper").exists():
+        time.sleep(0.01)
+    return symm_guard.run_once_per_node(int if place.rank else work, timeout=10)
 
 
 def store_is_frozen(place, when):

@@ -6,6 +6,7 @@ import signal
 import sys
 import threading
 import time
+from contextlib import suppress
 from dataclasses import asdict
 from types import SimpleNamespace
 
@@ -13,7 +14,7 @@ import torch
 
 import dgprecompile
 from dgprecompile import DeepGemmKernelType, deep_gemm_execution_hook
-from tests.programs.coordination import as_under_torchrun
+from tests.programs.coordination import as_under_torchrun, fork_a_helper
 from tests.support import MAX_M, SHAPES, compiles, fake_nvcc
 
 DENSE = DeepGemmKernelType.GEMM_NT_F8F8BF16
@@ -58,6 +59,60 @@ def leader_is_killed(place):
     launch.finish()
 
 
+def _pipes_and_locks():
+    found = set()
+    for name in os.listdir("/proc/self/fd"):
+        with suppress(OSError):
+            found.add(os.readlink(f"/proc/self/fd/{name}"))
+    return {each for each in found if each.startswith(("pipe:", "socket:")) or each.endswith(("/lock", "/owner"))}
+
+
+def forks_workers(place, cache):
+    """Eight as the launch starts. A fork at any later moment would inherit what is `opened`."""
+    seen = {}
+    for name, plan in {"warm": _plan(), "cold": _plan(["normal:256x768"], 1)}.items():
+        before, opened = _pipes_and_locks(), set()
+        launch = dgprecompile.Launch(plan, cache)
+        workers = [fork_a_helper(100) for _ in range(8)]
+        while not launch._alone.done():
+            opened |= _pipes_and_locks() - before
+            time.sleep(0.005)
+        compiled = launch.finish().compiled
+        living = [pid for pid in workers if not os.waitpid(pid, os.WNOHANG)[0]]
+        seen[name] = {"compiled": compiled, "opened": sorted(opened), "living workers": len(living)}
+        for pid in living:
+            os.kill(pid, signal.SIGKILL)
+    launch = dgprecompile.Launch(_plan(), cache)
+    if (pid := os.fork()) == 0:
+        try:
+            launch.finish()
+        except Exception as error:
+            (place.folder / "fork").write_text(type(error).__name__)
+        os._exit(0)
+    os.waitpid(pid, 0)
+    return {**seen, "finish in a fork": (place.folder / "fork").read_text()}
+
+
+def _launch_until_it_compiles(place, **options):
+    node = _on_its_node(place)
+    launch = dgprecompile.Launch(_plan(SHAPES[:1], 16), **options)
+    while not (node / "compilers").exists():
+        time.sleep(0.01)
+    return launch
+
+
+def killed_with_a_helper(place):
+    launch = _launch_until_it_compiles(place)
+    if place.rank == 0:
+        (place.folder / "helper").write_text(str(fork_a_helper(150)))
+        os.kill(os.getpid(), signal.SIGKILL)
+    launch.finish()
+
+
+def bake_is_stuck(place):
+    _launch_until_it_compiles(place, timeout=0.2).finish()
+
+
 def replicas(place):
     """Plain data parallelism: no group joins these ranks, and each is a leader."""
     _on_its_node(place)
@@ -82,6 +137,16 @@ def warm_launch(place, cache):
     seen["result"] = asdict(dgprecompile.warm_up(_plan(), cache))
     seen["launches"] = _launches() if "LD_PRELOAD" in os.environ else None
     return {**seen, "num_sms": deep_gemm.get_num_sms(), "kept_bytes": torch.cuda.memory_reserved() - reserved}
+
+
+def misses_after_launch(place, cache):
+    import deep_gemm
+
+    os.environ["DG_JIT_CACHE_DIR"] = cache
+    dgprecompile.warm_up(_plan())
+    result = dgprecompile.warm_up(_plan())
+    deep_gemm.get_mn_major_tma_aligned_tensor(torch.empty(8, 6, device="cuda"))
+    return {"cache_dir": result.cache_dir, "compiled": result.compiled}
 
 
 def entry_vanishes(place, cache):

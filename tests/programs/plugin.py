@@ -4,7 +4,6 @@ The engine is imported once, and each server is forked from that. A scenario is 
 log, events, metrics and the ranks' outcomes in a folder of its name.
 """
 
-import errno
 import importlib
 import json
 import os
@@ -35,7 +34,7 @@ VARIABLES = {
     "no_nvcc": {"CUDA_HOME": "/no/such/toolkit"},
     "plugin_off": {"DGPRECOMPILE": "0"},
     "lost_events": {"DGPRECOMPILE_EVENTS": "/no/such/folder/events"},
-    "full_disk": {"DGPRECOMPILE_SHAPES": "normal:128x1024"},  # which is not in the cache
+    "bake_dies": {"DGPRECOMPILE_SHAPES": "normal:128x1024"},  # which is not in the cache
     "unknown_model": {"DGPRECOMPILE_MODEL": "s3://bucket/model"},
     "sm120": {"DGPRECOMPILE_DRY_MAJOR": "12", "DGPRECOMPILE_DRY_SHARED_KIB": "99", "DGPRECOMPILE_MAX_M": "1"},
     "sm80": {"DGPRECOMPILE_DRY_MAJOR": "8"},
@@ -44,8 +43,7 @@ VARIABLES = {
 BUGS = {
     "planning": ("dgprecompile.launch.first_use.plan", KeyError("injected")),
     "pointing": ("dgprecompile.launch.hook.current_gpu", RuntimeError("injected")),
-    "baking": ("dgprecompile.launch.hook.complete", ZeroDivisionError("injected")),
-    "full_disk": ("dgprecompile.cache.writer.Writer", OSError(errno.ENOSPC, "injected")),
+    "baking": ("dgprecompile.launch.hook.complete_in_child", ZeroDivisionError("injected")),
     "reading": ("dgprecompile.launch.loader.is_covered", AttributeError("injected")),
     "loading": ("dgprecompile.launch.loader._launch", torch.OutOfMemoryError("injected")),
 }
@@ -63,6 +61,8 @@ def make_trouble(engine, name):
     os.environ.update(VARIABLES.get(name, {}))
     if name in BUGS:
         break_function(*BUGS[name])
+    elif name == "bake_dies":
+        sys.executable = shutil.which("false")
     elif name == "importing":
         sys.modules["dgprecompile.launch.patching"] = None
     elif name in ("patching", "strict_patch"):
@@ -103,7 +103,7 @@ def be_rank(engine, name, troubled, seen):
         dist.barrier()  # either rank may log the launch, and that line must come first
     if name == "first_use":
         if troubled:
-            break_function("dgprecompile.launch.hook.complete", ZeroDivisionError("injected"))
+            break_function("dgprecompile.launch.hook.complete_in_child", ZeroDivisionError("injected"))
             seen["swept_new"] = sweeps(engine, 384, 512)
         dist.barrier()
         if not troubled:

@@ -1,5 +1,9 @@
+import json
 import os
+import signal
+import socket
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -37,6 +41,32 @@ def test_a_leaders_end_reaches_every_rank(how, leader, own, others, tmp_path):
         assert outcomes.pop(leader) == own
     for outcome in outcomes:
         assert outcome["error"].startswith("PeerError") and others in outcome["error"]
+
+
+@pytest.mark.parametrize(("when", "nodes"), [("before the call", 1), ("in the work", 2)])
+def test_a_fork_does_not_hide_the_death_of_the_stores_host(when, nodes, tmp_path):
+    host, other = ranks("host_leaves_a_fork", 2, nodes, tmp_path, when)
+    os.kill(int((tmp_path / "helper").read_text()), signal.SIGKILL)
+    assert host == {"died": 9} and "store is gone" in other["error"]
+
+
+def test_a_fork_does_not_keep_a_dead_holders_turn(tmp_path):
+    outcomes = ranks("holder_leaves_a_fork", 2, 1, tmp_path, backend="none")
+    os.kill(int((tmp_path / "helper").read_text()), signal.SIGKILL)
+    assert outcomes == [{"died": 9}, {"result": True}]
+
+
+def test_ranks_meet_after_a_restart_that_only_one_agent_counted(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        endpoint = f"--rdzv-endpoint=127.0.0.1:{probe.getsockname()[1]}"
+    agent = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--max-restarts=1", "--rdzv-backend=c10d"]
+    agent += [endpoint, "--rdzv-id=test", "--local-addr=127.0.0.1", "-m", "tests.programs.elastic", tmp_path]
+    with ThreadPoolExecutor() as pool:
+        for done in pool.map(lambda _: run(*agent, timeout=200), range(2)):
+            done.ok()
+    seen = [json.loads((tmp_path / f"rank-{rank}.json").read_text()) for rank in range(2)]
+    assert sorted(rank["restarts"] for rank in seen) == [0, 1]
+    assert [rank["outcome"] for rank in seen] == [["met", True]] * 2
 
 
 @pytest.mark.parametrize("when", ["before the call", "in the work"])

@@ -1,0 +1,167 @@
+"""Runs a server's bake in a child process.
+
+A server may fork at any moment, and each fork keeps a copy of every open pipe and lock. So the bake's are opened in
+a process that the server cannot fork. The two talk through files with no name, whose copies hold nobody up.
+"""
+
+import logging
+import os
+import pickle
+import signal
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, suppress
+from typing import Any
+
+from dgprecompile.cache.remote import Remote
+from dgprecompile.cache.store import Cache
+from dgprecompile.core.errors import BakeError, DgprecompileError, SetupError
+from dgprecompile.core.progress import Progress
+from dgprecompile.host.processes import nameless_file, python_path
+from dgprecompile.pipeline.completing import Baked, complete
+from dgprecompile.pipeline.options import Options
+from dgprecompile.pipeline.targets import BakeTarget, inspect_cache
+
+log = logging.getLogger(__name__)
+
+_POLL_SECONDS = 0.02
+# The empty entry is the server's own folder, whose files could shadow any module.
+_CHILD = f"import sys; sys.path[:] = filter(None, sys.path); from {__name__} import main; main()"
+
+
+def complete_in_child(
+    cache: Cache, targets: list[BakeTarget], remote: Remote | None, progress: Progress, check: Callable[[], None]
+) -> Baked:
+    """Add what the cache lacks. A complete cache starts no process. `check` is called often, and raises to stop."""
+    inspections = [inspect_cache(cache, target) for target in targets]
+    if not any(found.undiscovered() or not all(h.usable for h in found.health.values()) for found in inspections):
+        return Baked(inspections)
+    store = remote and (remote.url, remote.readable, remote.writable)
+    with ExitStack() as undo:
+        job, replies, errors = (undo.enter_context(open(nameless_file(), "r+b")) for _ in range(3))
+        pickle.dump((os.getpid(), cache, targets, store), job)
+        job.seek(0)
+        child = _Child([job.fileno(), replies.fileno(), errors.fileno()])
+        undo.callback(child.end)
+        for kind, *details in _messages(replies.fileno(), child, check):
+            if kind == "progress":
+                progress(*details)
+            elif kind == "log":
+                logging.getLogger(details[0]).log(details[1], "%s", details[2])
+            elif kind == "store" and remote:  # so that the server waits only once for a store that is down
+                remote.readable, remote.writable = details
+            elif kind == "failed":
+                raise details[0]
+            elif kind == "baked":
+                baked: Baked = details[0]
+                return baked
+        errors.seek(0)
+        said = errors.read().decode(errors="replace").strip().rpartition("\n")[2][:300] or "nothing"
+        raise BakeError(
+            f"the process that bakes has died ({child.fate}), and said {said}. "
+            "If the system killed it, allow more memory. Finished kernels are kept."
+        )
+
+
+class _Child:
+    """Started without `subprocess`, which waits for the end of a pipe that a fork could keep open."""
+
+    def __init__(self, streams: list[int]) -> None:
+        self.fate = ""
+        environment = {name: value for name, value in os.environ.items() if name and name != "LD_PRELOAD"}
+        try:
+            self._pid = os.posix_spawn(
+                sys.executable,
+                [sys.executable, "-c", _CHILD],
+                environment | {"PYTHONPATH": python_path(), "DGPRECOMPILE_RECORD": ""},
+                file_actions=[(os.POSIX_SPAWN_DUP2, stream, number) for number, stream in enumerate(streams)],
+                setpgroup=0,
+                setsigmask=(),
+                setsigdef=[signal.SIGCHLD],
+            )
+        except OSError as error:
+            raise SetupError(
+                f"cannot start {sys.executable} to bake: {error.strerror}. Check ulimit -u, or bake beforehand."
+            ) from None
+
+    def runs(self) -> bool:
+        if not self.fate:
+            self._wait(os.WNOHANG)
+        return not self.fate
+
+    def end(self) -> None:
+        """Its watchdog then stops the compilers, and the system frees its locks."""
+        if self.runs():
+            with suppress(ProcessLookupError):
+                os.kill(self._pid, signal.SIGKILL)
+            self._wait(0)
+
+    def _wait(self, options: int) -> None:
+        try:
+            pid, status = os.waitpid(self._pid, options)
+        except ChildProcessError:  # the server reaps its children itself
+            self.fate = "status unknown"
+            return
+        if pid:
+            code = os.waitstatus_to_exitcode(status)
+            self.fate = f"signal {-code}" if code < 0 else f"status {code}"
+
+
+def _messages(file: int, child: _Child, check: Callable[[], None]) -> Iterator[Any]:
+    """Each is a line of the file."""
+    offset, runs = 0, True
+    while runs:
+        time.sleep(_POLL_SECONDS)
+        check()
+        runs = child.runs()
+        for line in os.pread(file, os.fstat(file).st_size - offset, offset).split(b"\n")[:-1]:
+            offset += len(line) + 1
+            yield pickle.loads(bytes.fromhex(line.decode()))
+
+
+class _Sender(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__()
+        self._file, self._writing = os.fdopen(os.dup(1), "w"), threading.Lock()
+        os.dup2(2, 1)  # a library may print
+
+    def send(self, *message: Any) -> None:
+        with self._writing:
+            print(pickle.dumps(message).hex(), file=self._file, flush=True)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.send("log", record.name, record.levelno, record.getMessage())
+
+
+def _die_with(parent: int) -> None:
+    while os.getppid() == parent:
+        time.sleep(_POLL_SECONDS)
+    os._exit(1)
+
+
+def main() -> None:
+    """The child."""
+    os.closerange(3, max(map(int, os.listdir("/proc/self/fd"))) + 1)  # what the server's libraries let through
+    parent, cache, targets, store = pickle.load(sys.stdin.buffer)
+    threading.Thread(target=_die_with, args=(parent,), daemon=True).start()
+    sender, logger = _Sender(), logging.getLogger("dgprecompile")
+    logger.addHandler(sender)
+    logger.setLevel(logging.DEBUG)
+    if remote := store and Remote(store[0], read_only=not store[2]):
+        remote.readable = store[1]
+    outcome: tuple[str, object]
+    try:
+        options = Options(progress=lambda *counts: sender.send("progress", *counts), remote=remote)
+        outcome = "baked", complete(cache, targets, options)
+    except DgprecompileError as error:
+        outcome = "failed", error
+    except Exception as error:
+        log.debug("%s", traceback.format_exc())
+        outcome = "failed", BakeError(f"{type(error).__name__}: {error}")
+    if remote:
+        sender.send("store", remote.readable, remote.writable)
+    sender.send(*outcome)
+    os._exit(0)

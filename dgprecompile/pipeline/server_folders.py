@@ -1,0 +1,120 @@
+"""Gives a server a cache folder that its DeepGEMM and its engine can use, whatever the real one is like.
+
+DeepGEMM pastes the path into a shell command, and SGLang writes locks into the folder even when nothing is missing.
+"""
+
+import os
+import stat
+import sys
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from dgprecompile.cache.files import can_write, explained, make_folder
+from dgprecompile.cache.store import Cache, list_folder
+from dgprecompile.core.errors import SetupError
+from dgprecompile.core.fingerprint import digest
+from dgprecompile.engines import ENGINES
+from dgprecompile.host.processes import make_scratch_folder, scratch_parents, shell_safe
+from dgprecompile.host.toolchain import find_toolchain
+from dgprecompile.pipeline.folders import cache_of_server, open_cache
+
+OLD_SGLANG_VARIABLE = "SGL_DG_CACHE_DIR"  # SGLang 0.5 copies it over the newer name
+CACHE_VARIABLES = tuple(
+    dict.fromkeys([OLD_SGLANG_VARIABLE, *(engine.cache_variable for engine in ENGINES.values()), "DG_JIT_CACHE_DIR"])
+)
+
+
+def _can_fill(root: Path) -> bool:
+    return all(can_write(root / name) for name in ("cache", "tmp", "locks"))
+
+
+def with_safe_name(cache: Cache) -> Cache:
+    """The same cache, through a link if a shell would not take its path whole."""
+    roots = [root if shell_safe(root) else _link_to(root) for root in (each.root for each in (cache, *cache.others))]
+    # SGLang takes several roots for one path, and so makes its locks beside the first.
+    if cache.others and not _can_fill(Path(":".join(map(str, roots)))):
+        roots[0] = _link_to(cache.root)
+    return Cache(roots[0], roots[1:])
+
+
+def writable(cache: Cache) -> Cache:
+    """The cache itself if it can be written to, or else a temporary one with a link to each of its files."""
+    if _can_fill(cache.root):
+        return cache
+    copy = Cache(_private_folder() / f"copy-{_name(cache.root)}", [other.root for other in cache.others])
+    with explained(copy.root):
+        for part in ("entries", "manifests", "rehearsals", "inventories", "index", "outcomes"):
+            _link_each(getattr(cache, f"{part}_folder"), make_folder(getattr(copy, f"{part}_folder")))
+    return copy
+
+
+def real_root(cache: Cache) -> Path:
+    """The folder as the user named it."""
+    is_our_link = cache.root.parent.name == _private_name() and cache.root.is_symlink()
+    return cache.root.readlink() if is_our_link else cache.root
+
+
+def nvcc_variables(variables: Mapping[str, str]) -> dict[str, str]:
+    """Those that make DeepGEMM find the nvcc that a bake uses. It does not look in PyPI's folder by itself."""
+    with suppress(SetupError):  # a bake says that there is none
+        if (toolchain := find_toolchain(variables)).needs_cuda_home:
+            return {"CUDA_HOME": toolchain.home}
+    return {}
+
+
+def mend_environment(engine: str) -> None:
+    """In a server: make it find our nvcc, and replace each cache folder that it could not use."""
+    os.environ.update(nvcc_variables(os.environ))
+    extensions: Any = sys.modules.get("torch.utils.cpp_extension")  # it looks only once, as it is imported
+    if getattr(extensions, "CUDA_HOME", "") is None:
+        extensions.CUDA_HOME = os.environ.get("CUDA_HOME")
+    given = {name: value for name in CACHE_VARIABLES if (value := os.environ.get(name))}
+    if (own := ENGINES[engine].cache_variable) not in given:
+        given[own] = cache_of_server(engine, (("DG_JIT_CACHE_DIR", None),), None).setting
+    for name, value in given.items():
+        if (usable := with_safe_name(writable(open_cache(value, engine))).setting) != value:
+            os.environ[name] = usable
+
+
+def _name(root: Path) -> str:
+    """The same in every process, so that all of a node's ranks come to one place, and restarts add nothing."""
+    return digest(str(root))[:16]
+
+
+def _link_to(root: Path) -> Path:
+    link = _private_folder() / f"link-{_name(root)}"
+    with suppress(OSError):  # DeepGEMM cannot make a folder through a link; a bake says why we could not
+        make_folder(root)
+    with explained(link.parent), suppress(FileExistsError):
+        link.symlink_to(root)
+    return link
+
+
+def _link_each(source: Path, target: Path) -> None:
+    for link in (target / name for name in list_folder(target)):
+        if not os.path.exists(link):  # the read-only cache has been replaced since
+            link.unlink(missing_ok=True)
+    with suppress(SetupError):  # what cannot be read is compiled again
+        for name in set(list_folder(source)) - set(list_folder(target)) - {"written"}:  # which only `prune` reads
+            with suppress(FileExistsError):
+                (target / name).symlink_to(source / name)
+
+
+def _private_name() -> str:
+    return f"dgprecompile-user-{os.geteuid()}"
+
+
+def _private_folder() -> Path:
+    """Only this user can change it. Others may pass through, since a server may become another user."""
+    for folder in (Path(parent, _private_name()) for parent in scratch_parents()):
+        with suppress(OSError):
+            with suppress(FileExistsError):
+                folder.mkdir(0o700)
+                folder.chmod(0o711)
+            found = folder.lstat()
+            ours = stat.S_ISDIR(found.st_mode) and found.st_uid == os.geteuid() and not found.st_mode & 0o022
+            if ours and os.access(folder, os.W_OK):
+                return folder
+    return make_scratch_folder()
