@@ -33,6 +33,7 @@ MORE_FAILURES = {
     "pointing@1": "RuntimeError: injected",
     "baking": "ZeroDivisionError: injected",
     "bake_dies": "the process that bakes has died (status 1)",
+    "read_only": "DGPRECOMPILE_MAX_M is 'many'",
     "unwritable": "cannot write to",
     "reading": "AttributeError: injected",
     "loading": "OutOfMemoryError: injected",

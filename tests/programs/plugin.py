@@ -4,6 +4,7 @@ The engine is imported once, and each server is forked from that. A scenario is 
 log, events, metrics and the ranks' outcomes in a folder of its name.
 """
 
+import ctypes
 import importlib
 import json
 import os
@@ -20,12 +21,15 @@ import torch
 import torch.distributed as dist
 
 from dgprecompile.cache.store import Cache
+from dgprecompile.host.toolchain import find_toolchain
 from tests.programs.in_sglang import launches
 from tests.programs.servers import ENGINES, TOP
 
 RANKS = 2
+CLONE_NEWUSER = 0x10000000
 VARIABLES = {
     "bad_max_m": {"DGPRECOMPILE_MAX_M": "many"},
+    "read_only": {"DGPRECOMPILE_MAX_M": "many"},  # so that the engine's own sweep runs
     "bad_budget": {"DGPRECOMPILE_MEMORY_BUDGET": "lots"},
     "bad_num_sms": {"DGPRECOMPILE_NUM_SMS": "999"},
     "bad_replay": {"DGPRECOMPILE_REPLAY": "/no/such/recording"},
@@ -86,7 +90,7 @@ def be_rank(engine, name, troubled, seen):
 
     if name in ("importing", "plugin_off"):  # such a rank never comes
         launcher._ARRIVAL_SECONDS = 0.5
-    before, k = dict(os.environ), 768 if name == "unforeseen" else 512
+    home, k = find_toolchain().home, 768 if name == "unforeseen" else 512
     mend = make_trouble(engine, name) if troubled else None
     engine.load_plugins()
     if mend:
@@ -96,7 +100,8 @@ def be_rank(engine, name, troubled, seen):
     seen["loaded"] = sorted(set(launches()))
     if name.startswith("sm"):  # the engine was imported for another GPU
         return
-    os.environ.update(before)  # DeepGEMM itself needs an nvcc
+    if name == "no_nvcc":  # DeepGEMM itself needs one
+        os.environ["CUDA_HOME"] = home
     seen["swept"] = sweeps(engine, 256, k)
     engine.serve()
     if name in ("first_use", "miss", "miss_shared"):
@@ -157,6 +162,15 @@ def rank_main(engine, scenario, folder, rank, port):
     dist.barrier()  # the store's host stays
 
 
+def make_read_only(folder):
+    """In a user namespace of its own, even root obeys the permissions."""
+    for path in (folder, *folder.rglob("*")):
+        path.chmod(0o555)
+    if os.geteuid() == 0:
+        assert ctypes.CDLL(None).unshare(CLONE_NEWUSER) == 0
+    assert not os.access(folder, os.W_OK)
+
+
 def server_main(engine, scenario, folder):
     from dgprecompile.launch import board
 
@@ -172,6 +186,9 @@ def server_main(engine, scenario, folder):
     if scenario == "unwritable":  # even for root; DeepGEMM can still read its kernels
         shutil.rmtree(Cache(jit).ours)
         Cache(jit).ours.touch()
+    os.environ["TMPDIR"] = str(folder)
+    if scenario == "read_only":
+        make_read_only(jit)
     board.join()
     if scenario in ("importing", "bad_switch"):  # a server's first process loads the plugin before it starts the ranks
         make_trouble(engine, scenario)
