@@ -53,7 +53,7 @@ def in_use(staging: Path) -> bool:
             except BlockingIOError:
                 return True
             except OSError:  # no locks here, so go by the process, unless it is another container's
-                elsewhere |= owner.get("pid_space", _pid_space()) != _pid_space()
+                elsewhere |= owner["pid_space"] != _pid_space()
         if elsewhere:
             return age < _STALE_SECONDS
         process = psutil.Process(owner["pid"])

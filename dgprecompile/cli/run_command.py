@@ -27,7 +27,7 @@ from dgprecompile.core.variables import server_variables
 from dgprecompile.engines import choose_engine
 from dgprecompile.engines.command import ServerCommand, read_command
 from dgprecompile.engines.secrets import hidden_in_errors, hide, hide_in_command
-from dgprecompile.engines.shell import ASSIGNMENT
+from dgprecompile.engines.shell import ASSIGNMENT, UNKNOWN_VALUE
 from dgprecompile.models.families import UnknownArchitectureError
 from dgprecompile.pipeline.options import store_named
 from dgprecompile.pipeline.plugin_setup import jit_variables, left_out, plugin_variables
@@ -104,15 +104,22 @@ def run(command: Sequence[str], keep_going: bool | None, dry_run: bool, as_json:
     if caches is not None:
         setting = _usable(caches.first, report)
         command, added = serving.with_cache(command, server, setting), added | caches.variables(setting)
+    known = {name: value for name, value in server.variables.items() if not UNKNOWN_VALUE.search(value or "")}
     # A server that may have to compile for itself has to be allowed to.
     refuse = on_miss == "error" and (whole if keep_going else baked)
     if on_miss == "error" and not refuse:
         log.warning("--on-miss error acts as warn, since the cache is not known to be whole")
     if on_miss:
         with _survived(going, report, "its compiles are not monitored"):
-            added |= serving.start_monitor(refuse)
+            added |= (monitor := serving.start_monitor(refuse, server_variables(known)))
+            command = serving.with_values(command, server, monitor)
+            if (
+                server.variables
+                and not monitor.items() <= read_command(command, server.engine, monitor).variables.items()
+            ):
+                log.warning("the command overrules %s, so its compiles are not monitored", *monitor)
     with _survived(True, report):
-        added |= server_folders.nvcc_variables(server_variables(server.variables))
+        added |= server_folders.nvcc_variables(server_variables(known))
         # The plugin's own compiles would be refused, and its own calls would be recorded.
         added |= _plugin_variables(server, not (refuse or recording), given | work | store)
         if server.engine:

@@ -185,11 +185,15 @@ class Launch:
             return LoadResult(cache_dir=cache.root)
         kernels, not_loaded, missed = sum(len(inspection.sources) for inspection in baked), [], []
         for inspection in baked:
-            over_budget, compiled = loader.load(inspection, cache, self._budget)
-            not_loaded += over_budget
+            left, compiled = loader.load(inspection, cache, self._budget)
+            not_loaded += left
             missed += compiled
         if not_loaded:
-            log.warning("%d DeepGEMM kernels do not fit the memory budget, and will load at first use", len(not_loaded))
+            log.warning(
+                "%d DeepGEMM kernels will load at first use: they do not fit the memory budget, or need a setting "
+                "that could not be put back",
+                len(not_loaded),
+            )
         if missed:
             log.warning("DeepGEMM missed the cache and compiled %s. Run `dgprecompile verify`.", ", ".join(missed))
         seconds, loaded = time.monotonic() - started, kernels - len(not_loaded)

@@ -4,7 +4,7 @@ import logging
 import os
 import resource
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
@@ -36,7 +36,7 @@ _covered: set[tuple[str, int, int, int, int]] = set()
 class LoadResult:
     kernels: int = 0
     loaded: int = 0
-    not_loaded: tuple[str, ...] = ()  # in the cache, but over the memory budget: they load at first use
+    not_loaded: tuple[str, ...] = ()  # in the cache, but left to load at their first use
     compiled: int = 0  # baked by this process
     compiled_while_loading: tuple[str, ...] = ()  # DeepGEMM missed the cache; this should be empty
     seconds: float = 0.0
@@ -66,7 +66,7 @@ def covered_weights() -> set[tuple[int, int, int]]:
 
 
 def load(baked: Inspection, cache: Cache, memory_budget: int | None) -> tuple[list[str], list[str]]:
-    """Returns the entries that did not fit the budget, and what DeepGEMM compiled meanwhile."""
+    """Returns the entries that were left for their first use, and what DeepGEMM compiled meanwhile."""
     import torch
 
     stack = baked.target.stack
@@ -99,12 +99,20 @@ def children_cpu() -> float:
     return usage.ru_utime + usage.ru_stime
 
 
+def _can_put_back(library: DeepGemm, settings: Iterable[str]) -> bool:
+    """A recorded call may need a setting whose present value DeepGEMM cannot report. The server's own must stay."""
+    needed = (library.SETTINGS[name] for name in settings)
+    return all(library.find(setting.getter) or not library.find(setting.setter) for setting in needed)
+
+
 def _choose(baked: Inspection, library: DeepGemm, budget: int, mirrored: bool) -> list[_Call]:
     """The smallest M of each kernel, in the first shape where that fits. The calls share one buffer."""
     calls, reached = [], set(_loaded)
     buffer = workspace = 0
     for shape, kernels in baked.maps.items():
         executor = Executor(library, shape, baked.target.stack.gpu.target)
+        if shape.template and not _can_put_back(library, executor.kind.settings(shape)):
+            continue
         for entry, (m, name) in sorted(kernels.first_calls().items(), key=lambda item: item[1]):
             if entry in reached:
                 continue

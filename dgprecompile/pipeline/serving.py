@@ -7,7 +7,7 @@ import shlex
 import shutil
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import zip_longest
 from pathlib import Path
 from typing import NamedTuple
@@ -52,10 +52,15 @@ class ServerCaches(NamedTuple):
         return found | ({MEND_VARIABLE: "1"} if self.scripted else {})
 
 
+def with_values(command: Sequence[str], server: ServerCommand, values: Mapping[str, str]) -> list[str]:
+    """The command, with our value in each NAME=VALUE word that gives the server one of these variables."""
+    given = (name for name in values if server.variables.get(name) is not None)
+    new = {f"{name}={server.variables[name]}": f"{name}={values[name]}" for name in given}
+    return [new.get(word, word) for word in command]
+
+
 def with_cache(command: Sequence[str], server: ServerCommand, setting: str) -> list[str]:
-    """The command, with `setting` in each NAME=VALUE word that gives the server a cache."""
-    own = {f"{name}={value}": name for name in CACHE_VARIABLES if (value := server.variables.get(name)) is not None}
-    return [f"{own[word]}={setting}" if word in own else word for word in command]
+    return with_values(command, server, dict.fromkeys(CACHE_VARIABLES, setting))
 
 
 def choose_caches(command: Sequence[str], server: ServerCommand, engine: str, cache_dir: str | None) -> ServerCaches:
@@ -101,9 +106,12 @@ def recording_variables(record: Path) -> dict[str, str]:
     }
 
 
-def start_monitor(refuse: bool) -> dict[str, str]:
-    """Returns its variables. DeepGEMM swallows its compiler's output, so a relay carries the lines to our stderr."""
-    nvcc, folder = find_toolchain().nvcc, make_scratch_folder("dgprecompile-run-")
+def start_monitor(refuse: bool, variables: Mapping[str, str]) -> dict[str, str]:
+    """Put the monitor in front of the nvcc that the server's `variables` choose. Returns the variable that does so.
+
+    DeepGEMM swallows its compiler's output, so a relay carries the monitor's lines to our stderr.
+    """
+    nvcc, folder = find_toolchain(variables).nvcc, make_scratch_folder("dgprecompile-run-")
     folder.chmod(0o755)  # the server may become another user
     misses = folder / "misses"
     os.mkfifo(misses)

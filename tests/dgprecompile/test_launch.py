@@ -75,6 +75,11 @@ def test_a_warm_launch_only_reads_and_launches_each_kernel_once(device, cache, t
         assert sorted(products) == [name for name in names if "transpose" not in name]
 
 
+def test_loading_a_recording_keeps_a_setting_that_cannot_be_read(dry, cache, tmp_path):
+    outcomes = ranks("replays_a_setting_with_no_getter", tmp_path, cache, env=dry())
+    assert result_of(outcomes) == [{"left": True, "same kernels": True}]
+
+
 @pytest.mark.stack
 def test_a_compile_during_loading_is_reported(dry, cache, tmp_path):
     [seen] = result_of(ranks("entry_vanishes", tmp_path, cache, env=dry()))

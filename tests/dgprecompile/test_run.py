@@ -12,7 +12,7 @@ from dgprecompile.core.warmup import Shape
 from dgprecompile.engines.command import read_command
 from dgprecompile.pipeline.plugin_setup import read_additions
 from tests.dgprecompile.configs import TOY, write
-from tests.support import ROOT, SMALL, cli, entries, fake_nvcc, run
+from tests.support import ROOT, SMALL, cli, compiles, entries, fake_nvcc, run
 
 
 @pytest.mark.parametrize(
@@ -124,6 +124,14 @@ def test_compiles_are_refused_only_where_that_is_safe_or_insisted_on(options, mo
     expected = {"stopped": (2, ""), "incomplete": (1, ""), "warns": (0, f"{cache} 1\n"), "refuses": (1, f"{cache} \n")}
     assert (done.status, done.out) == expected[outcome]
     assert ("dgprecompile: compiling" in done.err) == (outcome == "warns")
+
+
+def test_the_monitor_stands_before_the_nvcc_that_the_command_names(tmp_path):
+    [(name, nvcc)] = fake_nvcc(tmp_path, "true").items()
+    call = f'"${name}" /dev/null/k.cu'
+    done = cli("run", "--on-miss=warn", "--", "env", f"{name}={nvcc}", "sh", "-c", call).ok()
+    assert "dgprecompile: compiling" in done.err and "not monitored" not in done.err and len(compiles(tmp_path)) == 1
+    assert "not monitored" in cli("run", "--on-miss=warn", "--", "sh", "-c", f"{name}={nvcc} true").ok().err
 
 
 @pytest.mark.quick

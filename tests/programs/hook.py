@@ -149,6 +149,25 @@ def misses_after_launch(place, cache):
     return {"cache_dir": result.cache_dir, "compiled": result.compiled}
 
 
+def replays_a_setting_with_no_getter(place, cache):
+    """A GEMM's kernel shows whether the setting is still in force."""
+    import deep_gemm
+
+    def product():
+        a, b = (torch.empty(rows, 512, dtype=torch.float8_e4m3fn, device="cuda") for rows in (8, 256))
+        scales = [torch.empty(rows, 4, device="cuda") for rows in (8, 2)]
+        out = torch.empty(8, 256, dtype=torch.bfloat16, device="cuda")
+        deep_gemm.fp8_gemm_nt((a, scales[0]), (b, scales[1]), out, compiled_dims="nk")
+        return _launches()
+
+    os.environ["DG_JIT_CACHE_DIR"] = cache
+    with dgprecompile.record(calls := place.folder / "calls"):
+        deep_gemm.set_ignore_compile_dims(True)
+        before = product()
+    result = dgprecompile.warm_up(dgprecompile.plan(replay=[calls], max_m=8, gpu="h200"))
+    return {"left": set(before) <= set(result.not_loaded), "same kernels": product()[-len(before) :] == before}
+
+
 def entry_vanishes(place, cache):
     """Between the check and the load, so that DeepGEMM misses, and fails or compiles."""
     import shutil
