@@ -15,11 +15,13 @@ from dgprecompile.core.variables import Variables
 from dgprecompile.core.warmup import MSet, Shape
 from dgprecompile.discovery.driver import discover
 from dgprecompile.engines import ENGINES, find_library, find_stack
+from dgprecompile.engines.tested import is_newer, newest_tested
 from dgprecompile.host.gpu import present_gpu
 from dgprecompile.host.library import engine_version, package_folder, torch_version
 from dgprecompile.host.processes import ChildProcesses, shell_safe
 from dgprecompile.host.resources import shortages_explained
 from dgprecompile.host.toolchain import find_toolchain, host_compiler
+from dgprecompile.jits.cuda_libraries import build_variables
 from dgprecompile.pipeline.folders import caches_elsewhere
 from dgprecompile.pipeline.plugin_setup import left_out
 
@@ -80,8 +82,36 @@ def diagnose(engine: str, gpu: Gpu, cache: Cache) -> Iterator[Check]:
         yield check
     yield _gpu(gpu)
     yield Check("test compile", "skipped", "needs the above") if failed else _attempt("test compile", test_compile)
+    if package_folder("flashinfer") and not failed & {"nvcc", "headers", "host compiler"}:
+        yield _libraries()
     yield from _cache(engine, cache)
+    if version := engine_version(engine):
+        yield _release(engine, version)
     yield _plugin(engine)
+
+
+def _libraries() -> Check:
+    """Only --all-jits needs them, so their lack is no failure."""
+
+    def find() -> str:
+        with ChildProcesses() as children:
+            build_variables(children, find_toolchain(), os.environ)
+        return "--all-jits has what FlashInfer needs of cuBLAS, cuRAND and NVRTC"
+
+    check = _attempt("libraries", find)
+    return check._replace(status="warning") if check.status == "failed" else check
+
+
+def _release(engine: str, version: str) -> Check:
+    title, newest = ENGINES[engine].title, newest_tested(engine)
+    if newest and is_newer(version, newest):
+        return Check(
+            "engine",
+            "warning",
+            f"{title} {version} is newer than {newest}, the newest that this dgprecompile was tested with. "
+            "If a bake or the plugin fails, upgrade dgprecompile.",
+        )
+    return Check("engine", "ok", f"{title} {version}; the newest tested is {newest}")
 
 
 def _plugin(engine: str) -> Check:

@@ -29,6 +29,7 @@ from dgprecompile.engines.secrets import hide
 from dgprecompile.host import stand_ins
 from dgprecompile.host.processes import ChildProcesses, python_path
 from dgprecompile.jits import folders_for
+from dgprecompile.jits.cuda_libraries import build_variables
 from dgprecompile.rehearsal.building import Order
 from dgprecompile.rehearsal.request import Request
 
@@ -71,6 +72,8 @@ def perform(children: ChildProcesses, request: Request, thorough: bool, order: O
     folder, stack = children.folder, request.stack
     recorder = stand_ins.recorder(folder, stack.toolchain.nvcc)
     environment = _environment(children, request) | {"DG_JIT_NVCC_COMPILER": str(recorder)}
+    for name, paths in build_variables(children, stack.toolchain, request.variables).items() if order else ():
+        environment[name] = os.pathsep.join(filter(None, [environment.get(name), paths]))
     play = partial(_play, children, request, environment, thorough, order)
     shown = play(plain=False)
     if not shown.limits and not shown.sightings and any("trust" in name for name, *_ in request.flags):

@@ -89,6 +89,11 @@ def copy_of_deep_gemm(folder, edit=""):
         ("raise OSError('undefined symbol: _ZN3c10')", "works with one torch only"),
         ("os.abort()", "the process ended with signal 6"),
         ("torch.cuda.current_stream().query()", "cudaStreamQuery"),
+        (  # as if its launches went past the dry device
+            "import ctypes; own, take = fp8_gemm_nt, ctypes.CDLL('libcuda.so.1').dry_take_launches\n"
+            "fp8_gemm_nt = lambda *args, **kwargs: (own(*args, **kwargs), take())",
+            "no launch of that was seen",
+        ),
     ],
 )
 def test_a_broken_installation(edit, phrase, tmp_path):

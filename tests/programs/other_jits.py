@@ -13,14 +13,25 @@ from pathlib import Path
 import torch
 
 from dgprecompile.engines import ENGINES
+from dgprecompile.host.processes import ChildProcesses
 from dgprecompile.host.slots import Slots
+from dgprecompile.host.toolchain import find_toolchain
 from dgprecompile.jits import JITS
+from dgprecompile.jits.cuda_libraries import build_variables
 from dgprecompile.pipeline.folders import folders_of_other_jits
 from dgprecompile.rehearsal.building import Order
 from dgprecompile.rehearsal.stage.patching import Patches
 from dgprecompile.rehearsal.stage.workshop import Forks
 
 MODE, FOLDER = sys.argv[1], Path(sys.argv[2])
+
+WITH_LIBRARIES = """
+#include <cublasLt.h>
+#include <curand.h>
+#include <nvrtc.h>
+__global__ void tiny() {}
+size_t versions(int *out) { return nvrtcVersion(out, out) + cublasLtGetVersion(); }
+"""
 
 
 def ask_triton():
@@ -51,7 +62,7 @@ def ask_sglang():
 def ask_flashinfer():
     from flashinfer.jit import gen_jit_spec
 
-    gen_jit_spec("tiny", [FOLDER / "tiny.cu"]).build_and_load()
+    gen_jit_spec("tiny", [FOLDER / "tiny.cu"], extra_ldflags=["-lnvrtc", "-lcublasLt"]).build_and_load()
 
 
 def ask_tilelang():
@@ -78,9 +89,10 @@ def ask():
             request()
 
 
-def bake():
+def bake(children):
+    os.environ.update(build_variables(children, find_toolchain(), os.environ))  # which a server does without
     (FOLDER / "tiny.h").write_text("inline int answer() { return 42; }\n")
-    (FOLDER / "tiny.cu").write_text("__global__ void tiny() {}\n")
+    (FOLDER / "tiny.cu").write_text(WITH_LIBRARIES)
     real, private = (folders_of_other_jits(ENGINES["sglang"], {"HOME": str(FOLDER / n)}) for n in ("home", "private"))
     order = Order(real, Slots(str(FOLDER / "slots"), 2).create())
     with (FOLDER / "events").open("ab", buffering=0) as events:
@@ -96,4 +108,5 @@ def bake():
 
 
 del os.environ["LD_PRELOAD"]  # not for the compilers
-print(json.dumps(bake() if MODE == "bake" else ask()))
+with ChildProcesses() as children:
+    print(json.dumps(bake(children) if MODE == "bake" else ask()))

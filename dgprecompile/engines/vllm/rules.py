@@ -1,4 +1,4 @@
-"""vLLM 0.35: how its flags shard a model, and which GEMMs go to DeepGEMM."""
+"""vLLM 0.35 and 0.36: how their flags shard a model, and which GEMMs go to DeepGEMM."""
 
 import json
 import logging
