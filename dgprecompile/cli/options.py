@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import Any, TypeVar
 
 import click
@@ -106,8 +105,12 @@ deployment = combine(
     click.option("--model", metavar="MODEL", help="A folder, a config file or a Hub id."),
     click.option("--revision", metavar="REV", help="The Hub revision."),
     click.option(
-        "--deployments", multiple=True, metavar="FILE", help="TOML or Kubernetes YAML, in place of --model; repeatable."
+        "--deployments",
+        multiple=True,
+        metavar="FILE",
+        help="TOML, Kubernetes or Compose YAML, or a script, in place of --model; repeatable.",
     ),
+    click.option("--only", multiple=True, metavar="NAME", help="Take only this one of the deployments; repeatable."),
     coverage,
     click.option("--allow-empty", is_flag=True, help="Accept a model that makes no DeepGEMM calls."),
     allow_partial,
@@ -127,6 +130,7 @@ def make_plans(
     deployments: Sequence[str],
     on_skip: Callable[[str], None] = lambda why: None,
     rehearsal: Mapping[str, Any] | None = None,
+    only: Sequence[str] = (),
     **options: Any,
 ) -> list[Plan]:
     """`rehearsal` holds the options of `ask_engine`."""
@@ -140,10 +144,15 @@ def make_plans(
         raise InputError("--all-jits has to run the engine, which --no-from-engine forbids. Give one of them.")
     options["ask_engine"] = ask
     if not deployments:
+        if only:
+            raise InputError("--only chooses among the deployments of a file; found none. Give --deployments too.")
         return plan_each(**options)
-    from dgprecompile.planning.fleet import read_fleet
+    from dgprecompile.planning.fleet import read_fleets
 
     own = [options.pop(name) for name in ("model", "flags", "command", "shapes", "replay", "revision")]
     if any(own):
         raise InputError("--deployments names its own models, flags and shapes. Move the others into that file.")
-    return [plan for file in deployments for plan in read_fleet(Path(file), options, on_skip)]
+    plans, skipped = read_fleets(deployments, options, only)
+    for line in skipped:
+        on_skip(line)
+    return plans

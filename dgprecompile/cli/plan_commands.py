@@ -59,7 +59,10 @@ def bake(cache_dir: str | None, as_json: bool, shard: tuple[int, int], allow_par
     skipped: list[str] = []
     remote = store_named(deployment.pop("remote"), deployment.pop("remote_read_only"))
     job = BakeJob(cache_dir, shard=shard, remote=remote, fills_store=True, allow_partial=allow_partial, **work)
-    plans = settled(options.make_plans(**deployment, on_skip=skipped.append, rehearsal=job.rehearsal), **job.rehearsal)
+    plans = options.make_plans(
+        **deployment, on_skip=skipped.append, rehearsal=job.rehearsal, allow_partial=allow_partial
+    )
+    plans = settled(plans, **job.rehearsal)
     try:
         result, failure = job.finish(plans), None
     except IncompleteError as error:
@@ -118,7 +121,7 @@ def _all_of(described: list[dict[str, Any]]) -> dict[str, Any]:
 def show_plan(cache_dir: str | None, kernels: bool, as_json: bool, **deployment: Any) -> int:
     """Show the shapes and Ms that the server will call, and a key for CI caches."""
     work, (index, shards) = options.take_work(deployment), deployment.pop("shard")
-    allow_partial = deployment.pop("allow_partial")
+    allow_partial = deployment["allow_partial"]
     skipped: list[str] = []
     plans = options.make_plans(**deployment, on_skip=skipped.append, rehearsal={"cache_dir": cache_dir})
     failure = None if allow_partial else "; ".join(joined(plans, "failures"))
@@ -157,7 +160,9 @@ def verify(cache_dir: str | None, on_gpu: bool, as_json: bool, allow_partial: bo
 
     jobs, rehearsal = options.take_work(deployment)["jobs"], {"cache_dir": cache_dir, "keep": False}
     skipped: list[str] = []
-    plans = options.make_plans(**deployment, on_skip=skipped.append, rehearsal=rehearsal, needs_gpu=True)
+    plans = options.make_plans(
+        **deployment, on_skip=skipped.append, rehearsal=rehearsal, needs_gpu=True, allow_partial=allow_partial
+    )
     plans = settled(plans, **rehearsal)
     with output.progress() as progress:
         result = verifying.verify(

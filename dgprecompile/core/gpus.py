@@ -122,3 +122,21 @@ def parse(text: str) -> Gpu:
         f"--gpu is {text!r}; expected one of {', '.join(KNOWN)}, the name that nvidia-smi prints for one of them, "
         f"or an architecture ({architectures}) with its SM count, such as sm90:114."
     )
+
+
+# The clouds' own names for these GPUs, and for the machines that have them, in lower case.
+_CLOUD_NAMES = {
+    "h100": r"(nvidia-)?h100-(mega-)?80gb|p5(\.\w+)?|a3-(high|mega|edge)gpu-\w+(-nolssd)?|standard_nd\w+_h100_v5",
+    "h100-nvl": r"standard_nc\w+_h100_v5",
+    "h200": r"(nvidia-)?h200-141gb|p5en?(\.\w+)?|a3-ultragpu-\w+(-nolssd)?|standard_nd\w+_h200_v5",
+    "b200": r"p6-b200(\.\w+)?|a4-highgpu-\w+(-nolssd)?",
+    "b300": r"p6-b300(\.\w+)?",
+    "gb200": r"p6e-gb200(\.\w+)?|a4x-highgpu-\w+(-nolssd)?|standard_nd\w+_gb200_v6",
+}
+
+
+def of_label(value: str) -> Gpu | None:
+    """The GPU that a Kubernetes node label's value names. A MIG slice has fewer SMs than its GPU, and is none."""
+    name = value.lower().removesuffix("-shared").removeprefix("ml.")  # time slicing, and SageMaker's machines
+    by_cloud = (KNOWN[short] for short, pattern in _CLOUD_NAMES.items() if re.fullmatch(pattern, name))
+    return _BY_LETTERS.get(_letters(name)) or next(by_cloud, None)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from dgprecompile.core.errors import InputError, SetupError
-from dgprecompile.core.text_files import parse_json, read_text
+from dgprecompile.core.text_files import parse_json, read_bytes
 from dgprecompile.models.builtin import BUILT_IN
 from dgprecompile.models.config import Config
 
@@ -53,7 +53,7 @@ def _is_modelopt_without_details(config: Config) -> bool:
 
 
 def _read(path: Path, name: str = "config.json") -> Config:
-    return Config(parse_json(read_text(path, f"a model's {name}"), str(path)), str(path))
+    return Config(parse_json(read_bytes(path, f"a model's {name}"), str(path)), str(path))
 
 
 def _download_quant_file(model: str, revision: str | None, config: Config) -> dict[str, Any] | None:

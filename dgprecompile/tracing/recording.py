@@ -6,12 +6,13 @@ line cut off.
 
 import json
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from dgprecompile.core.calls import GemmCall
 from dgprecompile.core.errors import InputError
-from dgprecompile.core.text_files import read_text
+from dgprecompile.core.text_files import as_text, check_start, check_text, reading, too_long
 from dgprecompile.core.warmup import MAX_M, MSet, Shape, recorded
 
 FORMAT = 1
@@ -20,7 +21,9 @@ MAX_BYTES = 512 << 20
 _HEADER = {"format": FORMAT, "about": "DeepGEMM calls, recorded by dgprecompile"}
 _GAP = "a call that cannot be replayed"
 _CALL_START = b'{"format":%d,"function":' % FORMAT
-_LONGEST_LINE = 1 << 16
+_LONGEST_LINE = 1 << 16  # that a recorder writes
+_MAX_LINE = 4 << 20
+_EXPECTED = "a recording from `dgprecompile run --record`"
 
 
 class Recording(NamedTuple):
@@ -76,23 +79,42 @@ def line_for(record: dict[str, Any]) -> bytes:
     return json.dumps({"format": FORMAT, **record}, separators=(",", ":")).encode() + b"\n"
 
 
+def _distinct_lines(path: Path) -> Iterator[tuple[int, str]]:
+    """Each line once, with its number: the ranks make the same calls. The file is never in memory as a whole."""
+    seen: set[str] = set()
+    number = size = 0
+    with reading(path, _EXPECTED), as_text(path.open("rb")) as stream:
+        if os.fstat(stream.fileno()).st_size > MAX_BYTES:
+            raise too_long(path, _EXPECTED, MAX_BYTES)
+        while line := stream.readline(_MAX_LINE):
+            number, size = number + 1, size + len(line)
+            if size > MAX_BYTES:  # a pipe has no size to ask for
+                raise too_long(path, _EXPECTED, MAX_BYTES)
+            if len(line) == _MAX_LINE:
+                raise InputError(f"{path}, line {number}: it is {_MAX_LINE >> 20} MiB or longer; expected {_EXPECTED}.")
+            if line not in seen and not line.isspace():
+                if not seen:
+                    check_start(check_text(line, str(path)).encode(), path, _EXPECTED)
+                seen.add(line)
+                yield number, line
+    if not seen:
+        check_start(b"", path, _EXPECTED)
+
+
 def read_recording(path: Path) -> Recording:
-    lines = read_text(path, "a recording from `dgprecompile run --record`", MAX_BYTES).split("\n")
-    seen, whole, gaps = set(), 0, []
+    whole, gaps = 0, []
     ms: dict[Shape, list[int]] = {}
     by_gpu: dict[str | None, dict[Shape, list[int]]] = {}
-    for number, line in enumerate(lines, 1):
-        if not line.strip() or line in seen:  # the ranks make the same calls
-            continue
-        seen.add(line)
+    for number, line in _distinct_lines(path):
         try:
             try:
                 record = json.loads(line)
             except (ValueError, RecursionError):
-                if number == len(lines) and whole:
+                if whole and not line.endswith("\n"):
                     gaps.append(f"the last call in {path.name}, whose line is cut off. Copy or record it again.")
                     break
-                raise ValueError("found no JSON; expected one object a line") from None
+                found = "a byte-order mark" if line.startswith("\ufeff") else "no JSON"
+                raise ValueError(f"found {found}; expected one object a line") from None
             if not isinstance(record, dict) or type(record.get("format")) is not int:
                 raise ValueError("found no format number; expected a line of a recording")
             if record["format"] > FORMAT:
@@ -111,8 +133,8 @@ def read_recording(path: Path) -> Recording:
                 if m is not None and not 0 <= m <= MAX_M:
                     raise ValueError(f"found M = {m}; expected at most {MAX_M}")
                 gpu = record["gpu"] if isinstance(record.get("gpu"), str) else None
-                for found in (ms, by_gpu.setdefault(gpu or None, {})):
-                    found.setdefault(shape, []).extend([] if m is None else [max(1, m)])
+                for table in (ms, by_gpu.setdefault(gpu or None, {})):
+                    table.setdefault(shape, []).extend([] if m is None else [max(1, m)])
         except ValueError as problem:
             raise InputError(f"{path}, line {number}: {problem}. Delete the line, or record again.") from None
     first_gpu = next(filter(None, by_gpu), None)

@@ -24,12 +24,18 @@ spec:
             env:
               - {name: MODEL, value: deepseek-ai/DeepSeek-V3}
               - {name: TP, value: "8"}
-              - {name: SGLANG_USE_DEEPGEMM_BMM, value: "1"}
-              - name: SGLANG_SHARED_EXPERT_TP1
-                valueFrom: {configMapKeyRef: {name: tuning, key: shared}}
+              - name: SGLANG_USE_DEEPGEMM_BMM
+                valueFrom: {configMapKeyRef: {name: tuning, key: bmm}}
           - name: proxy
             image: proxy:1
 ---
+---
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: tuning
+data:
+  bmm: "1"
 ---
 apiVersion: v1
 kind: Pod

@@ -31,18 +31,8 @@ def test_any_encoding_gives_the_same_plan(encoding, tmp_path):
     assert found(plan(tmp_path / "any name.txt")) == {QKV, OUT, UP, DOWN}
 
 
-@pytest.mark.parametrize(
-    "data",
-    [
-        TEXT.replace("qwen3", "mod\xe8le").encode("latin-1"),
-        TEXT.replace("\n", "\r").encode(),
-        ("\ufeff" + TEXT).encode("utf-8-sig"),
-        TEXT.encode("utf-16") + b"\n",
-    ],
-    ids=["latin-1", "bare CR", "two marks", "a byte appended to UTF-16"],
-)
-def test_untidy_files_give_the_same_plan(data, tmp_path):
-    (tmp_path / "config.json").write_bytes(data)
+def test_bare_carriage_returns_give_the_same_plan(tmp_path):
+    (tmp_path / "config.json").write_bytes(TEXT.replace("\n", "\r").encode())
     assert found(plan(tmp_path)) == {QKV, OUT, UP, DOWN}
 
 
@@ -55,12 +45,15 @@ def test_untidy_files_give_the_same_plan(data, tmp_path):
         (b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n", "git lfs pull"),
         (b"<html>", "not valid JSON"),
         (b"[1]", "expected an object"),
-        (b"\x89PNG\r\n\x00\xff", "not valid JSON"),
+        (b"\x89PNG\r\n\x00\xff", "not valid UTF-8"),
+        (TEXT.replace("qwen3", "mod\xe8le").encode("latin-1"), "another encoding.*Save it as UTF-8"),
+        (("\ufeff" + TEXT).encode("utf-8-sig"), "a second byte-order mark"),
+        (TEXT.encode("utf-16") + b"\n", "not valid UTF-16"),
         (b'{"a":' * 100 + b"1" + b"}" * 100, "limit of 64 levels"),
         (b"[" * 100000, "limit of 64 levels"),
         (b" " * (17 << 20), "limit of 16 MiB"),
     ],
-    ids=range(10),
+    ids=range(13),
 )
 def test_bad_files(data, phrase, tmp_path):
     (tmp_path / "config.json").write_bytes(data)

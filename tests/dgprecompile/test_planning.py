@@ -8,7 +8,7 @@ from dgprecompile.engines.flag_reader import parse_flags
 from dgprecompile.models.builtin import BUILT_IN
 from dgprecompile.pipeline.folders import open_cache
 from dgprecompile.planning import mlists
-from dgprecompile.planning.fleet import read_fleet
+from dgprecompile.planning.fleet import read_fleets
 from tests.dgprecompile.configs import BLOCK_FP8, DEEPEP, TOY, V3, found, write
 from tests.support import ROOT, jit
 from warmup import Shape
@@ -310,7 +310,7 @@ def test_the_cache_folder_is_the_one_that_the_engine_reads(monkeypatch):
 
 
 def test_the_example_fleet():
-    plans = read_fleet(ROOT / "scripts" / "deployments.toml", {})
+    plans = read_fleets([ROOT / "scripts" / "deployments.toml"], {}).plans
     assert [made.gpu.name for made in plans] == ["h200", "b200", "h100"]
     assert plans[0].shapes == sglang(DEEPSEEK, DEEPEP).shapes
 
@@ -328,4 +328,4 @@ def test_the_example_fleet():
 def test_bad_fleets(text, phrase, tmp_path):
     (tmp_path / "fleet.toml").write_text(text)
     with pytest.raises(InputError, match=phrase):
-        read_fleet(tmp_path / "fleet.toml", {})
+        read_fleets([tmp_path / "fleet.toml"], {})

@@ -1,4 +1,4 @@
-"""Whatever bytes come, the archive and PTX readers give the right answer or refuse.
+"""Whatever bytes come, the readers of archives, PTX, deployments and recordings give the right answer or refuse.
 
 To fuzz them, set FUZZ_EXAMPLES to a large number: the examples are then new ones on each run.
 """
@@ -8,10 +8,12 @@ import hashlib
 import io
 import json
 import os
+import sys
 import tarfile
 from contextlib import suppress
 
 import pytest
+import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -20,7 +22,13 @@ from dgprecompile.cache import archive
 from dgprecompile.cache.manifests import Manifest
 from dgprecompile.compiler import ptx
 from dgprecompile.core.fingerprint import digest
-from tests.support import RELEASED
+from dgprecompile.core.text_files import yaml_documents
+from dgprecompile.planning.fleet.compose_variables import read_env_file
+from dgprecompile.planning.fleet.entry import Budget
+from dgprecompile.planning.fleet.files import entries_in
+from dgprecompile.tracing.recording import read_recording
+from tests.dgprecompile.fleets import GPUS, QWEN, SERVER, env, pod, thing
+from tests.support import RELEASED, ROOT, run
 
 pytestmark = pytest.mark.quick
 examples = int(os.environ.get("FUZZ_EXAMPLES", 0))
@@ -160,3 +168,144 @@ def test_changed_ptx_is_refused_or_gives_one_entry_each(unit, data):
 def test_nothing_after_an_entry_is_dropped_unseen(extra, unit):
     text, modules = unit
     assert ptx.split(text + extra, len(modules)) is None
+
+
+def deployments():
+    """Documents of each kind that the readers of deployments know."""
+    main = {**SERVER, **GPUS, "name": "main", "env": env(A="$(B)", B={"secretKeyRef": {"name": "p", "key": "B"}})}
+    main |= {"envFrom": [{"configMapRef": {"name": "p"}}], "volumeMounts": [{"name": "v", "mountPath": "/"}]}
+    term = {"matchExpressions": [{"key": "gpu", "operator": "In", "values": ["h200"]}]}
+    nodes = {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [term]}}}
+    whole = pod(main, nodeSelector={"gpu": "h200"}, affinity=nodes, volumes=[{"name": "v", "configMap": {"name": "p"}}])
+    component = {"name": "a", "podTemplate": whole, "compilationCache": {"mountPath": "/k"}, "envFromSecret": "p"}
+    group = {"leader": {"runner": main}, "worker": {"size": 1, "runner": main}}
+    llm = {"model": {"uri": f"hf://{QWEN}"}, "parallelism": {"data": 2}, "worker": {}, "baseRefs": [{"name": "p"}]}
+    runtime = {"containers": [{**main, "name": "kserve-container"}], "supportedModelFormats": [{"name": "f"}]}
+    service = {"command": f"vllm serve {QWEN} -tp ${{N:-2}}", "environment": ["A=1"], "volumes": ["./a:/a"]}
+    other = {"extends": {"service": "a"}, "environment": {"B": None}, "env_file": [{"path": "e", "required": False}]}
+    lws, kserve, ome = "leaderworkerset.x-k8s.io/v1", "serving.kserve.io/v1", "ome.io/v1"
+    return [
+        [whole, thing("ConfigMap", data={"C": "1"}), thing("Secret", data={"B": "MQ=="})],
+        [thing("LeaderWorkerSet", api=lws, spec={"leaderWorkerTemplate": {"size": 2, "workerTemplate": whole}})],
+        [thing("DynamoGraphDeployment", api="nvidia.com/v1", spec={"components": [component], "services": {"b": {}}})],
+        [thing("LLMInferenceService", api=kserve, spec=llm), thing("LLMInferenceServiceConfig", api=kserve, spec=llm)],
+        [
+            thing("InferenceService", api=kserve, spec={"predictor": {"model": {"modelFormat": {"name": "f"}}}}),
+            thing("ServingRuntime", api=kserve, spec=runtime),
+        ],
+        [
+            thing("InferenceService", api=ome, spec={"model": {"name": "p"}, "runtime": {"name": "p"}, "engine": {}}),
+            thing("ServingRuntime", api=ome, spec={"engineConfig": group}),
+            thing("BaseModel", api=ome, spec={"storage": {"storageUri": f"hf://{QWEN}"}}),
+        ],
+        [{"services": {"a": service, "b": other}}],
+    ]
+
+
+def places_in(node):
+    for key, value in node.items() if isinstance(node, dict) else enumerate(node) if isinstance(node, list) else ():
+        yield node, key
+        yield from places_in(value)
+
+
+@pytest.fixture(scope="module")
+def scratch(tmp_path_factory):
+    return tmp_path_factory.mktemp("fuzz")
+
+
+def is_refused_or_listed(path, content):
+    """No model is looked up, since a changed name would be asked of the Hub."""
+    path.write_bytes(content)
+    with suppress(InputError):
+        for entry in entries_in([path], None):
+            assert entry.skipped or entry.unreadable or "replay" in entry.options or entry.engine
+            assert all(type(text) is str for pair in entry.options.get("env", {}).items() for text in pair)
+
+
+@pytest.mark.parametrize("kind", range(len(deployments())))
+@fuzzable
+@given(st.data(), st.sampled_from([json.dumps, lambda each: f"---\n{yaml.dump(each, Dumper=yaml.CSafeDumper)}"]))
+def test_any_value_in_a_deployment_is_refused_or_read(scratch, kind, data, write):
+    documents = json.loads(json.dumps(deployments()[kind]))
+    place, key = data.draw(st.sampled_from(list(places_in(documents))))
+    place[key] = data.draw(values | st.sampled_from(["$(A)", "${", "$", "/", "a\0", "{{ .Spec.Model.Uri.A }}"]))
+    is_refused_or_listed(scratch / "d.yaml", "".join(map(write, documents)).encode())
+
+
+FLEET = (
+    f'model = "{QWEN}"\nflags = "--tp 2"\n[[deployment]]\nname = "a"\ncommand = "sglang serve"\nenv.A = 1\n'.encode()
+)
+SYNTAX = [
+    b"&a ",
+    b"*a ",
+    b"<<: ",
+    b"!x ",
+    b"!!int ",
+    b"? ",
+    b"\n---\n",
+    *(bytes([byte]) for byte in b"[]{}\"'.=$\n\t\\"),
+]
+
+
+@fuzzable
+@given(st.data(), st.sampled_from([".toml", ".yaml", ""]))
+def test_a_changed_deployments_file_is_refused_or_read(scratch, data, suffix):
+    whole = FLEET if suffix == ".toml" else (ROOT / "tests" / "data" / "manifests.yaml").read_bytes()
+    is_refused_or_listed(
+        scratch / f"d{suffix}", spliced(whole, data.draw, st.binary(max_size=4) | st.sampled_from(SYNTAX))
+    )
+
+
+@fuzzable
+@given(st.lists(values, max_size=3), st.booleans())
+def test_yaml_is_read_as_pyyaml_reads_it(documents, flow):
+    text = yaml.safe_dump_all([[each, each] for each in documents], default_flow_style=flow)
+    assert repr(yaml_documents(text.encode(), "")) == repr(list(yaml.safe_load_all(text)))
+
+
+@fuzzable
+@given(st.lists(st.sampled_from([*"A=$'\"\\\n #{}-:", "${A:-", "A="]), max_size=12))
+def test_any_file_of_variables_is_refused_or_read(scratch, pieces):
+    (scratch / "e").write_text("".join(pieces))
+    with suppress(InputError):
+        assert all("\0" not in value and name for name, value in read_env_file(scratch / "e", {}, Budget()).items())
+
+
+@fuzzable
+@given(st.data())
+def test_a_changed_recording_is_refused_or_read(scratch, data):
+    whole = (RELEASED / "recording.jsonl").read_bytes()
+    (scratch / "r").write_bytes(spliced(whole, data.draw, st.binary(max_size=4) | st.sampled_from(SYNTAX)))
+    with suppress(InputError):
+        assert all(call.shape.template for call in read_recording(scratch / "r").calls)
+
+
+def capped(mebibytes, *arguments):
+    limit = f'ulimit -v {mebibytes << 10}; exec "$@"'
+    return run("sh", "-c", limit, "sh", sys.executable, "-m", "dgprecompile", "plan", "--gpu=h200", *arguments)
+
+
+def test_a_small_recording_needs_little_memory():
+    assert capped(300, "--replay", RELEASED / "recording.jsonl", "--json").ok().json["shapes"]
+
+
+@pytest.mark.parametrize(
+    ("option", "name", "text", "phrase"),
+    [
+        ("--deployments", "a.toml", "a" + ".a" * 100_000 + " = 1", "64 levels"),
+        ("--deployments", "a.toml", "a = [" + "1," * 1_100_000 + "]", "1,000,000 values"),
+        ("--deployments", "a.json", '{"a": [' + "1," * 1_100_000 + "1]}", "1,000,000 values"),
+        ("--replay", "a.jsonl", "[" * (5 << 20), "4 MiB or longer"),
+    ],
+    ids=["a dotted key", "TOML", "JSON", "a line"],
+)
+def test_a_refusal_needs_little_memory(option, name, text, phrase, tmp_path):
+    (tmp_path / name).write_text(text)
+    capped(300, option, tmp_path / name).failed(2, phrase)
+
+
+def test_references_are_bounded(tmp_path):
+    users = [pod(SERVER | {"envFrom": [{"configMapRef": {"name": "p"}}]}, name=f"p{n}") for n in range(40)]
+    (tmp_path / "a.json").write_text(json.dumps([thing("ConfigMap", data={"A": "x" * (1 << 20)}), *users]))
+    with pytest.raises(InputError, match="with all that it refers to written out"):
+        entries_in([tmp_path / "a.json"], None)

@@ -4,7 +4,7 @@ import pytest
 
 from dgprecompile import InputError, plan
 from dgprecompile.engines.secrets import hide, hide_in_command
-from dgprecompile.planning.fleet import read_fleet
+from dgprecompile.planning.fleet import read_fleets
 from tests.support import cli
 
 pytestmark = pytest.mark.quick
@@ -53,7 +53,7 @@ def test_plans_and_their_errors(engine, flags, caplog):
 def test_files_that_cannot_be_read(name, text, tmp_path):
     (tmp_path / name).write_text(text)
     with pytest.raises(InputError) as raised:
-        read_fleet(tmp_path / name, {})
+        read_fleets([tmp_path / name], {})
     assert KEY not in str(raised.value)
 
 

@@ -11,7 +11,7 @@ import pytest
 
 from dgprecompile.cache import archive
 from dgprecompile.cache.manifests import key_for
-from dgprecompile.planning.fleet import read_fleet
+from dgprecompile.planning.fleet import read_fleets
 from tests.support import RELEASED, ROOT, cli, entries, forbidden_nvcc, in_a_mount, run, snapshot
 
 KEYS = ["0b0c84ef0869c4f6", "dd827162c91a57da", "8ed1469c75bf79d6", "17e2446f2625a917", "b64811ab16284515"]
@@ -34,7 +34,7 @@ def test_an_archive_its_checksums_and_its_manifest(tmp_path):
 @pytest.mark.quick
 def test_a_deployments_file_and_a_recording_give_the_same_keys():
     [manifest] = archive.read(RELEASED / "cache.tar.gz").manifests
-    plans = read_fleet(RELEASED / "deployments.toml", {})
+    plans = read_fleets([RELEASED / "deployments.toml"], {}).plans
     assert [key_for(manifest.fingerprint, plan.requests) for plan in plans] == [f"d4319b45d2c0d768-{k}" for k in KEYS]
 
 

@@ -1,0 +1,105 @@
+"""Plans the deployments of files: our own TOML, Kubernetes or Compose YAML, and shell scripts."""
+
+import logging
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from dgprecompile.core.errors import InputError
+from dgprecompile.core.plan import Plan
+from dgprecompile.engines import choose_engine
+from dgprecompile.engines.secrets import hidden_in_errors
+from dgprecompile.planning.fleet.entry import Entry, located
+from dgprecompile.planning.fleet.files import entries_in
+from dgprecompile.planning.planner import plan_each
+
+log = logging.getLogger(__name__)
+
+
+class Fleet(NamedTuple):
+    plans: list[Plan]
+    skipped: list[str]  # each entry that was left out, with the reason
+
+
+@hidden_in_errors()
+def read_fleets(
+    paths: Iterable[str | os.PathLike[str]], defaults: Mapping[str, Any], only: Sequence[str] = ()
+) -> Fleet:
+    """One plan for each deployment and GPU. `defaults` are keywords of `plan_each`, and fill the gaps in each."""
+    files = list(dict.fromkeys(map(Path, paths)))
+    engine = choose_engine(defaults["engine"]).name if defaults.get("engine") else None
+    entries = entries_in(files, engine)
+    _refuse_same_names(entries)
+    fleet = Fleet([], [])
+    for entry in _chosen(entries, only) if only else entries:
+        why = entry.skipped or entry.unreadable
+        if engine and entry.engine not in (None, engine):
+            why = f"it is for {entry.engine}, and --engine is {engine}"
+        elif entry.unreadable and not defaults.get("allow_partial"):
+            raise InputError(f"{entry.path}, {entry.label}: {why} --allow-partial leaves it out.")
+        if why:
+            fleet.skipped.append(f"{entry.name or entry.label}: {why}")
+            continue
+        with located(entry.path, entry.label):
+            fleet.plans.extend(_plans_of(entry, defaults))
+    if not fleet.plans:
+        kind = f"{engine} deployment" if any(entry.engine for entry in entries) and engine else "deployment"
+        reasons = "".join(f"\n  skipped {line}" for line in fleet.skipped[:20])
+        raise InputError(
+            f"{_listed(map(str, files))}: found no {kind} to plan; expected a table, container or service that starts "
+            f"a server. Give a file that has one.{reasons}"
+        )
+    for line in fleet.skipped:
+        log.warning("skipped %s", line)
+    return fleet
+
+
+def _listed(names: Iterable[str]) -> str:
+    every = list(names)
+    return ", ".join(every[:100]) + ", ..." * (len(every) > 100)
+
+
+def _refuse_same_names(entries: list[Entry]) -> None:
+    """Only a server is on record under its name, but a second entry of that name may be meant to change it."""
+    first: dict[str, Entry] = {}
+    for entry in entries:
+        other = first.setdefault(entry.name, entry)
+        if entry.name and other is not entry and not (other.skipped and entry.skipped):
+            raise InputError(
+                f"two deployments are named {entry.name}, in {other.path} and {entry.path}; expected a name for each. "
+                "Rename one. If one file changes the other, give what `kustomize build` or `docker compose config` "
+                "prints."
+            )
+
+
+def _chosen(entries: list[Entry], only: Sequence[str]) -> list[Entry]:
+    """A name that is no deployment's whole name may be some parts of one, such as the object's name."""
+    chosen: set[int] = set()
+    for name in only:
+        found = [entry for entry in entries if name and entry.name == name]
+        found = found or [entry for entry in entries if name and f"/{name}/" in f"/{entry.name}/"]
+        if not found:
+            names = _listed(entry.name for entry in entries if entry.name and not entry.skipped)
+            expected = f"expected one of {names}." if names else "no deployment has a name. Give each a `name`."
+            raise InputError(f"--only is {name!r}; {expected}")
+        chosen.update(map(id, found))
+    return [entry for entry in entries if id(entry) in chosen]
+
+
+def _plans_of(entry: Entry, defaults: Mapping[str, Any]) -> list[Plan]:
+    options = {**defaults, **entry.options, "folder": entry.path.parent}
+    options["env"] = {**(defaults.get("env") or {}), **entry.options.get("env", {})}
+    options["engine"] = entry.engine or defaults.get("engine")
+    if defaults.get("from_engine") is False:  # --no-from-engine forbids it, whatever the file says
+        options |= {"from_engine": False, "all_jits": False}
+    given = options.pop("gpu", None)
+    named = [gpu for gpu in (given if isinstance(given, list | tuple) else [given]) if gpu is not None]
+    nodes, unknown = entry.placement, entry.unknown
+    if nodes.unknown and not named:
+        sentence = f"it asks for {nodes.unknown}, so its GPU is not known. Give --gpu, such as h200 or sm90:60."
+        unknown = (*unknown, sentence)
+    plans = plan_each([*nodes.gpus, *(named if nodes.others else ())], **options)
+    distinct = [plan for at, plan in enumerate(plans) if plan not in plans[:at]]  # a label and --gpu may agree
+    return [replace(plan, name=entry.name, unknown=(*plan.unknown, *unknown)) for plan in distinct]

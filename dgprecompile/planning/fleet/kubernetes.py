@@ -1,0 +1,117 @@
+"""Finds the containers in Kubernetes objects, whatever their kind."""
+
+import os
+import re
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from dgprecompile.planning.fleet.containers import Container, no_server, with_container
+from dgprecompile.planning.fleet.entry import Entry, Placement, Table, list_at, located, tables_at, text_at, text_of
+from dgprecompile.planning.fleet.nodes import gpu_count, placement
+from dgprecompile.planning.fleet.objects import Object, Objects, Pod
+from dgprecompile.planning.fleet.operators import MODEL_MOUNT, operated_pods
+from dgprecompile.planning.fleet.pod_variables import expanded, mounted_text, variables_of
+
+_REMEDY = "Give its ConfigMap or Secret with another --deployments, or write it under `value`."
+_COST = 20  # of reading a container, in values
+
+
+def entries_of(found: Object, objects: Objects, engine: str | None) -> Iterator[Entry]:
+    with located(found.path, found.title or found.place):
+        pods = []
+        for pod in operated_pods(found, objects) or _pods_in(found.body, ()):
+            containers = [(each, key) for key in ("initContainers", "containers") for each in tables_at(pod.spec, key)]
+            objects.budget.spend(sum(_COST + len(list_at(each, "env")) for each, _ in containers))
+            pods.append((pod, containers))
+    seen = Counter[str]()
+
+    def entry_at(*place: str) -> Entry:
+        label = "/".join(filter(None, [found.title or found.place, *place]))
+        seen[label] += 1
+        label += f"-{seen[label]}" if seen[label] > 1 else ""
+        return Entry(found.path, label, label if found.title else "")
+
+    for pod, containers in pods:
+        if pod.skipped or pod.unreadable:
+            yield replace(entry_at(*pod.place), skipped=pod.skipped, unreadable=pod.unreadable)
+        for number, (container, key) in enumerate(containers, 1):
+            name = container.get("name", number)
+            entry = entry_at(*pod.place, str(name if isinstance(name, str) else number))
+            with located(entry.path, entry.label):
+                # An init container has to end, so it is no server, unless it is a sidecar.
+                lasts = key == "containers" or container.get("restartPolicy") == "Always"
+                entry = _read(entry, container, lasts and gpu_count(container) > 0, pod, found, objects, engine)
+            yield entry
+
+
+def _pods_in(node: Any, place: tuple[str, ...]) -> Iterator[Pod]:
+    if isinstance(node, list):
+        for item in node:
+            name = item.get("name") or item.get("groupName") if isinstance(item, dict) else None
+            if isinstance(item, dict | list):
+                yield from _pods_in(item, (*place, name[:253]) if isinstance(name, str) else place)
+    elif isinstance(node.get("containers"), list):
+        yield Pod(place, node)
+    elif isinstance(node.get("resources"), dict) and "gpu" in str(node["resources"]) and _is_a_container(node):
+        yield Pod(place, {**node, "containers": [{**node, "name": ""}]})
+    else:
+        for key, value in node.items():
+            if key != "status" and isinstance(value, dict | list):
+                yield from _pods_in(value, (*place, "leader") if key == "leaderTemplate" else place)
+
+
+def _is_a_container(node: Table) -> bool:
+    """Rather than a part of some other operator's object, which has pods further down."""
+    limits = (node["resources"].get(key) for key in ("limits", "requests"))
+    return (
+        all(isinstance(each, dict | None) for each in limits)
+        and gpu_count(node) > 0
+        and "'containers'" not in str(node)
+    )
+
+
+def _read(
+    entry: Entry, container: Table, wants_gpu: bool, pod: Pod, owner: Object, objects: Objects, engine: str | None
+) -> Entry:
+    command, args = ([text_of(word, key) for word in list_at(container, key)] for key in ("command", "args"))
+    if not command and not args:
+        return no_server(entry, False, wants_gpu)
+    env, unknown = variables_of(container, pod, owner, objects)
+    command, args = ([expanded(word, env, objects.budget) for word in words] for words in (command, args))
+    if pod.evaluated:
+        command, args = ["bash", "-c"], [" ".join(" ".join([*command, *args]).split())]
+    words = [*command, *args]
+    at = int(os.path.basename(words[0]) in ("sh", "bash") and len(words) > 1)
+    at += words[at] == "-c" and len(words) == 3
+    if (script := mounted_text(words[at].strip(), container, pod.spec, owner, objects)) and not _is_python(script):
+        objects.budget.spend(0, len(script))
+        command, args = ["bash", "-c", script], words[at:]
+    read = Container(text_at(container, "image"), command or None, args, env, wants_gpu, _REMEDY)
+    entry = with_container(replace(entry, unknown=(*pod.unknown, *unknown)), read, engine)
+    if not entry.engine:
+        return entry
+    objects.spend_on([pod.spec.get("nodeSelector"), pod.spec.get("affinity")])
+    nodes = placement(pod.spec, container)
+    if pod.unknown_gpu and nodes.others:
+        nodes = Placement(nodes.gpus, unknown=pod.unknown_gpu)
+    entry = replace(entry, placement=nodes)
+    mounted = any(re.search(rf"{MODEL_MOUNT}/?(?![\w/.-])", text) for text in (*command, *args))
+    by_variable = any(value == MODEL_MOUNT and name in " ".join(args + command) for name, value in env.items())
+    return _with_model(entry, pod.model_uri) if pod.model_uri and (mounted or by_variable) else entry
+
+
+def _is_python(script: str) -> bool:
+    return re.match(r"#!.*python", script) is not None
+
+
+def _with_model(entry: Entry, uri: str) -> Entry:
+    """The server reads its model from where the operator has put it."""
+    if found := re.fullmatch(r"hf://([^:@]+?)/?(?:[:@](.+))?", uri):
+        return replace(entry, options={**entry.options, "model": found[1], "revision": found[2]})
+    if os.path.exists(MODEL_MOUNT):
+        return entry
+    scheme = uri.partition(":")[0][:16]
+    remedy = f"Mount it at {MODEL_MOUNT}, or list the deployment in a TOML file, with a `model`."
+    return replace(entry, unreadable=f"its model comes from {scheme}://, and only hf:// is read here. {remedy}")

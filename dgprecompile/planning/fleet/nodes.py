@@ -1,0 +1,99 @@
+"""Finds the GPUs that a pod may get, from its node selector and its node affinity."""
+
+import re
+from typing import NamedTuple
+
+from dgprecompile.core import gpus
+from dgprecompile.planning.fleet.entry import Placement, Table, list_at, table_at, tables_at, text_at, text_of
+
+# Labels that choose a kind of GPU, and values of theirs that only say that there is one.
+_CHOOSES = r"gpu|accelerator|(instance|machine)-(type|family)|sku-name"
+_SAYS_NOTHING = r"|true|false|yes|no|on|off|present|enabled|nvidia|(nvidia-)?gpus?"
+_ABOUT_OTHER_THINGS = r"count|driver|sharing|shared|replicas|deploy|clique|present|workload|pool|group|manufacturer"
+_SLICED = r"gpu-partition-size|mig\.config"
+# A name that an operator gave, such as a node pool's, may still show that the default GPU is wrong.
+_HINT = r"(?<![a-z0-9])(g?[hb][1-38]00|h20|rtx)(?![a-z0-9])"
+
+
+class _Requirement(NamedTuple):
+    key: str
+    operator: str
+    values: list[str]
+
+    def __str__(self) -> str:
+        return f"{self.key} {self.operator} ({', '.join(self.values)})"[:200]
+
+
+def gpu_count(node: Table) -> int:
+    """Of a container's or a Dynamo service's `resources`. A claim counts as one, since its devices are elsewhere."""
+    counts = [value for name, value in _resources(node) if re.search(r"gpu$|/mig-|gpu\.shared$", name)]
+    numbers = [int(value) if re.fullmatch(r"[0-9]{1,9}", value) else 1 for value in counts]
+    return max(numbers, default=min(1, len(list_at(table_at(node, "resources"), "claims"))))
+
+
+def _resources(node: Table) -> list[tuple[str, str]]:
+    tables = (table_at(node, "resources", key) for key in ("limits", "requests"))
+    pairs = (pair for table in tables for pair in table.items() if isinstance(pair[1], str | int | float))
+    return [(str(name), str(value)) for name, value in pairs if not str(name).startswith("amd.com/")]
+
+
+def placement(pod: Table, container: Table) -> Placement:
+    """A node has to match the selector, and any one of the required terms."""
+    if slices := [name for name, value in _resources(container) if "/mig-" in name and value != "0"]:
+        return Placement(unknown=f"the MIG slice {slices[0]}")
+    labels = table_at(pod, "nodeSelector").items()
+    selector = [_Requirement(str(key), "In", [text_of(value, "nodeSelector")]) for key, value in labels]
+    affinity = table_at(pod, "affinity", "nodeAffinity")
+    terms = tables_at(table_at(affinity, "requiredDuringSchedulingIgnoredDuringExecution"), "nodeSelectorTerms")
+    selector = list(filter(_is_about_gpus, selector))[:64]
+    choices = [_allowed([*selector, *_requirements(term)]) for term in terms or [{}]]
+    if any(choice.others for choice in choices):
+        preferred = tables_at(affinity, "preferredDuringSchedulingIgnoredDuringExecution")
+        choices += [_allowed(_requirements(table_at(term, "preference"))) for term in preferred]
+    return Placement(
+        tuple(dict.fromkeys(gpu for choice in choices for gpu in choice.gpus)),
+        any(choice.others for choice in choices),
+        next((choice.unknown for choice in choices if choice.unknown), ""),
+    )
+
+
+def _requirements(term: Table) -> list[_Requirement]:
+    every = (
+        _Requirement(
+            text_at(each, "key"), text_at(each, "operator"), [text_of(v, "values") for v in list_at(each, "values")]
+        )
+        for each in tables_at(term, "matchExpressions")
+    )
+    return list(filter(_is_about_gpus, every))
+
+
+def _is_about_gpus(requirement: _Requirement) -> bool:
+    key, values = requirement.key.lower(), [value.lower() for value in requirement.values]
+    if requirement.operator == "Exists" and re.search(_HINT, key):
+        return True
+    if requirement.operator == "In" and re.search(_HINT, " ".join([key, *values])):
+        return True
+    chooses = re.search(f"{_CHOOSES}|{_SLICED}", key) and not re.search(_ABOUT_OTHER_THINGS, key)
+    return bool(chooses) and not all(re.fullmatch(f"{_SAYS_NOTHING}|all-disabled", value) for value in values)
+
+
+def _allowed(requirements: list[_Requirement]) -> Placement:
+    """What meets all of them. One that names only known GPUs settles what the others leave open."""
+    exact: list[list[gpus.Gpu]] = []
+    partly: list[gpus.Gpu] = []
+    excluded: set[gpus.Gpu | None] = set()
+    for each in requirements:
+        named = list(map(gpus.of_label, each.values))
+        if each.operator != "In":
+            excluded.update(named if each.operator == "NotIn" and "product" in each.key else ())
+        elif re.search(_SLICED, each.key) or ("-mig-" in str(each.values).lower() and not any(named)):
+            return Placement(unknown=f"a MIG slice, with {each}")
+        elif named and all(named) and re.search(_CHOOSES, each.key.lower()):
+            exact.append(list(dict.fromkeys(filter(None, named))))
+        elif re.search(_CHOOSES, each.key.lower()):
+            partly += filter(None, named)
+    if not exact:
+        return Placement(tuple(partly), unknown=f"nodes with {requirements[0]}" if requirements else "")
+    every = list(dict.fromkeys(gpu for each in exact for gpu in each))
+    common = [gpu for gpu in every if gpu not in excluded and all(gpu in each for each in exact)]
+    return Placement(tuple(common or every), others=False)
