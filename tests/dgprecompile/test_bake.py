@@ -134,13 +134,14 @@ def test_a_second_root_is_read_but_not_written(baked, tmp_path):
 def test_odd_paths_and_a_strict_umask(tmp_path):
     odd = tmp_path / "a b'\"$(touch ran)"
     odd.mkdir()
-    options = ["--model", write(odd, TOY), "--max-m=8", "--cache-dir", odd / "deep" / "jit"]
-    cli(*options, env={"TMPDIR": odd}, cwd=tmp_path, preexec_fn=lambda: os.umask(0o077)).ok()
+    options = ["--model", write(odd, TOY), "--max-m=8", "--gpu=h200", "--cache-dir", odd / "deep" / "jit"]
+    env = {"TMPDIR": odd, "DGPRECOMPILE": 1}  # only the plugin makes such a path safe for a server
+    cli(*options, env=env, cwd=tmp_path, preexec_fn=lambda: os.umask(0o077)).ok()
     assert not list(tmp_path.rglob("ran"))
     for path in (odd / "deep", *(odd / "deep").rglob("*")):
         wanted = 0o005 if path.is_dir() else 0o004
         assert path.stat().st_mode & wanted == wanted, path
-    cli("verify", *options).ok()
+    assert cli("verify", *options, "--json").failed(1, "hands its path to a shell").json["missing"] == 0
 
 
 def test_progress_is_bars_on_a_terminal_and_lines_in_a_log(cache):
@@ -167,11 +168,14 @@ def test_progress_is_bars_on_a_terminal_and_lines_in_a_log(cache):
         ("echo 'fatal error: nv/target: No such file or directory'; exit 1", 3, "toolkit is incomplete"),
     ],
 )
-def test_a_failing_compile_leaves_the_cache_as_it_was(script, status, phrase, cache, tmp_path):
+def test_a_failing_compile_leaves_only_a_record_of_the_failure(script, status, phrase, cache, tmp_path):
     before = snapshot(cache)
     done = cli("--shape=normal:256x1024", "--max-m=16", "--cache-dir", cache, "--json", env=fake_nvcc(tmp_path, script))
     assert done.failed(status, phrase).err.count("dgprecompile: error") == 1
-    assert (done.json["exit_status"], snapshot(cache)) == (status, before)
+    after = snapshot(cache)
+    [record] = after.keys() - before.keys()
+    assert json.loads(after.pop(record)[1])["state"] == "failed"
+    assert (done.json["exit_status"], after) == (status, before)
 
 
 def test_missing_or_unfit_tools(tmp_path):
@@ -196,7 +200,8 @@ def test_a_fleet_in_shards_imports_into_one_cache(tmp_path):
     write(tmp_path, TOY)
     fleet = tmp_path / "fleet.toml"
     fleet.write_text(
-        'max_m = 32\n[[deployment]]\nmodel = "model"\n[[deployment]]\nshapes = ["normal:512x512", "masked:256x512x2"]\n'
+        'max_m = 32\ngpu = "h200"\n[[deployment]]\nmodel = "model"\n'
+        '[[deployment]]\nshapes = ["normal:512x512", "masked:256x512x2"]\n'
     )
     reports, env = [], fake_nvcc(tmp_path)
     for shard in ("1", "2"):

@@ -116,8 +116,9 @@ def test_a_file_that_changes_no_kernel_may_be_absent():
     ],
 )
 def test_what_cannot_be_known_is_said(command, phrase):
-    [line] = plan(command=command, gpu="h200").unchecked
-    assert phrase in line
+    made = plan(command=command, gpu="h200")
+    [line] = made.to_json()["unchecked"]
+    assert phrase in line and made.gaps == (f"unchecked: {line}",)
 
 
 def test_nothing_in_a_command_is_run(tmp_path):

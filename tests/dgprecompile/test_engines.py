@@ -55,7 +55,7 @@ def test_every_key_of_sglangs_whole_sweep_is_planned(in_sglang, deepseek, tmp_pa
 @pytest.mark.parametrize("engine", ["sglang", "vllm"])
 def test_plugins_are_inert_until_asked_for(engine):
     script = (
-        f"import sys, dgprecompile.launch.{engine}_plugin as plugin; before = list(sys.meta_path); plugin.register();"
+        f"import sys, dgprecompile.launch.plugins as p; before = list(sys.meta_path); p.register_{engine}();"
         "print(sys.meta_path != before, 'torch' in sys.modules)"
     )
     outputs = [
@@ -66,7 +66,7 @@ def test_plugins_are_inert_until_asked_for(engine):
 
 def test_vllm_end_to_end(dry, tmp_path):
     python, env = engine_python("vllm"), {"VLLM_CACHE_ROOT": tmp_path}
-    options = ["--shape=contiguous:256x512x2", "--shape=masked:256x512x2", "--max-m=128", "--json"]
+    options = ["--shape=contiguous:256x512x2", "--shape=masked:256x512x2", "--max-m=128", "--gpu=h200", "--json"]
     baked = cli(*options, python=python, env=env).ok().json
     assert baked["cache_dir"] == str(tmp_path / "deep_gemm")
     assert any("Psum" in (entry / "kernel.cu").read_text() for entry in entries(tmp_path / "deep_gemm"))

@@ -11,7 +11,7 @@ V3 = "deepseek-ai/DeepSeek-V3"
 
 
 @pytest.mark.quick
-def test_an_unknown_flag_is_not_called_harmless():
+def test_an_unknown_flag_is_not_called_harmless(tmp_path):
     words = [
         "--allow-empty",
         "--",
@@ -23,7 +23,7 @@ def test_an_unknown_flag_is_not_called_harmless():
         "--brand-new",
         "--model-impl=x",
     ]
-    done = cli("bake", "--json", *words).ok()
+    done = cli("bake", "--json", "--cache-dir", tmp_path, *words).failed(1)
     assert done.json["ignored_flags"] == ["--port", "--brand-new", "--model-impl"]
     assert done.json["unchecked"] == ["--brand-new", "--model-impl"]
     assert "change no kernel: --port\n" in done.err and "may change kernels: --brand-new --model-impl\n" in done.err

@@ -131,7 +131,8 @@ def test_a_recording_is_only_data(old, new, phrase, recording, tmp_path):
 @pytest.mark.quick
 def test_recording_never_overwrites_another_file(tmp_path):
     (tmp_path / "notes").write_text("mine")
-    cli("run", "--record", tmp_path / "notes", "--", "true").failed(2, "is not a recording")
+    for option, status in (("--no-keep-going", 2), ("--keep-going", 0)):
+        cli("run", option, "--record", tmp_path / "notes", "--", "true").failed(status, "is not a recording")
     assert (tmp_path / "notes").read_text() == "mine"
 
 

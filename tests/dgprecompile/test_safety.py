@@ -192,7 +192,7 @@ def test_a_checksum_of_a_later_format_is_still_checked(tiny, tmp_path):
 
 def test_an_nvcc_that_is_too_old_is_a_miss(tiny, tmp_path):
     env = fake_nvcc(tmp_path, version="echo release 11.8, V11.8.89")
-    assert "will not be hit here: nvcc: release 11.8" in cli("status", "--cache-dir", tiny, env=env).ok().out
+    cli("status", "--cache-dir", tiny, env=env).failed(1, "will not be hit here: nvcc: release 11.8")
     cli("import", ARCHIVE, "--cache-dir", tmp_path / "new", env=env).failed(3, "release 11.8")
     assert "not compared" in cli("status", "--cache-dir", tiny, env={"CUDA_HOME": tmp_path / "none"}).ok().out
 

@@ -131,7 +131,9 @@ def test_prune_knows_which_folders_of_other_jits_the_release_wrote(you):
 @pytest.mark.quick
 def test_every_archive_in_a_store_opens(tmp_path):
     """Some are for a release of vLLM that is not here, so no bake would ask for them."""
-    files = [path for path in unpacked(LAST / "store.tar.gz", tmp_path).glob("store/v1/*/*") if "index" not in path.parts]
+    files = [
+        path for path in unpacked(LAST / "store.tar.gz", tmp_path).glob("store/v1/*/*") if "index" not in path.parts
+    ]
     for path in files:
         path.write_bytes(path.read_bytes().partition(b"\n")[2])
     command = user(tmp_path / "home")
