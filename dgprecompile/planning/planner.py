@@ -28,7 +28,7 @@ from dgprecompile.planning.coverage import Coverage
 from dgprecompile.planning.draft import add_draft
 from dgprecompile.planning.extra_calls import given_calls, parse_shape, read_recordings, recorded_calls, recorded_gpus
 from dgprecompile.planning.given_variables import for_the_cache, for_the_stack
-from dgprecompile.planning.question import AskEngine, Question
+from dgprecompile.planning.question import RECORD_IT, AskEngine, Question
 from dgprecompile.planning.server import Server, config_of, read_servers
 from dgprecompile.tracing.recording import Recording
 
@@ -186,7 +186,6 @@ class _Planner:
         model = Model(overridden, describe(overridden), read_quantization(overridden))
         deployment = Deployment(engine_version(engine.name), model, flags, variables, self.gpu)
         found: CallSet = engine.part("rules").calls_of(deployment)
-        found.not_covered = [line for line in found.not_covered if not line.startswith("a separate draft")]
         if (draft := engine.draft(flags)) and draft.model != flags.model:  # or else it is the model's own draft layer
             add_draft(found, engine, draft, deployment, self.folder)
         return model, found
@@ -231,7 +230,7 @@ def _encoders(config: Config | None, flags: Flags) -> list[str]:
     if not (overridden.data.get("vision_config") or overridden.data.get("audio_config")):
         return []
     return [
-        f"the {kind} encoder, which the config does not leave out of block FP8. Record a run, and add --replay."
+        f"the {kind} encoder, which the config does not leave out of block FP8. {RECORD_IT}"
         for kind in fp8_encoders(overridden, read_quantization(overridden))
     ]
 

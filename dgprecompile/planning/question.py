@@ -14,6 +14,9 @@ from dgprecompile.engines.flags import Flags
 from dgprecompile.models.config import Config
 from dgprecompile.planning.coverage import Coverage, with_rehearsals
 
+# Nothing shows that a recorded run reached every call, so the gap stays.
+RECORD_IT = "Record a run that uses it, and add --replay and --allow-partial."
+
 
 class Question(NamedTuple):
     """Which calls does the engine make for this deployment?"""
@@ -36,7 +39,7 @@ class Question(NamedTuple):
         """The plan with the engine's calls, and without the gaps that they close."""
         if not any(found.failure for found in rehearsals):
             withheld = [
-                f"{flag} may change kernels, and a rehearsal has to leave it out. Record a run, and add --replay."
+                f"{flag} may change kernels, and a rehearsal has to leave it out. {RECORD_IT}"
                 for found in rehearsals
                 for flag in found.withheld
             ]

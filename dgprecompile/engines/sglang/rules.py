@@ -66,8 +66,6 @@ class _Rules:
         flags, layers, left = self.flags, self.model.layers, self.found.not_covered
         if flags.deterministic:
             left.append("the BF16 GEMMs of --enable-deterministic-inference; add --from-engine")
-        if flags.draft_model:
-            left.append("a separate draft model; bake it too, as a model of its own")
         if flags.dcp > 1 and layers.latent:
             left.append("a query projection that --dcp-size replicates; record it")
         if flags.fp4_indexer and layers.indexer:

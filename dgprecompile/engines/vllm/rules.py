@@ -84,8 +84,6 @@ class _Rules:
         if (flags.dual_batch or flags.micro_batches > 1) and not self.batched:
             left = self.gpu.num_sms - self.env.number("VLLM_DBO_COMM_SMS", 20)
             self.found.again_with_sms(left, "dual-batch overlap", lambda call: True)
-        if flags.draft_model or (flags.speculative or {}).get("model"):
-            self.found.not_covered.append("a separate draft model; bake it too, as a model of its own")
         if flags.dcp > 1 and self.model.layers.latent:
             self.found.not_covered.append("a query projection that decode context parallelism replicates; record it")
         if not switched_on:
