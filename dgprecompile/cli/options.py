@@ -149,7 +149,7 @@ def make_plans(
         return plan_each(**options)
     from dgprecompile.planning.fleet import read_fleets
 
-    own = [options.pop(name) for name in ("model", "flags", "command", "shapes", "replay", "revision")]
+    own = [options.pop(name) for name in ("flags", "command", "shapes", "replay", "revision")]
     if any(own):
         raise InputError("--deployments names its own models, flags and shapes. Move the others into that file.")
     plans, skipped = read_fleets(deployments, options, only)

@@ -25,12 +25,14 @@ IN_A_SHELL = {"entrypoint": "bash -c", "command": [f"vllm serve {QWEN} -tp $$SIZ
         IN_A_SHELL | {"environment": {"SIZE": 2, "HF_TOKEN": None}, "env_file": "four.env"},
         IN_A_SHELL | {"environment": ["SIZE=$TWO", "VLLM_API_KEY"]},
         IN_A_SHELL | {"env_file": ["four.env", {"path": "two.env"}, {"path": "none", "required": False}, "token.env"]},
+        IN_A_SHELL | {"env_file": "made.env", "environment": {"OWN": 2}},
         {"extends": {"file": "in/base.yaml", "service": "base"}, "environment": ["OTHER=1"]},
     ],
 )
 def test_a_service(service, tmp_path):
     (tmp_path / "in").mkdir()
     files = {".env": "TWO=2", "four.env": "SIZE=4", "two.env": "SIZE=2", "in/own.env": "SIZE=2"}
+    files["made.env"] = "SIZE=${OWN:-4}"
     files["in/base.yaml"] = json.dumps({"services": {"base": IN_A_SHELL | {"env_file": "own.env"}}})
     for name, text in files.items():
         (tmp_path / name).write_text(text)
@@ -70,7 +72,7 @@ def test_bad_services(service, phrase, tmp_path):
 def test_the_override_file_and_mounted_files_count(tmp_path):
     (tmp_path / "models" / "m").mkdir(parents=True)
     (tmp_path / "models" / "m" / "config.json").write_text(json.dumps(BUILT_IN[QWEN]))
-    (tmp_path / "compose.yaml").write_text("""services:
+    (tmp_path / "compose.yaml").write_text("""name: shop\nservices:
       chat:
         command: vllm serve other
         environment: {VLLM_CACHE_ROOT: /k, TRITON_CACHE_DIR: /t}
@@ -81,7 +83,8 @@ def test_the_override_file_and_mounted_files_count(tmp_path):
         environment: {TRITON_CACHE_DIR: !reset null}
         ports: !override []""")
     [made] = read_fleets([tmp_path / "compose.yaml"], {"gpu": "h200"}).plans
-    assert (made.deployment, made.cache_variables) == (
+    assert (made.name, made.deployment, made.cache_variables) == (
+        "shop/chat",
         f"vllm: {tmp_path}/models/m --tp 2",
         (("VLLM_CACHE_ROOT", "/k"),),
     )

@@ -9,7 +9,7 @@ from dgprecompile import InputError, plan
 from dgprecompile.core.text_files import yaml_documents
 from dgprecompile.planning.fleet import read_fleets
 from tests.dgprecompile.configs import found
-from tests.dgprecompile.fleets import QWEN, SERVER, V3, fleet, pod, summary
+from tests.dgprecompile.fleets import QWEN, SERVER, V3, env, fleet, pod, summary
 from tests.support import ROOT, cli
 
 pytestmark = pytest.mark.quick
@@ -155,6 +155,16 @@ def test_only_chooses_by_name(tmp_path):
         assert [made.name for made in fleet(tmp_path, [pod(SERVER), closed], only=[name]).plans] == ["Pod/p/c"]
 
 
+def test_the_model_option_stands_for_one_on_the_servers_disk(tmp_path):
+    a, b = (pod({"name": "c", "command": ["vllm", "serve", f"/nowhere/{n}", "-tp", "8"]}, name=n) for n in "ab")
+    assert summary(fleet(tmp_path, [a, pod(SERVER)], model=V3)) == [f"vllm: {V3} --tp 8", f"vllm: {QWEN} --tp 2"]
+    assert summary(fleet(tmp_path, [a, b], model=V3, only=["b"])) == [f"vllm: {V3} --tp 8"]
+    with pytest.raises(InputError, match=r"/nowhere/a, /nowhere/b are not here. Choose one with --only"):
+        fleet(tmp_path, [a, b], model=V3)
+    with pytest.raises(InputError, match="Leave --model out"):
+        fleet(tmp_path, [pod(SERVER)], model=V3)
+
+
 def test_only_and_allow_partial_on_the_command_line(tmp_path):
     closed = pod({"resources": {"limits": {"nvidia.com/gpu": 1}}}, name="closed")
     (tmp_path / "a.yaml").write_text(yaml.dump_all([pod(SERVER), closed]))
@@ -165,11 +175,13 @@ def test_only_and_allow_partial_on_the_command_line(tmp_path):
     cli("plan", "--model", QWEN, "--only", "p").failed(2, "Give --deployments too")
 
 
-def test_no_two_deployments_have_one_name(tmp_path):
-    with pytest.raises(InputError, match="two deployments are named chat"):
-        fleet(tmp_path, NAMED.replace("code", "chat"), suffix=".toml")
-    with pytest.raises(InputError, match=r"two deployments are named Pod/p/c, in .*0\.yaml and .*1\.yaml"):
-        fleet(tmp_path, [pod(SERVER)], [pod(SERVER)])
+def test_whole_deployments_may_share_a_name_and_a_patch_is_refused(tmp_path):
+    assert len(fleet(tmp_path, NAMED.replace("code", "chat"), suffix=".toml", only=["chat"]).plans) == 2
+    whole = [pod(SERVER | {"image": "ours"})]
+    assert [made.name for made in fleet(tmp_path, whole, whole).plans] == ["Pod/p/c"] * 2
+    for patch in (SERVER, {"name": "c", "image": "newer", "env": env(VLLM_USE_DEEP_GEMM="0")}):
+        with pytest.raises(InputError, match=r"Pod/p/c is in both .*0\.yaml and .*1\.yaml.*kustomize build"):
+            fleet(tmp_path, whole, [pod(patch)])
     apart = fleet(tmp_path, [pod(SERVER, namespace="a"), pod(SERVER, namespace="b")], *[[{"containers": [SERVER]}]] * 2)
     assert [made.name for made in apart.plans] == ["a/Pod/p/c", "b/Pod/p/c", "", ""]
 

@@ -179,6 +179,12 @@ def test_a_gpu_pod_that_cannot_be_read_is_not_skipped(closed, tmp_path):
     assert summary(read) == [TP2] and ["closed" in line for line in read.skipped] == [True]
 
 
+@pytest.mark.parametrize("resource", ["amd.com/gpu", "google.com/tpu"])
+def test_a_server_on_another_makers_chip_is_skipped(resource, tmp_path):
+    read = fleet(tmp_path, [pod(SERVER), pod(SERVER | {"resources": {"limits": {resource: 4}}}, name="other")])
+    assert summary(read) == [TP2] and [resource in line for line in read.skipped] == [True]
+
+
 def test_an_init_container_with_gpus_is_no_server(tmp_path):
     read = fleet(tmp_path, [pod(SERVER, initContainers=[{"name": "check", "command": ["nvidia-smi"], **GPUS}])])
     assert read.skipped == ["Pod/p/check: its command starts no SGLang or vLLM server"]

@@ -25,6 +25,9 @@ def test_leader_worker_set(tmp_path):
     group = {"size": 4, "leaderTemplate": template, "workerTemplate": template}
     found = thing("LeaderWorkerSet", api="leaderworkerset.x-k8s.io/v1", spec={"leaderWorkerTemplate": group})
     assert_plans(fleet(tmp_path, [found]), p_leader_c=f"vllm serve {QWEN} -tp 4", p_c=f"vllm serve {QWEN} -tp 4")
+    role = {"name": "decode", "spec": {"leaderWorkerTemplate": {"size": 2, "workerTemplate": template}}}
+    found = thing("DisaggregatedSet", api="disaggregatedset.x-k8s.io/v1", spec={"roles": [role]})
+    assert_plans(fleet(tmp_path, [found]), p_decode_c=f"vllm serve {QWEN} -tp 2")
 
 
 @pytest.mark.parametrize(("cache", "folder"), [({"pvcName": "k", "mountPath": "/k"}, "/k"), ({"pvcName": "k"}, None)])
@@ -73,8 +76,10 @@ def test_llm_inference_service(tmp_path):
     assert_plans(fleet(tmp_path, [service], [base]), p_main=f"vllm serve {QWEN} -tp 2", prefill_main=prefill)
     with pytest.raises(InputError, match="LLMInferenceServiceConfig base is not in the input"):
         fleet(tmp_path, [service])
-    with pytest.raises(InputError, match="its model comes from pvc://"):
-        fleet(tmp_path, [kserve("LLMInferenceService", model={"uri": "pvc://weights"})])
+    on_a_volume = [kserve("LLMInferenceService", model={"uri": "pvc://weights"})]
+    with pytest.raises(InputError, match=r"pvc://weights is a URL.*--model"):
+        fleet(tmp_path, on_a_volume)
+    assert_plans(fleet(tmp_path, on_a_volume, model=QWEN), p_main=f"vllm serve {QWEN} -tp 1")
 
 
 def test_llm_inference_service_with_workers(tmp_path):

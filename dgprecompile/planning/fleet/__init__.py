@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,9 +12,10 @@ from dgprecompile.core.errors import InputError
 from dgprecompile.core.plan import Plan
 from dgprecompile.engines import choose_engine
 from dgprecompile.engines.secrets import hidden_in_errors
-from dgprecompile.planning.fleet.entry import Entry, located
+from dgprecompile.planning.fleet.entry import Entry, is_elsewhere, located
 from dgprecompile.planning.fleet.files import entries_in
 from dgprecompile.planning.planner import plan_each
+from dgprecompile.planning.server import read_servers
 
 log = logging.getLogger(__name__)
 
@@ -31,8 +33,8 @@ def read_fleets(
     files = list(dict.fromkeys(map(Path, paths)))
     engine = choose_engine(defaults["engine"]).name if defaults.get("engine") else None
     entries = entries_in(files, engine)
-    _refuse_same_names(entries)
-    fleet = Fleet([], [])
+    _refuse_patches(entries)
+    fleet, servers = Fleet([], []), []
     for entry in _chosen(entries, only) if only else entries:
         why = entry.skipped or entry.unreadable
         if engine and entry.engine not in (None, engine):
@@ -41,16 +43,18 @@ def read_fleets(
             raise InputError(f"{entry.path}, {entry.label}: {why} --allow-partial leaves it out.")
         if why:
             fleet.skipped.append(f"{entry.name or entry.label}: {why}")
-            continue
-        with located(entry.path, entry.label):
-            fleet.plans.extend(_plans_of(entry, defaults))
-    if not fleet.plans:
+        else:
+            servers.append(entry)
+    if not servers:
         kind = f"{engine} deployment" if any(entry.engine for entry in entries) and engine else "deployment"
         reasons = "".join(f"\n  skipped {line}" for line in fleet.skipped[:20])
         raise InputError(
             f"{_listed(map(str, files))}: found no {kind} to plan; expected a table, container or service that starts "
             f"a server. Give a file that has one.{reasons}"
         )
+    for entry in _with_model(servers, defaults["model"], engine) if defaults.get("model") else servers:
+        with located(entry.path, entry.label):
+            fleet.plans.extend(_plans_of(entry, {**defaults, "model": None}))
     for line in fleet.skipped:
         log.warning("skipped %s", line)
     return fleet
@@ -61,17 +65,35 @@ def _listed(names: Iterable[str]) -> str:
     return ", ".join(every[:100]) + ", ..." * (len(every) > 100)
 
 
-def _refuse_same_names(entries: list[Entry]) -> None:
-    """Only a server is on record under its name, but a second entry of that name may be meant to change it."""
+def _refuse_patches(entries: list[Entry]) -> None:
+    """Whole servers may share a name. A part of one changes the other of its name, and neither is right alone."""
     first: dict[str, Entry] = {}
     for entry in entries:
         other = first.setdefault(entry.name, entry)
-        if entry.name and other is not entry and not (other.skipped and entry.skipped):
+        is_part = any(each.skipped or each.lacks_image for each in (entry, other))
+        if entry.name and other is not entry and is_part and not (other.skipped and entry.skipped):
             raise InputError(
-                f"two deployments are named {entry.name}, in {other.path} and {entry.path}; expected a name for each. "
-                "Rename one. If one file changes the other, give what `kustomize build` or `docker compose config` "
-                "prints."
+                f"{entry.name} is in both {other.path} and {entry.path}, and one seems to change the other; expected "
+                "whole deployments. Give what `kustomize build` or `docker compose config` prints."
             )
+
+
+def _with_model(entries: list[Entry], model: str, engine: str | None) -> list[Entry]:
+    """`--model` stands for the one model that is on the servers' own disks."""
+    absent: dict[int, set[str]] = {}
+    for at, entry in enumerate(entries):
+        own, flags, command, env = map(entry.options.get, ("model", "flags", "command", "env"))
+        with suppress(InputError):  # the planner says what is wrong with it
+            servers = read_servers(own, flags or (), command, entry.engine or engine, env, entry.path.parent)
+            absent[at] = {server.model for server in servers if server.model and is_elsewhere(server.model)}
+    if len(models := sorted(set[str]().union(*absent.values()))) > 1:
+        raise InputError(f"--model names one model, and {_listed(models)} are not here. Choose one with --only.")
+    if not models:
+        raise InputError("--deployments names its own models, and each can be read here. Leave --model out.")
+    return [
+        replace(entry, options={**entry.options, "model": model, "revision": None}) if absent.get(at) else entry
+        for at, entry in enumerate(entries)
+    ]
 
 
 def _chosen(entries: list[Entry], only: Sequence[str]) -> list[Entry]:

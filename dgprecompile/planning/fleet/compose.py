@@ -31,9 +31,10 @@ def services_in(document: Table, path: Path, engine: str | None) -> Iterator[Ent
             raise InputError("`include` is not read here. Give what `docker compose config` prints.")
         project = _Project(path, document)
         names = dict.fromkeys(name for file in project.files for name in project.services(file))
+        prefix = f"{project.text(document['name'], 'name')}/" if document.get("name") else ""
     for name in names:
         with located(path, str(name)):
-            entry = project.read(Entry(path, str(name), str(name)), name, engine)
+            entry = project.read(Entry(path, str(name), f"{prefix}{name}"), name, engine)
         yield entry
 
 
@@ -136,15 +137,17 @@ class _Project:
         service: Table = {}
         for file in self.files:
             service = _merged(service, self.service(file, name)) if name in self.services(file) else service
+        own = {name: value for name, value in (service.get("environment") or {}).items() if value is not None}
         env: dict[str, str] = {}
         for file in service.get("env_file") or ():
             path: Path = file["path"]
             if os.path.exists(path):
-                env |= read_env_file(path, self.variables, self.budget, text_at(file, "format") == "raw")
+                self.budget.spend(len(env) + len(own) + len(self.variables))
+                env |= read_env_file(path, env | own | self.variables, self.budget, text_at(file, "format") == "raw")
             elif ("required" not in file or is_on(file, "required")) and not holds_credentials(path.name):
                 sentence = f"its env_file {path} is not here, and its variables may change kernels. Copy it here."
                 entry = replace(entry, unknown=(*entry.unknown, sentence))
-        env |= {name: value for name, value in (service.get("environment") or {}).items() if value is not None}
+        env |= own
         mounts = {target: source for target, source in service.get("volumes") or () if target}
         entry_point, args = service.get("entrypoint"), [_on_host(word, mounts) for word in service.get("command") or ()]
         entry_point = entry_point and [_on_host(word, mounts) for word in entry_point]

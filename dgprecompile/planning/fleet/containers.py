@@ -89,6 +89,7 @@ def with_container(entry: Entry, container: Container, default_engine: str | Non
     unknown = [name for name, value in env.items() if UNKNOWN_VALUE.search(value) and _matters(name, engine)]
     sentences = (f"the value of {name} is not known, and may change kernels. {container.remedy}" for name in unknown)
     known = {name: env[name] for name in env.keys() - unknown}
+    entry = replace(entry, lacks_image=not container.image)
     options = {**entry.options, "command": words, "env": dict(sorted(known.items()))}
     return replace(entry, options=options, engine=engine, unknown=(*entry.unknown, *sentences))
 

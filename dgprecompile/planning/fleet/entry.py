@@ -1,5 +1,6 @@
 """One deployment as a file gives it, and checked access to the values of such a file."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -9,6 +10,7 @@ from typing import Any, NamedTuple
 from dgprecompile.core.errors import InputError
 from dgprecompile.core.gpus import Gpu
 from dgprecompile.core.text_files import MAX_BYTES, MAX_VALUES, too_large
+from dgprecompile.engines.shell import UNKNOWN_VALUE
 
 Table = dict[Any, Any]
 
@@ -30,6 +32,7 @@ class Entry:
     engine: str | None = None  # if the entry itself says which
     unknown: tuple[str, ...] = ()
     placement: Placement = Placement()
+    lacks_image: bool = False  # as a container in a patch may
     skipped: str = ""  # why it is no server
     unreadable: str = ""  # why there can be no plan, though it may be a server
 
@@ -53,6 +56,12 @@ def located(path: Path, label: str) -> Iterator[None]:
         yield
     except (InputError, OSError) as error:
         raise InputError(f"{path}, {label}: {error}") from None
+
+
+def is_elsewhere(model: str) -> bool:
+    """Whether only the server can read this model: it is a path on its own disk, a URL or an unknown value."""
+    is_place = model.startswith(("/", ".", "~")) or "://" in model or UNKNOWN_VALUE.search(model)
+    return bool(is_place) and not os.path.exists(os.path.expanduser(model))
 
 
 def table_at(node: Any, *keys: str) -> Table:

@@ -7,11 +7,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+from dgprecompile.core.errors import InputError
 from dgprecompile.planning.fleet.containers import Container, no_server, with_container
-from dgprecompile.planning.fleet.entry import Entry, Placement, Table, list_at, located, tables_at, text_at, text_of
-from dgprecompile.planning.fleet.nodes import gpu_count, placement
+from dgprecompile.planning.fleet.entry import Entry, Placement, Table, list_at, located, table_at, tables_at, text_at, text_of
+from dgprecompile.planning.fleet.nodes import gpu_count, other_accelerator, placement
 from dgprecompile.planning.fleet.objects import Object, Objects, Pod
-from dgprecompile.planning.fleet.operators import MODEL_MOUNT, operated_pods
+from dgprecompile.planning.fleet.operators import MODEL_MOUNT, group_pods, operated_pods
 from dgprecompile.planning.fleet.pod_variables import expanded, mounted_text, variables_of
 
 _REMEDY = "Give its ConfigMap or Secret with another --deployments, or write it under `value`."
@@ -54,28 +55,28 @@ def _pods_in(node: Any, place: tuple[str, ...]) -> Iterator[Pod]:
                 yield from _pods_in(item, (*place, name[:253]) if isinstance(name, str) else place)
     elif isinstance(node.get("containers"), list):
         yield Pod(place, node)
-    elif isinstance(node.get("resources"), dict) and "gpu" in str(node["resources"]) and _is_a_container(node):
-        yield Pod(place, {**node, "containers": [{**node, "name": ""}]})
+    elif "leaderWorkerTemplate" in node:  # a LeaderWorkerSet, or a role of a DisaggregatedSet
+        yield from group_pods(place, table_at(node, "leaderWorkerTemplate"))
     else:
-        for key, value in node.items():
-            if key != "status" and isinstance(value, dict | list):
-                yield from _pods_in(value, (*place, "leader") if key == "leaderTemplate" else place)
+        parts = (value for key, value in node.items() if key != "status" and isinstance(value, dict | list))
+        pods = [pod for part in parts for pod in _pods_in(part, place)]
+        # Some other operator's object may stand for a container itself.
+        yield from pods or ([Pod(place, {**node, "containers": [{**node, "name": ""}]})] if _wants_gpu(node) else [])
 
 
-def _is_a_container(node: Table) -> bool:
-    """Rather than a part of some other operator's object, which has pods further down."""
-    limits = (node["resources"].get(key) for key in ("limits", "requests"))
-    return (
-        all(isinstance(each, dict | None) for each in limits)
-        and gpu_count(node) > 0
-        and "'containers'" not in str(node)
-    )
+def _wants_gpu(node: Table) -> bool:
+    try:
+        return "resources" in node and gpu_count(node) > 0
+    except InputError:  # its `resources` are something else, such as a Role's
+        return False
 
 
 def _read(
     entry: Entry, container: Table, wants_gpu: bool, pod: Pod, owner: Object, objects: Objects, engine: str | None
 ) -> Entry:
     command, args = ([text_of(word, key) for word in list_at(container, key)] for key in ("command", "args"))
+    if resource := other_accelerator(container):
+        return replace(entry, skipped=f"it asks for {resource}, and DeepGEMM runs only on NVIDIA's GPUs")
     if not command and not args:
         return no_server(entry, False, wants_gpu)
     env, unknown = variables_of(container, pod, owner, objects)
@@ -110,8 +111,4 @@ def _with_model(entry: Entry, uri: str) -> Entry:
     """The server reads its model from where the operator has put it."""
     if found := re.fullmatch(r"hf://([^:@]+?)/?(?:[:@](.+))?", uri):
         return replace(entry, options={**entry.options, "model": found[1], "revision": found[2]})
-    if os.path.exists(MODEL_MOUNT):
-        return entry
-    scheme = uri.partition(":")[0][:16]
-    remedy = f"Mount it at {MODEL_MOUNT}, or list the deployment in a TOML file, with a `model`."
-    return replace(entry, unreadable=f"its model comes from {scheme}://, and only hf:// is read here. {remedy}")
+    return entry if os.path.exists(MODEL_MOUNT) else replace(entry, options={**entry.options, "model": uri})

@@ -10,6 +10,9 @@ from dgprecompile.planning.fleet.entry import Placement, Table, list_at, table_a
 _CHOOSES = r"gpu|accelerator|(instance|machine)-(type|family)|sku-name"
 _SAYS_NOTHING = r"|true|false|yes|no|on|off|present|enabled|nvidia|(nvidia-)?gpus?"
 _ABOUT_OTHER_THINGS = r"count|driver|sharing|shared|replicas|deploy|clique|present|workload|pool|group|manufacturer"
+_OTHER_MAKERS = (
+    r"amd\.com/gpu|google\.com/tpu|aws\.amazon\.com/neuron|habana\.ai/|gpu\.intel\.com/"
+)
 _SLICED = r"gpu-partition-size|mig\.config"
 # A name that an operator gave, such as a node pool's, may still show that the default GPU is wrong.
 _HINT = r"(?<![a-z0-9])(g?[hb][1-38]00|h20|rtx)(?![a-z0-9])"
@@ -34,7 +37,12 @@ def gpu_count(node: Table) -> int:
 def _resources(node: Table) -> list[tuple[str, str]]:
     tables = (table_at(node, "resources", key) for key in ("limits", "requests"))
     pairs = (pair for table in tables for pair in table.items() if isinstance(pair[1], str | int | float))
-    return [(str(name), str(value)) for name, value in pairs if not str(name).startswith("amd.com/")]
+    return [(str(name), str(value)) for name, value in pairs]
+
+
+def other_accelerator(container: Table) -> str | None:
+    asked = (name for name, value in _resources(container) if value != "0")
+    return next((name for name in asked if re.match(_OTHER_MAKERS, name)), None)
 
 
 def placement(pod: Table, container: Table) -> Placement:

@@ -47,7 +47,7 @@ def objects_in(document: Any, path: Path, place: str) -> Iterator[Object]:
     if isinstance(document, list):
         for item in document:
             yield from objects_in(item, path, place)
-    elif isinstance(document, dict):
+    elif isinstance(document, dict) and document:
         with located(path, place):
             kind, metadata = text_at(document, "kind"), table_at(document, "metadata")
             group = text_at(document, "apiVersion").rpartition("/")[0]

@@ -27,12 +27,12 @@ def _number(node: Table, key: str, default: int) -> int:
     return int(text) if re.fullmatch(r"[0-9]{1,9}", text := text_at(node, key)) else default
 
 
-def _leader_worker_set(found: Object, objects: Objects) -> Iterator[Pod]:
-    group = table_at(found.spec, "leaderWorkerTemplate")
+def group_pods(place: tuple[str, ...], group: Table) -> Iterator[Pod]:
+    """Of a `leaderWorkerTemplate`. With no template of its own, the leader is one of the workers."""
     size = text_at(group, "size") or "1"
     if leader := table_at(group, "leaderTemplate", "spec"):
-        yield Pod(("leader",), leader, injected=_group_variables(size, True))
-    yield Pod((), table_at(group, "workerTemplate", "spec"), injected=_group_variables(size, False))
+        yield Pod((*place, "leader"), leader, injected=_group_variables(size, True))
+    yield Pod(place, table_at(group, "workerTemplate", "spec"), injected=_group_variables(size, False))
 
 
 def _dynamo_graph(found: Object, objects: Objects) -> Iterator[Pod]:
@@ -59,6 +59,8 @@ def _dynamo_pods(place: tuple[str, ...], component: Table, shared: list[Table]) 
     env = [*shared, *tables_at(component, "envs"), *tables_at(main, "env")]
     secret = [{"secretRef": {"name": name}} for name in [text_at(component, "envFromSecret")] if name]
     main = {**main, "env": env, "envFrom": [*tables_at(main, "envFrom"), *secret]}
+    if not main.get("command") and len(list_at(main, "args")) == 1:
+        main["command"] = ["/bin/sh", "-c"]
     main["resources"] = merged(table_at(component, "resources"), table_at(main, "resources"))
     mounts = tables_at(component, "volumeMounts")
     caches = [text_at(mount, "mountPoint") for mount in mounts if is_on(mount, "useAsCompilationCache")]
@@ -224,7 +226,6 @@ def _nothing(found: Object, objects: Objects) -> Iterator[Pod]:
 
 
 _OPERATORS: dict[tuple[str, str], Callable[[Object, Objects], Iterator[Pod]]] = {
-    ("leaderworkerset.x-k8s.io", "LeaderWorkerSet"): _leader_worker_set,
     ("nvidia.com", "DynamoGraphDeployment"): _dynamo_graph,
     ("nvidia.com", "DynamoComponentDeployment"): _dynamo_component,
     (_KSERVE, "LLMInferenceService"): _llm_service,

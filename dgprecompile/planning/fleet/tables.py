@@ -12,8 +12,7 @@ from dgprecompile.core.text_files import parse_toml
 from dgprecompile.engines import choose_engine
 from dgprecompile.engines.command import read_command
 from dgprecompile.engines.flag_words import is_flag, normalised
-from dgprecompile.engines.shell import UNKNOWN_VALUE
-from dgprecompile.planning.fleet.entry import Entry, located, merged
+from dgprecompile.planning.fleet.entry import Entry, is_elsewhere, located, merged
 from dgprecompile.planning.server import Server, read_servers
 
 FORMAT = 1
@@ -109,7 +108,8 @@ def _with_defaults(own: dict[str, Any], common: dict[str, Any], engine: str | No
         with suppress(InputError):
             servers = read(own.get("flags", ()), own.get("command"))
     models = {own["model"]} if "model" in own else {server.model for server in servers}
-    if "model" not in own and models and all(map(_can_be_read, models)):
+    # A path on the server's own disk is what the file's `model` is there to replace.
+    if "model" not in own and models and all(model and not is_elsewhere(model) for model in models):
         options.pop("model", None)
     other_model = "model" in common and options.get("model") != common["model"] and models != {common["model"]}
     if "revision" not in own and (other_model or any(server.flags.revision for server in servers)):
@@ -125,12 +125,6 @@ def _with_defaults(own: dict[str, Any], common: dict[str, Any], engine: str | No
         else:
             options["flags"] = [word for flag in _each_flag(flags) if not is_overridden(flag) for word in flag]
     return options
-
-
-def _can_be_read(model: str | None) -> bool:
-    """A path on the server's own disk is what the file's `model` is there to replace."""
-    elsewhere = model and (model.startswith(("/", ".", "~")) or "://" in model) and not os.path.exists(model)
-    return bool(model) and not elsewhere and not UNKNOWN_VALUE.search(model or "")
 
 
 def _each_flag(flags: str | list[str]) -> list[list[str]]:
