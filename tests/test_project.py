@@ -12,7 +12,7 @@ import pytest
 import yaml
 
 from tests.dgprecompile.configs import TOY, write
-from tests.support import ROOT, TINY, entries, forbidden_nvcc, python_for, run
+from tests.support import ROOT, TINY, engine_python, entries, forbidden_nvcc, run
 
 FLEET = ROOT / "scripts" / "fleet"
 
@@ -75,13 +75,14 @@ def test_the_dockerfile_keeps_json_in_its_flags_whole(flags, words, tmp_path):
 
 
 @pytest.mark.parametrize(("name", "engine"), [("Dockerfile", "sglang"), ("Dockerfile.vllm", "vllm")])
-def test_the_dockerfiles_commands(name, engine, tmp_path):
-    commands = dockerfile_commands(name)
+def test_the_dockerfiles_commands_pass_with_their_defaults(name, engine, tmp_path):
+    commands, text = dockerfile_commands(name), (ROOT / "scripts" / name).read_text()
     assert [re.search(r"-m dgprecompile (\w+)", command)[1] for command in commands] == ["bake", "verify"]
-    [variable] = re.findall(r"^ENV (\w+)=/opt/deep_gemm", (ROOT / "scripts" / name).read_text(), re.MULTILINE)
-    env = {"MODEL": write(tmp_path, TOY), "GPU": "h200", "FLAGS": "--max-m 8", variable: tmp_path / "jit"}
+    [variable] = re.findall(r"^ENV (\w+)=/opt/deep_gemm", text, re.MULTILINE)
+    defaults = dict(re.findall(r'^ARG (\w+)="?([^"\n]*)', text, re.MULTILINE))
+    env = {**defaults, "FLAGS": defaults["FLAGS"] + " --max-m 1", variable: tmp_path / "jit"}
     for command in commands:
-        shell(command, tmp_path, python_for(engine), **env)
+        assert "rehearsing" not in shell(command, tmp_path, engine_python(engine), **env).err
     assert entries(tmp_path / "jit")
 
 
