@@ -18,8 +18,8 @@ from typing import Any, TypeVar
 
 from dgprecompile.cache.files import make_folder, write_through
 from dgprecompile.core.errors import InputError
+from dgprecompile.core.secrets import hide, note_secrets
 from dgprecompile.core.variables import Variables
-from dgprecompile.engines.secrets import hide
 
 log = logging.getLogger(__name__)
 
@@ -197,6 +197,16 @@ def open_remote(url: str | os.PathLike[str] | None = None, read_only: bool = Fal
     if not url:
         return None
     scheme, has_scheme, rest = url.partition("://")
+    note_secrets([url])
+    if not has_scheme and re.match(r"[^/:@]+:[^@]*@", url):
+        raise InputError(
+            "the store starts with a user and a password, and has no scheme. Put https:// first, or ./ for a folder."
+        )
+    if scheme.lower() in ("s3", "gs", "gcs") and re.match(r"[^/]*:.*@|[^/]*@", rest):
+        raise InputError(
+            f"the store's URL holds credentials, which {scheme}:// does not take. Give only the bucket and a path, and "
+            "the credentials as that cloud's own tools take them."
+        )
     if not has_scheme or scheme.lower() == "file":
         url = os.path.abspath(os.path.expanduser(rest or url))
     elif scheme.lower() in _EXTRAS and re.fullmatch(r"[^/?#][^?#]*", rest):

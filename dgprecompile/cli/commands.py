@@ -10,6 +10,7 @@ import click
 from dgprecompile.cli import cache_commands, output, plan_commands, run_command, signals
 from dgprecompile.core import __version__
 from dgprecompile.core.errors import DgprecompileError, InputError, SetupError
+from dgprecompile.core.secrets import note_secrets
 
 
 @click.group(
@@ -59,13 +60,16 @@ def main(arguments: Sequence[str] | None) -> NoReturn:
     args = list(sys.argv[1:] if arguments is None else arguments)
     own = args.index("--") if "--" in args else len(args)
     # Not a click option, since click would then find an `h` in a server's flags such as -dph.
-    args[:own] = ["--help" if argument == "-h" else argument for argument in args[:own]]
+    # `run` has it as one, since its options end where the server's command starts.
+    if "run" not in args[: 1 + (args[:1] == ["--json"])]:
+        args[:own] = ["--help" if argument == "-h" else argument for argument in args[:own]]
     as_json = "--json" in args[:own]
     if args and args[0].startswith("-") and args[0] not in ("--help", "--version"):
         if args[0] == "--json" and len(args) > 1 and args[1] in _cli.commands:
             args[:2] = args[1], "--json"
         else:
             args.insert(0, "bake")
+    note_secrets(args)
     output.open_closed_streams()
     output.start_logging()
     try:

@@ -6,13 +6,13 @@ from typing import Any, TypeVar
 
 import click
 
+from dgprecompile.cli.near_misses import refuse_near_misses
 from dgprecompile.core.errors import InputError
 from dgprecompile.core.plan import Plan
 from dgprecompile.core.rehearsal import Rehearsal
 from dgprecompile.core.sizes import parse_size
 from dgprecompile.engines import ENGINES
 from dgprecompile.engines.command import is_command, read_command
-from dgprecompile.engines.secrets import hidden_in_errors
 from dgprecompile.planning.mlists import MODES
 from dgprecompile.planning.planner import plan_each
 from dgprecompile.planning.question import Question
@@ -28,7 +28,9 @@ class TakesServer(click.Command):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         own = args.index("--") if "--" in args else len(args)
         command = args[own + 1 :] if is_command(args[own + 1 :]) else None
+        args_before = set(args[:own])
         rest = super().parse_args(ctx, args[:own] if command else args)
+        refuse_near_misses([word for word in ctx.params.get("flags") or () if word in args_before], ctx)
         if not command and is_command(flags := ctx.params.get("flags") or ()) and read_command(flags).engine:
             command, ctx.params["flags"] = list(flags), ()
         ctx.params["command"] = command
@@ -125,7 +127,6 @@ def take_work(given: dict[str, Any]) -> dict[str, Any]:
     return {"jobs": given.pop("jobs"), "batch": not given.pop("no_batch"), "memory_budget": given.pop("memory_budget")}
 
 
-@hidden_in_errors()
 def make_plans(
     deployments: Sequence[str],
     on_skip: Callable[[str], None] = lambda why: None,

@@ -3,7 +3,6 @@
 import json
 import logging
 import os
-import re
 import sys
 import threading
 import time
@@ -15,16 +14,11 @@ import click
 
 from dgprecompile.core.errors import BakeError, DgprecompileError, SetupError
 from dgprecompile.core.progress import Progress
-from dgprecompile.engines.secrets import hide
+from dgprecompile.core.secrets import as_line, as_message, hide_in_values
+from dgprecompile.core.switches import is_debugging
 
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 _UNITS = {"discover": "Ms", "compile": "kernels", "other JITs": "builds"}
 _SECONDS_BETWEEN_LINES = 5
-
-
-def plain(text: str) -> str:
-    """Names come from users' files, and must not steer the terminal."""
-    return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 def open_closed_streams() -> None:
@@ -55,15 +49,17 @@ def _echo(text: str, err: bool) -> None:
 
 
 def say(text: str = "", err: bool = False) -> None:
-    _echo(plain(text), err)
+    """One line of a result on stdout, or one message on stderr. Empty lines around it stay."""
+    line = text.strip("\n")
+    _echo(as_message(text) if err else text.replace(line, as_line(line), 1), err)
 
 
 def print_json(data: dict[str, Any], err: bool = False) -> None:
-    _echo(json.dumps(data, indent=2, default=os.fspath), err)
+    _echo(json.dumps(hide_in_values(data), indent=2, default=os.fspath), err)
 
 
 def fail(error: DgprecompileError, as_json: bool) -> NoReturn:
-    message = hide(str(error))
+    message = str(error)
     say(f"dgprecompile: error: {message}", err=True)
     if as_json:
         with suppress(DgprecompileError):
@@ -101,13 +97,13 @@ def bullets(title: str, lines: Sequence[str], most: int = 20) -> None:
 
 class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        say(f"dgprecompile: {'warning: ' * (record.levelno >= logging.WARNING)}{hide(record.getMessage())}", err=True)
+        say(f"dgprecompile: {'warning: ' * (record.levelno >= logging.WARNING)}{record.getMessage()}", err=True)
 
 
 def start_logging() -> None:
     logger = logging.getLogger("dgprecompile")
     logger.handlers, logger.propagate = [_Handler()], False
-    logger.setLevel(logging.DEBUG if os.environ.get("DGPRECOMPILE_DEBUG") == "1" else logging.INFO)
+    logger.setLevel(logging.DEBUG if is_debugging() else logging.INFO)
 
 
 @contextmanager

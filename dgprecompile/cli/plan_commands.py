@@ -15,7 +15,7 @@ from dgprecompile.cli.plan_text import ASSUMED, joined, show
 from dgprecompile.core.errors import BakeError, IncompleteError, SetupError
 from dgprecompile.core.fingerprint import digest
 from dgprecompile.core.plan import Plan
-from dgprecompile.engines.secrets import hide
+from dgprecompile.core.secrets import hide
 from dgprecompile.pipeline import baking, cautions
 from dgprecompile.pipeline.options import Options, store_named
 from dgprecompile.pipeline.plugin_setup import say_how_to_start

@@ -22,23 +22,30 @@ from dgprecompile.cli.bake_job import BakeJob
 from dgprecompile.cli.plan_commands import notes, summary
 from dgprecompile.core.errors import DgprecompileError, InputError
 from dgprecompile.core.plan import Plan
-from dgprecompile.core.switches import plugin_is_on
+from dgprecompile.core.secrets import hide
+from dgprecompile.core.switches import plugin_is_on, store_is_read_only
 from dgprecompile.core.variables import server_variables
 from dgprecompile.engines import choose_engine
 from dgprecompile.engines.command import ServerCommand, read_command
-from dgprecompile.engines.secrets import hidden_in_errors, hide, hide_in_command
+from dgprecompile.engines.entry_points import LLM_CLASS
+from dgprecompile.engines.secrets import hide_in_command
 from dgprecompile.engines.shell import ASSIGNMENT, UNKNOWN_VALUE
 from dgprecompile.models.families import UnknownArchitectureError
 from dgprecompile.pipeline.options import store_named
 from dgprecompile.pipeline.plugin_setup import jit_variables, left_out, plugin_variables
 from dgprecompile.pipeline.settling import settled
-from dgprecompile.planning.server import RemoteModelError
+from dgprecompile.planning.server import RemoteModelError, read_servers
 from dgprecompile.tracing.recording import prepare
 
 log = logging.getLogger(__name__)
 
+_NO_FLAGS = (
+    "what this program gives its engine is not known, so the model is planned for TP 1 and other defaults. "
+    "Give the real ones, as in --flags='--tp 8'."
+)
 
-@click.command(context_settings={"allow_interspersed_args": False})
+
+@click.command(context_settings={"allow_interspersed_args": False, "help_option_names": ["-h", "--help"]})
 @click.option("--on-miss", type=click.Choice(["warn", "error"]), help="Log each later compile, or refuse it.")
 @click.option("--record", metavar="FILE", help="Note each distinct DeepGEMM call of every rank in this file.")
 @click.option(
@@ -48,6 +55,7 @@ log = logging.getLogger(__name__)
 )
 @click.option("--dry-run", is_flag=True, help="Show what would be baked and run, and do neither.")
 @click.option("--model", metavar="MODEL", help="A config to plan from, in place of the command's model.")
+@click.option("--flags", metavar="FLAGS", help="With --model: what a Python program gives its engine, as server flags.")
 @click.option("--allow-empty", is_flag=True, expose_value=False, help="Always so here; accepted as `bake` does.")
 @options.coverage
 @options.allow_partial
@@ -55,7 +63,6 @@ log = logging.getLogger(__name__)
 @options.store
 @options.cache
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED, metavar="-- SERVER COMMAND")
-@hidden_in_errors()
 def run(command: Sequence[str], keep_going: bool | None, dry_run: bool, as_json: bool, **given: Any) -> None:
     """Bake what a server's command needs, and become the server, with the plugin on and pointed at the cache."""
     from dgprecompile.pipeline import server_folders, serving
@@ -63,6 +70,7 @@ def run(command: Sequence[str], keep_going: bool | None, dry_run: bool, as_json:
     on_miss, record, cache_dir, engine = (given.pop(name) for name in ("on_miss", "record", "cache_dir", "engine"))
     work, store = options.take_work(given), {name: given.pop(name) for name in ("remote", "remote_read_only")}
     allow_partial, program = given.pop("allow_partial"), _program(command, must_exist=not dry_run)
+    flags, store["remote_read_only"] = given.pop("flags"), store["remote_read_only"] or store_is_read_only()
     going = not dry_run and (on_miss != "error" if keep_going is None else keep_going)
 
     report: dict[str, Any] = {"kernels": 0, "compiled": 0, "cached": 0, "seconds": 0.0, "cache_dir": None}
@@ -91,7 +99,7 @@ def run(command: Sequence[str], keep_going: bool | None, dry_run: bool, as_json:
 
             only_look = {"cache_dir": caches.first.setting, "keep": False, "only_kept": True}
             rehearsal = only_look if dry_run else job_for(caches.first).rehearsal
-            plans, planned = _plans(command, server, engine, given | {"rehearsal": rehearsal})
+            plans, planned = _plans(command, server, engine, flags, given | {"rehearsal": rehearsal})
             if dry_run:
                 _show(plans, caches.first, command, work["memory_budget"], as_json)
                 return
@@ -221,15 +229,21 @@ def _read(command: Sequence[str], engine: str | None) -> ServerCommand:
 
 
 def _plans(
-    command: Sequence[str], server: ServerCommand, engine: str, given: dict[str, Any]
+    command: Sequence[str], server: ServerCommand, engine: str, flags: str | None, given: dict[str, Any]
 ) -> tuple[list[Plan], bool]:
     """Also says whether they leave out no model that was named."""
-    common = {**given, "engine": engine, "allow_empty": True}
+    common = {**given, "engine": engine, "allow_empty": True, "allow_partial": True}
     try:
         if server.flags:
-            return options.make_plans((), **common, command=command), True
-        if given["model"]:
-            return options.make_plans((), **common, env=server.variables), True
+            servers = read_servers(given["model"], flags or (), command, engine, None, None)
+            if not (guessed := [line for each in servers if each.flags.assumed for line in each.flags.unknown]):
+                return options.make_plans((), **common, command=command, flags=flags or ()), True
+            log.warning("nothing is baked for the model, since %s", guessed[0])
+        elif given["model"] or flags:
+            if flags is None:
+                log.warning(_NO_FLAGS)
+            own: dict[str, Any] = {"env": server.variables, "flags": flags or (), "entry_point": LLM_CLASS}
+            return options.make_plans((), **common, **own), flags is not None
     except UnknownArchitectureError:
         log.warning("the rules do not know this model, so nothing is baked for it; add --from-engine")
     except RemoteModelError as error:
@@ -245,7 +259,7 @@ def _plans(
 
 
 def _show(plans: list[Plan], cache: Cache, command: Sequence[str], budget: int | None, as_json: bool) -> None:
-    shown = hide_in_command(command)
+    shown = hide_in_command(command, [plan.model for plan in plans])
     if as_json:
         described = [plan.to_json(budget) for plan in plans]
         output.print_json({"deployments": described, **notes(plans), "cache_dir": cache.root, "command": shown})

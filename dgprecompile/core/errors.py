@@ -2,11 +2,17 @@
 
 from typing import Any
 
+from dgprecompile.core.secrets import hide
+
 
 class DgprecompileError(Exception):
     """The base of every expected failure."""
 
     exit_status = 1
+
+    def __init__(self, *args: Any) -> None:
+        """Messages quote what they were given, which may be a URL with a password, or flags that were not split."""
+        super().__init__(*(hide(each) if isinstance(each, str) else each for each in args))
 
 
 class BakeError(DgprecompileError):
@@ -22,7 +28,7 @@ class IncompleteError(BakeError):
 
     def __str__(self) -> str:
         gaps = "".join(f"\n  - {gap}" for gap in self.result.gaps)
-        return (
+        return hide(
             f"the cache is incomplete, though all the rest was baked:{gaps}\n"
             "--allow-partial accepts that, and the server then compiles what it lacks."
         )

@@ -22,6 +22,10 @@ def emit(event: str, **details: Any) -> None:
     if not (path := os.environ.get("DGPRECOMPILE_EVENTS")):
         return
     try:
+        if __package__:  # the relay's events hold only kernels' names
+            from dgprecompile.core.secrets import hide_in_values
+
+            details = hide_in_values(details)
         common = {"time": round(time.time(), 3), "host": os.uname().nodename, "pid": os.getpid()}
         line = json.dumps({"format": FORMAT, "event": event, **common, **details}, default=str) + "\n"
         file = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NONBLOCK | os.O_NOCTTY, 0o666)

@@ -1,21 +1,44 @@
-"""The variables that every process of a server reads before it imports anything else of ours."""
+"""Reads on-or-off variables. Every process of a server imports this before anything else of ours."""
 
 import os
 from collections.abc import Mapping
+from functools import cache
 
 # `run` sets it where a script names the cache, and so only the plugin's entry point can make that folder usable.
 MEND_VARIABLE = "DGPRECOMPILE_MEND_CACHE"
 
 
-def _value(variables: Mapping[str, str], name: str) -> bool | None:
-    """None for a value that means neither."""
-    value = variables.get(name, "").strip().lower()
+def parse_switch(text: str) -> bool | None:
+    """None for a value that means neither. The words are those that the engines take for their own variables."""
+    value = text.strip().lower()
     return True if value in ("1", "true", "yes", "y") else False if value in ("", "0", "false", "no", "n") else None
 
 
+def server_switch(name: str, safe: bool) -> bool:
+    """Off unless it is set. A misspelt value must not stop a server, so it gives a warning and the `safe` value."""
+    if (on := parse_switch(value := os.environ.get(name, ""))) is None:
+        _warn_once(name, value, safe)
+    return safe if on is None else on
+
+
+@cache
+def _warn_once(name: str, value: str, taken: bool) -> None:
+    import logging
+
+    logging.getLogger(__name__).warning("%s is %r; expected 1 or 0. It is taken as %d.", name, value, taken)
+
+
 def plugin_is_on(variables: Mapping[str, str]) -> bool | None:
-    return _value(variables, "DGPRECOMPILE")
+    return parse_switch(variables.get("DGPRECOMPILE", ""))
 
 
 def is_strict() -> bool:
-    return bool(_value(os.environ, "DGPRECOMPILE_STRICT"))
+    return server_switch("DGPRECOMPILE_STRICT", safe=False)
+
+
+def is_debugging() -> bool:
+    return server_switch("DGPRECOMPILE_DEBUG", safe=False)
+
+
+def store_is_read_only() -> bool:
+    return server_switch("DGPRECOMPILE_REMOTE_READ_ONLY", safe=True)

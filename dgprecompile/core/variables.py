@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable, Mapping
 
 from dgprecompile.core.errors import InputError
+from dgprecompile.core.switches import parse_switch
 
 # What a server's command does to the environment. None removes a variable.
 Changes = tuple[tuple[str, str | None], ...]
@@ -11,10 +12,9 @@ Changes = tuple[tuple[str, str | None], ...]
 
 class Variables(dict[str, str]):
     def switch(self, name: str, default: bool) -> bool:
-        value = self.get(name, "").strip().lower()
-        if value not in ("", "1", "true", "yes", "y", "0", "false", "no", "n"):
-            raise InputError(f"{name} is {self[name]!r}; expected 1 or 0.")
-        return value in ("1", "true", "yes", "y") if value else default
+        if (on := parse_switch(value := self.get(name, ""))) is None:
+            raise InputError(f"{name} is {value!r}; expected 1 or 0.")
+        return on if value.strip() else default
 
     def number(self, name: str, default: int) -> int:
         value = self.get(name, "").strip() or str(default)

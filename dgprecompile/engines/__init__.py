@@ -5,6 +5,7 @@ from typing import Any
 
 from dgprecompile.core.errors import InputError, SetupError
 from dgprecompile.core.gpus import Gpu
+from dgprecompile.core.switches import parse_switch
 from dgprecompile.core.variables import Changes, server_variables
 from dgprecompile.engines.engine import Engine
 from dgprecompile.engines.sglang import Sglang
@@ -60,6 +61,6 @@ def find_stack(engine: str | None, gpu: Gpu, changes: Changes = ()) -> Stack:
     """`changes` are the variables that the server's command gives DeepGEMM and nvcc."""
     stack = stack_with(find_library(engine), gpu, changes)
     for name in ENGINES[engine].nvrtc_switches if engine and stack.library.jit.has_nvrtc else ():
-        if server_variables(changes).get(name, "0").lower() not in ("", "0", "false", "no", "n"):
+        if parse_switch(server_variables(changes).get(name, "")) is not False:
             raise SetupError(f"{name} is set, and NVRTC's kernels have other keys than nvcc's. Unset it.")
     return stack

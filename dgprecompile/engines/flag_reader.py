@@ -5,35 +5,27 @@ import json
 import logging
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from dgprecompile.core.errors import InputError
-from dgprecompile.core.text_files import parse_json_or_file
+from dgprecompile.core.secrets import hide, is_secret, note_secrets
+from dgprecompile.core.text_files import MAX_DEPTH, parse_json_or_file
 from dgprecompile.engines import ENGINES
 from dgprecompile.engines.engine import Engine, F
-from dgprecompile.engines.flag_words import is_flag, normalised, words_in_config
-from dgprecompile.engines.secrets import hide, is_secret
+from dgprecompile.engines.flag_words import is_flag, normalised, words_in_config, words_of
 from dgprecompile.engines.shell import UNKNOWN_VALUE
 
 log = logging.getLogger(__name__)
 
 # dgprecompile's own options, which arrive here when they are misspelt.
 OWN_OPTIONS = (
-    *(
-        "--allow-empty",
-        "--allow-partial",
-        "--cache-dir",
-        "--deployments",
-        "--engine",
-        "--gpu",
-        "--jobs",
-        "--json",
-        "--max-m",
-    ),
-    *("--memory-budget", "--mode", "--no-batch", "--num-sms", "--on-gpu", "--replay", "--shape", "--shard"),
+    *("--all-jits", "--allow-empty", "--allow-partial", "--cache-dir", "--deployments", "--engine", "--from-engine"),
+    *("--gpu", "--jobs", "--json", "--max-m", "--memory-budget", "--mode", "--no-batch", "--num-sms", "--on-gpu"),
+    *("--remote", "--replay", "--shape", "--shard"),
 )
+_SECTION_FILE, _SECTION_KEY = "--disagg-config", "--disagg-config-key"  # Dynamo's
 _UNITS = {"": 1, "k": 10**3, "K": 1 << 10, "m": 10**6, "M": 1 << 20}
 _GIVE_IT = "Write the value in, or set that variable."
 
@@ -55,6 +47,10 @@ class _Reader:
         }
         self.words: list[str] = []
         self.values: dict[str, Any] = {}
+        self.dotted: dict[str, dict[str, Any]] = {}  # JSON values that are given key by key
+        self.assumed: list[str] = []
+        self.section: dict[str, str] = {}
+        self.config_at: list[int] = []
         self.ignored: list[str] = []
         self.unchecked: list[str] = []
         self.unknown: list[str] = []
@@ -137,15 +133,20 @@ class _Reader:
 
     def read(self, words: list[str]) -> None:
         self.words = words
+        note_secrets(words)
         for at, places in self.grouped():
             if at is None:
                 self.positional(places)
                 continue
             typed, equals, value = words[at].partition("=")
             spelling = _spelling(typed)
-            name, places = self.resolve(spelling), [at] * bool(equals) + places
+            places = [at] * bool(equals) + places
             first = value if equals else words[places[0]] if places else None
-            if name is None:
+            if first and spelling in (_SECTION_FILE, _SECTION_KEY):
+                self.section[spelling] = first
+                self.config_at += [at, places[0]]
+                self.positional(places[1:])
+            elif (name := self.resolve(spelling)) is None:
                 self.ignored.append(spelling)
                 if f"{spelling}={first}" in self.known.harmless:
                     self.unchecked.remove(spelling)
@@ -161,22 +162,23 @@ class _Reader:
                 raise InputError(f"{typed} has no value; expected one after it.")
             else:
                 text = self.store(name, spelling, typed.partition(".")[2], first)
+                self.config_at += [at, places[0]] if name == "config" else []
+                if name == "config" and equals:
+                    self.unknown.append(f"{self.engine} ignores {spelling}=FILE. Put a space in place of the =.")
                 words[places[0]] = f"{typed}={text}" if equals else text
                 self.model_at += [at, places[0]] if name == "model" else []
                 self.positional(places[1:])
 
     def pass_over(self, spelling: str, places: list[int], joined: bool) -> None:
         takes = "one" if joined else self.takes(spelling)
-        if is_secret(spelling) and takes != "one":
-            return
         for at in places[takes != "none" :]:
-            if UNKNOWN_VALUE.match(self.words[at]):
+            if _may_be_flags(self.words[at]):
                 self.note_unknown(at)
             elif takes in ("none", "one") and not re.fullmatch(r"(?i)true|false|[-\d.]*", self.words[at]):
                 self.spare.append(at)
 
     def note_unknown(self, at: int) -> None:
-        found = UNKNOWN_VALUE.match(self.words[at])
+        found = UNKNOWN_VALUE.search(self.words[at])
         name = found[0].lstrip("${(`") if found else ""
         self.unknown.append(f"the value of {name or 'a substitution'} is not known, nor any flags in it. {_GIVE_IT}")
         self.unknown_at.append(at)
@@ -184,28 +186,44 @@ class _Reader:
     def positional(self, places: list[int]) -> None:
         """`vllm serve` takes the model without a flag."""
         for at in places:
-            value = self.words[at]
-            if at and UNKNOWN_VALUE.match(value):
+            refuse_variable(value := self.words[at], "a flag or a model")
+            if _may_be_flags(value) and (at or not self.may_be_the_model(value)):
                 self.note_unknown(at)
             elif self.values.setdefault("model", value) != value:
                 raise InputError(f"found {value!r} where a flag was expected. Check the flag before it, or its quotes.")
             else:
                 self.model_at.append(at)
 
+    def words_but(self, places: list[int]) -> list[str]:
+        """Without the model, nor what is not known."""
+        left_out = {*places, *self.model_at, *self.unknown_at}
+        return [word for at, word in enumerate(self.words) if at not in left_out]
+
+    def may_be_the_model(self, word: str) -> bool:
+        """Of a first word whose value is not known."""
+        named = any(self.names.get(_spelling(other)) == "model" for other in self.words)
+        return not (named or re.search(r"(?i)^-|args|flags|opts|options|params|extra|\$\{?[@*]", word))
+
     def store(self, name: str, spelling: str, key: str, text: str) -> str:
         """Returns the value, with a file's path as it was found."""
         flag, values = self.table[name], self.values
-        if UNKNOWN_VALUE.search(text) and not text.startswith("{") and name not in ("model", "config"):
-            if flag.kind == "int" or flag.choices:
-                raise InputError(f"{spelling} is {text!r}, whose value is not known here. {_GIVE_IT}")
-            self.unknown.append(f"the value of {spelling} is not known. {_GIVE_IT}")
+        refuse_variable(text, f"the value of {spelling}")
+        if (found := UNKNOWN_VALUE.search(text)) and name != "model" and not os.path.isfile(text):
+            shown = text if len(text) < 80 else found[0]
+            self.unknown.append(f"{spelling} is {shown!r}, whose value is not known here. {_GIVE_IT}")
+            self.assumed.append(name)
+            return text
         if self.folder and not key and (name == "config" or flag.kind == "dict") and os.path.isfile(self.folder / text):
             text = str(self.folder / text)
         if flag.kind == "dict" and not key and not re.match(r"\s*([{\['\"]|$)", text) and not os.path.isfile(text):
             self.absent[flag.spellings[0]] = text
+        elif flag.kind == "dict" and key:
+            given: Any = text.split(",") if key.endswith("+") else _json_or_text(text)
+            for part in reversed(key.rstrip("+").replace("-", "_").split(".", MAX_DEPTH)):
+                given = {part: given}
+            _update(self.dotted.setdefault(name, {}), given)
         elif flag.kind == "dict":
-            given = {key.replace("-", "_"): _json_or_text(text)} if key else parse_json_or_file(text, spelling)
-            values[name] = {**values.get(name, {}), **given}
+            values[name] = parse_json_or_file(text, spelling)
         elif flag.kind == "int":
             number = re.fullmatch(r"([-+]?[0-9][0-9_]{0,11}(?:\.[0-9]{1,3}(?=[km]))?)([kKmM]?)", text.strip())
             value = round(float(number[1].replace("_", "")) * _UNITS[number[2]]) if number else None
@@ -223,6 +241,28 @@ class _Reader:
         return text
 
 
+def refuse_variable(word: str, expected: str) -> None:
+    """Its value is not shown, since it may be a secret."""
+    if (found := re.match(r"([A-Z_][A-Z0-9_]*)=", word)) and not os.path.exists(word):
+        raise InputError(f"found the variable {found[1]} where {expected} was expected. Put it before the program.")
+
+
+def _may_be_flags(word: str) -> bool:
+    return bool(UNKNOWN_VALUE.search(word) if word.startswith("-") else UNKNOWN_VALUE.match(word))
+
+
+def _update(values: dict[str, Any], more: Mapping[str, Any]) -> dict[str, Any]:
+    """As vLLM joins dotted keys."""
+    for key, value in more.items():
+        if isinstance(value, dict) and isinstance(values.get(key), dict):
+            _update(values[key], value)
+        elif isinstance(value, list) and isinstance(values.get(key), list):
+            values[key] += value
+        else:
+            values[key] = value
+    return values
+
+
 def _json_or_text(text: str) -> Any:
     try:
         return json.loads(text)
@@ -230,23 +270,43 @@ def _json_or_text(text: str) -> Any:
         return text
 
 
-def takes_all(engine: Engine[Any], flags: str | Sequence[str]) -> bool:
+def _words(engine: Engine[Any], flags: str | Sequence[str] | Mapping[str, Any], reader: _Reader) -> list[str]:
+    return words_of(engine, flags) if isinstance(flags, Mapping) else normalised(flags, reader.awaits_value)
+
+
+def takes_all(engine: Engine[Any], flags: str | Sequence[str] | Mapping[str, Any]) -> bool:
     """Whether each of these flags is one of the engine's."""
-    words = normalised(flags, _Reader(engine, None).awaits_value)
+    words = _words(engine, flags, _Reader(engine, None))
     return all(engine.flags.takes(_spelling(word)) for word in words if is_flag(word))
 
 
 def parse_flags(
-    engine: Engine[F], flags: str | Sequence[str], folder: Path | None = None, *, needs_model: bool = True
+    engine: Engine[F],
+    flags: str | Sequence[str] | Mapping[str, Any],
+    folder: Path | None = None,
+    *,
+    needs_model: bool = True,
+    files: Mapping[str, str] | None = None,
 ) -> F:
-    """Files are looked for in `folder` first. If it `needs_model`, a word that no flag takes may be the model."""
-    typed, from_file = _Reader(engine, folder), _Reader(engine, folder)
-    typed.read(normalised(flags, typed.awaits_value))
-    if "config" in typed.values:
-        from_file.read(words_in_config(typed.values["config"]))
+    """Files are looked for in `files`, which a script wrote, and then in `folder`.
+
+    If it `needs_model`, a word that no flag takes may be the model.
+    """
+    typed, from_file, files = _Reader(engine, folder), _Reader(engine, folder), files or {}
+    typed.read(_words(engine, flags, typed))
     if needs_model and "model" not in typed.values:
         typed.positional(typed.spare[:1])
-    values = from_file.values | typed.values
+    if len(typed.section) == 1:
+        raise InputError(f"found only one of {_SECTION_FILE} and {_SECTION_KEY}. Give both.")
+    path, section = typed.section.get(_SECTION_FILE) or typed.values.get("config"), typed.section.get(_SECTION_KEY)
+    if path is not None:
+        beside = str(folder / path) if folder and os.path.isfile(folder / path) else path
+        from_file.read(words_in_config(engine, beside, files.get(path), section))
+    # A rehearsal's engine reads a plain file for itself, and is given any other's flags.
+    spliced = section is not None or path in files
+    words = [*from_file.words_but([]), *typed.words_but(typed.config_at)] if spliced else typed.words_but([])
+    # Dotted keys, from wherever they come, replace a whole JSON value.
+    values = from_file.values | typed.values | _update(from_file.dotted, typed.dotted)
     for spelling, path in (from_file.absent | typed.absent).items():
         switch = typed.known.only_with.get(spelling)
         if switch is None or values.get(typed.names[switch]):
@@ -258,5 +318,6 @@ def parse_flags(
         ignored=tuple(dict.fromkeys(from_file.ignored + typed.ignored)),
         unchecked=tuple(dict.fromkeys(from_file.unchecked + typed.unchecked)),
         unknown=tuple(dict.fromkeys(from_file.unknown + typed.unknown)),
-        words=tuple(word for at, word in enumerate(typed.words) if at not in (*typed.model_at, *typed.unknown_at)),
+        assumed=(*from_file.assumed, *typed.assumed),
+        words=tuple(words),
     )

@@ -1,16 +1,21 @@
 """Turns flags as people paste and list them into one flag or value a word."""
 
+import dataclasses
 import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from dgprecompile.core.errors import InputError
 from dgprecompile.core.text_files import read_text, yaml_documents
+from dgprecompile.engines.engine import Engine
 from dgprecompile.engines.shell import split_flags
 
 _NAME = r"--?[A-Za-z][\w.+-]*"
 _DASHES = "\u2013\u2014\u2212"
+# vLLM's switches that have no --no- form.
+_PLAIN_SWITCHES = ("--disable-log-stats", "--aggregate-engine-logging", "--headless")
 
 
 def is_flag(word: str) -> bool:
@@ -50,12 +55,46 @@ def normalised(flags: str | Sequence[str], awaits_value: Callable[[str], bool]) 
     return words
 
 
-def words_in_config(path: str) -> list[str]:
-    """Both engines take flags from a YAML file too."""
-    documents = yaml_documents(read_text(Path(path), "the server's YAML config"), path)
+def words_of(engine: Engine[Any], values: Mapping[Any, Any]) -> list[str]:
+    """The flags for keyword arguments, or for the keys of a `--config` file, as each engine spells those out."""
+    words: list[str] = []
+    known = engine.flags.known()
+    for name, value in values.items():
+        head, dot, rest = str(name).partition(".")
+        flag = f"--{head.replace('_', '-')}{dot}{rest}"
+        takes_one = bool(dot) or known.values.get(flag) == "one"
+        if isinstance(value, bool) and not takes_one:
+            has_opposite = engine.name == "vllm" and flag not in _PLAIN_SWITCHES
+            off_anyway = flag in known.unchecked and flag.startswith("--enable-")
+            words += [flag] if value else [f"--no-{flag[2:]}"] * (has_opposite and not off_anyway)
+        elif isinstance(value, list | tuple | set) and not takes_one:
+            words += [flag, *(_text(name, item) for item in value)] if value else []
+        elif value is not None:
+            words.append(f"{flag}={_text(name, value)}")
+    return words
+
+
+def _text(name: str, value: Any) -> str:
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        value = dataclasses.asdict(value)
+    if name == "compilation_config" and type(value) is int:
+        value = {"mode": value}
+    if callable(value):
+        raise InputError(f"{name} is a function or a class, which cannot be read. Give its values, or leave it out.")
     try:
-        [data] = documents
-        pairs = [(name, value) for name, value in data.items() if value is not None]
-        return [f"--{name}={v if isinstance(v, str) else json.dumps(v, default=str)}" for name, v in pairs]
-    except (AttributeError, ValueError, TypeError):
-        raise InputError(f"{path} is not one mapping of flags to their values, in YAML. Correct it.") from None
+        if isinstance(value, bool | Mapping | list | tuple):
+            return json.dumps(dict(value) if isinstance(value, Mapping) else value, default=str)
+    except (TypeError, ValueError):
+        raise InputError(f"{name} cannot be written as JSON; expected text for its keys. Correct it.") from None
+    return str(value).removeprefix("torch." if str(name).endswith("dtype") else "")
+
+
+def words_in_config(engine: Engine[Any], path: str, text: str | None, section: str | None) -> list[str]:
+    """Both engines take flags from a YAML file too, and Dynamo from a `section` of one. `text` replaces the file."""
+    documents = yaml_documents(read_text(Path(path), "the server's YAML config") if text is None else text, path)
+    data = documents[0] if len(documents) == 1 else None
+    if section is not None and isinstance(data, dict) and not isinstance(data := data.get(section), dict):
+        raise InputError(f"{path} has no section {section!r}; expected a mapping of flags under that key. Correct it.")
+    if not isinstance(data, dict):
+        raise InputError(f"{path} is not one mapping of flags to their values, in YAML. Correct it.")
+    return words_of(engine, data)

@@ -39,6 +39,7 @@ class Flags:
     ignored: tuple[str, ...] = ()  # names alone: a value may be a key or a password
     unchecked: tuple[str, ...] = ()  # flags and choices whose effect the rules do not know, though the engine does
     unknown: tuple[str, ...] = ()  # parts of the command whose values are not known here
+    assumed: tuple[str, ...] = ()  # the fields that are left at their defaults, since their values are not known
     words: tuple[str, ...] = field(default=(), repr=False)  # all but the model; never shown, since some are keys
 
     @classmethod

@@ -1,63 +1,39 @@
-"""Keeps keys, tokens and passwords out of whatever is printed or stored."""
+"""Shows a server's command with only the parts that are known to hold no secret."""
 
+import os
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Sequence
 
-from dgprecompile.core.errors import DgprecompileError
+from dgprecompile.core.secrets import HIDDEN, hide, is_secret, is_secret_variable
+from dgprecompile.engines import ENGINES
 
-HIDDEN = "***"
-
-_NAME = r"(?:key|keys|key[-_]b|key[-_]id|token|secret|password|passwd|credentials?|signature|sig)"
-# Engines take any prefix that only one flag has.
-_FLAG = rf"--(?:(?:[\w.-]{{0,80}}[-_.])?{_NAME}|(?:admin[-_])?api[-_](?:ke?)?|hf[-_]t\w{{0,3}}|ssl[-_]keyfile[-_]p\w*)"
-_WORD = r"""(?:'[^']*'?|"(?:[^"\\]|\\.)*"?|\\.|[^\s'"\\;&|])+"""
-_GAP = r"(?:\s|\\\n)+"
-_IN_URL = r"(\w:/{1,2}[^\s/:@]{0,256}:)[^\s]{1,1024}(?=@)"
-_TOKEN_IN_URL = r"(\w:/{1,2})[\w.%~-]{20,1024}(?=@)"
-_IN_QUERY = rf"([?&][\w-]{{0,40}}{_NAME}=)[^\s&'\"]+"
-_IN_JSON = rf"""("(?:[\w-]{{0,80}}[-_])?{_NAME}"\s*:\s*)"(?:[^"\\]|\\.)*\""""
-_IN_SCRIPT = rf"((?<![\w-]){_FLAG}(?:=|{_GAP})){_WORD}(?:{_GAP}(?!-|\\\n){_WORD})*"
-_IN_MESSAGE = rf"""((?<![\w-]){_FLAG}(?:=|\s+))(?!is |has ).+?(?= -|['"][;:,. ]|$)"""
-_IN_VARIABLE = rf"(\b(?:\w{{0,80}}_)?{_NAME}=)"
+_WORD = r"serve|run-batch|bench|run|exec|env|python[0-9.]*|(ba)?sh|[\w./-]+\.(py|sh)|(sglang|vllm|dynamo|trl)(\.\w+)*"
+_FLAG = r"-[a-z]{1,3}|--[a-z][a-z_.-]{0,60}(2[a-z_.-]{1,40})?"
+_PLAIN_VALUE = r"[0-9.]{1,5}|(?i:true|false)"
 
 
-def is_secret(flag: str) -> bool:
-    return re.fullmatch(_FLAG, flag, re.IGNORECASE) is not None
-
-
-def hide(text: str) -> str:
-    """For names and values that are shown: URLs lose their passwords, and JSON its keys."""
-    for pattern in (_IN_URL, _TOKEN_IN_URL, _IN_QUERY) if ":/" in text else ():
-        text = re.sub(pattern, rf"\1{HIDDEN}", text, flags=re.IGNORECASE)
-    return re.sub(_IN_JSON, rf'\1"{HIDDEN}"', text, flags=re.IGNORECASE) if '"' in text else text
-
-
-def hide_in_command(words: Sequence[str]) -> list[str]:
-    """A word may be a whole script."""
+def hide_in_command(words: Sequence[str], models: Collection[str | None] = ()) -> list[str]:
+    """Programs, names, small numbers, `models` and the values that a plan goes by stay. A script does not."""
+    read = {name for engine in ENGINES.values() for flag in engine.flags.table().values() for name in flag.spellings}
+    real = {name for engine in ENGINES.values() for name in engine.flags.real()}
     shown: list[str] = []
-    hiding = False
+    flag = ""
     for word in words:
-        name, equals, _ = word.partition("=")
-        if hiding and not (word.startswith("--") or (word.startswith("-") and shown[-1] == HIDDEN)):
-            shown.append(HIDDEN)
-            continue
-        hiding = is_secret(word)
-        if equals and (is_secret(name) or re.fullmatch(_IN_VARIABLE, name + equals, re.IGNORECASE)):
-            word = f"{name}={HIDDEN}"
-        # A script may hand any of its variables to a secret flag.
-        variable = r"((?<![\w-])\w+=)" if re.search(rf"{_FLAG}[=\s\\\"]+\$", word) else _IN_VARIABLE
-        for pattern in (_IN_SCRIPT, variable + _WORD):
-            word = re.sub(pattern, rf"\1{HIDDEN}", word, flags=re.IGNORECASE | re.DOTALL)
-        shown.append(hide(word))
+        name, equals, value = word.partition("=")
+        if name in real | read or (re.fullmatch(_FLAG, name) and not is_secret(flag)):
+            flag, kept = name, _is_harmless(name, value, read)
+            shown.append(hide(word) if kept or not equals else f"{name}={HIDDEN}")
+            flag = "" if equals and not is_secret(name) else flag
+        elif equals and re.fullmatch(r"[A-Z_][A-Z0-9_]*", name) and not is_secret(flag):
+            kept = bool(re.fullmatch(_PLAIN_VALUE, value)) and not is_secret_variable(name)
+            shown.append(word if kept else f"{name}={HIDDEN}")
+        else:
+            is_program = all("=" in each for each in shown) and re.fullmatch(r"[\w./+-]+", word)
+            known = is_program or word in models or re.fullmatch(_WORD, word) or os.path.exists(word)
+            shown.append(hide(word) if _is_harmless(flag, word, read) or (known and not is_secret(flag)) else HIDDEN)
+            flag = flag if is_secret(flag) else ""
     return shown
 
 
-@contextmanager
-def hidden_in_errors() -> Iterator[None]:
-    """Messages quote what they were given, which may be a URL with a password, or flags that were not split."""
-    try:
-        yield
-    except DgprecompileError as error:
-        error.args = (hide(re.sub(_IN_MESSAGE, rf"\1{HIDDEN}", str(error))),)
-        raise
+def _is_harmless(flag: str, value: str, read: Collection[str]) -> bool:
+    return flag.replace("_", "-") in read or (not is_secret(flag) and re.fullmatch(_PLAIN_VALUE, value) is not None)

@@ -13,13 +13,13 @@ from dgprecompile.core import events
 from dgprecompile.core.calls import CallSet
 from dgprecompile.core.errors import BakeError, DgprecompileError, InputError
 from dgprecompile.core.plan import Plan
+from dgprecompile.core.secrets import hide
 from dgprecompile.core.sizes import parse_size
 from dgprecompile.core.switches import is_strict
 from dgprecompile.core.variables import Variables
 from dgprecompile.core.warmup import MAX_M, Shape
 from dgprecompile.engines.engine import Engine
 from dgprecompile.engines.flags import Flags
-from dgprecompile.engines.secrets import hide
 from dgprecompile.host.gpu import current_gpu
 from dgprecompile.launch import board, first_use, loader, misses, report
 from dgprecompile.launch.hook import Launch, decline, warm_up
@@ -111,7 +111,7 @@ class Launcher:
     def configure(self, flags: Flags) -> None:
         if self.active:
             variables, budget = Variables(os.environ), launch_options()["memory_budget"]
-            variables.switch("DGPRECOMPILE_STRICT", False)  # a misspelt value must not pass for 0 in silence
+            is_strict()  # warns of a misspelt value now, and not only after a failure
             usual = self._engine.sweep_mode(variables)
             mode = variables.choice("DGPRECOMPILE_MODE", usual, "fast" if usual == "full" else "full")
             first_use.configure(first_use.Settings(self._engine, flags, mode, max_m(), None, budget))

@@ -1,14 +1,14 @@
 """What the launch hook says in a server's log."""
 
 import logging
-import os
 import time
 from dataclasses import asdict
 
 from dgprecompile.core import events
 from dgprecompile.core.fingerprint import digest
 from dgprecompile.core.plan import Plan
-from dgprecompile.engines.secrets import hide
+from dgprecompile.core.secrets import as_message
+from dgprecompile.core.switches import is_debugging
 from dgprecompile.launch import board
 from dgprecompile.launch.loader import LoadResult
 
@@ -28,7 +28,7 @@ class _Forward(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         if (theirs := logging.getLogger(self._to)).isEnabledFor(record.levelno):
-            changes = {"name": self._to, "msg": f"dgprecompile: {hide(record.getMessage())}", "args": None}
+            changes = {"name": self._to, "msg": f"dgprecompile: {as_message(record.getMessage())}", "args": None}
             theirs.handle(logging.makeLogRecord(vars(record) | changes))
 
 
@@ -37,7 +37,7 @@ def log_through(engine: str) -> None:
     ours = logging.getLogger("dgprecompile")
     ours.handlers = [*(handler for handler in ours.handlers if not isinstance(handler, _Forward)), _Forward(engine)]
     ours.propagate = False
-    ours.setLevel(logging.DEBUG if os.environ.get("DGPRECOMPILE_DEBUG") == "1" else logging.INFO)
+    ours.setLevel(logging.DEBUG if is_debugging() else logging.INFO)
 
 
 class BakeProgress:

@@ -12,7 +12,7 @@ from dgprecompile.cache.outcomes import Outcome
 from dgprecompile.cache.store import Cache
 from dgprecompile.core.errors import InputError, SetupError
 from dgprecompile.core.plan import Plan
-from dgprecompile.engines.secrets import hide
+from dgprecompile.core.secrets import hide
 from dgprecompile.pipeline.options import Options
 from dgprecompile.pipeline.targets import group
 

@@ -8,6 +8,7 @@ from functools import cache
 from typing import TYPE_CHECKING
 
 from dgprecompile.core.progress import Progress
+from dgprecompile.core.switches import store_is_read_only
 from dgprecompile.host.slots import Slots
 
 if TYPE_CHECKING:
@@ -40,5 +41,7 @@ def store_named(url: str | os.PathLike[str] | None = None, read_only: bool = Fal
     return open_remote(url, read_only)
 
 
-# A server has one for all its bakes, so that it waits only once for a store that is down.
-store_of_server = cache(store_named)
+@cache
+def store_of_server() -> Remote | None:
+    """A server has one for all its bakes, so that it waits only once for a store that is down."""
+    return store_named(read_only=store_is_read_only())

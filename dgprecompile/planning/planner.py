@@ -12,11 +12,11 @@ from dgprecompile.core.calls import CallSet
 from dgprecompile.core.errors import InputError
 from dgprecompile.core.gpus import Gpu
 from dgprecompile.core.plan import Plan
+from dgprecompile.core.secrets import hide
 from dgprecompile.core.variables import Variables, server_variables
 from dgprecompile.core.warmup import MAX_M, MSet, Shape
 from dgprecompile.engines.engine import Deployment
 from dgprecompile.engines.flags import Flags
-from dgprecompile.engines.secrets import hidden_in_errors, hide
 from dgprecompile.host.gpu import present_gpu
 from dgprecompile.host.library import engine_version
 from dgprecompile.models.config import Config
@@ -29,7 +29,7 @@ from dgprecompile.planning.draft import add_draft
 from dgprecompile.planning.extra_calls import given_calls, parse_shape, read_recordings, recorded_calls, recorded_gpus
 from dgprecompile.planning.given_variables import for_the_cache, for_the_stack
 from dgprecompile.planning.question import RECORD_IT, AskEngine, Question
-from dgprecompile.planning.server import Server, config_of, read_servers
+from dgprecompile.planning.server import GivenFlags, Server, config_of, read_servers, refuse_unknown
 from dgprecompile.tracing.recording import Recording
 
 log = logging.getLogger(__name__)
@@ -67,10 +67,9 @@ def gpu_not_named() -> InputError:
     return InputError(f"{_no_gpu()}, and none is named. Give --gpu with the one that will serve, such as h200.")
 
 
-@hidden_in_errors()
 def plan(
     model: str | os.PathLike[str] | None = None,
-    flags: str | Sequence[str] | Flags = (),
+    flags: GivenFlags | Flags = (),
     *,
     shapes: Iterable[str | Shape] = (),
     replay: Iterable[str | os.PathLike[str] | Recording] = (),
@@ -89,6 +88,7 @@ def plan(
     ask_engine: AskEngine = lambda question: (),
     needs_gpu: bool = False,
     allow_partial: bool = False,
+    entry_point: str | None = None,
 ) -> Plan:
     """See `dgprecompile.plan`.
 
@@ -100,7 +100,9 @@ def plan(
     if max_m is not None and not 1 <= max_m <= MAX_M:
         raise InputError(f"--max-m is {max_m}; expected a whole number within 1..{MAX_M}.")
     beside = None if folder is None else Path(folder)
-    servers = read_servers(model, flags, command, engine, env, beside)
+    servers = read_servers(model, flags, command, engine, env, beside, entry_point)
+    if not allow_partial:
+        refuse_unknown(list(dict.fromkeys(line for server in servers for line in _unknown(server))))
     given = [parse_shape(shape) if isinstance(shape, str) else shape for shape in shapes]
     recordings = read_recordings(replay)
     if any(server.model is None for server in servers):
@@ -133,7 +135,15 @@ def plan(
     plans = [planner.plan(server) for server in servers]
     if not (allow_empty or all_jits or any(made.requests or made.fixed or made.failures for made, _ in plans)):
         raise InputError(f"{plans[0][1]}. There is nothing to bake; --allow-empty accepts that.")
-    return replace(plans[0][0], other_servers=tuple(made for made, _ in plans[1:]))
+    distinct: list[Plan] = []
+    for made, _ in plans:  # a script's branches often differ only in what changes no kernel, such as a rank
+        if all(replace(other, ignored_flags=made.ignored_flags) != made for other in distinct):
+            distinct.append(made)
+    return replace(distinct[0], other_servers=tuple(distinct[1:]))
+
+
+def _unknown(server: Server) -> tuple[str, ...]:
+    return tuple(map(hide, (*server.flags.unknown, *for_the_stack(server.variables, server.engine)[1])))
 
 
 @dataclass(frozen=True)
@@ -198,7 +208,6 @@ class _Planner:
         listed = map(str, self.shapes) if len(self.shapes) <= 3 else [f"{len(self.shapes)} given shapes"]
         sources = [name, flags.summary, *listed, *(recording.path.name for recording in self.recordings)]
         not_covered = [*found.not_covered, *self.not_covered, *(gap for each in self.recordings for gap in each.gaps)]
-        stack_variables, unknown = for_the_stack(changes, engine)
         return Plan(
             engine.name,
             self.gpu,
@@ -208,9 +217,9 @@ class _Planner:
             not_deep_gemm=tuple(map(hide, dict.fromkeys(found.elsewhere))),
             ignored_flags=flags.ignored,
             unchecked=tuple(doubts),
-            unknown=(*flags.unknown, *unknown),
+            unknown=_unknown(server),
             cache_variables=for_the_cache(changes),
-            stack_variables=stack_variables,
+            stack_variables=for_the_stack(changes, engine)[0],
             model=name and hide(name),
             gpu_assumed=self.gpu_assumed,
         )

@@ -6,7 +6,7 @@ from typing import Any
 
 from dgprecompile.core.progress import Progress
 from dgprecompile.core.rehearsal import JitOutcome
-from dgprecompile.engines.secrets import hide
+from dgprecompile.core.secrets import hide
 from dgprecompile.host.slots import Slots
 
 

@@ -19,13 +19,13 @@ import psutil
 from dgprecompile.core.errors import InputError
 from dgprecompile.core.fingerprint import HARMLESS_VARIABLE
 from dgprecompile.core.kernels import Kernel
+from dgprecompile.core.secrets import hide
 from dgprecompile.core.sizes import parse_size
 from dgprecompile.core.variables import Variables
 from dgprecompile.dry_device.engine import engine_environment
 from dgprecompile.dry_device.library import NO_DISK_TIMEOUT
 from dgprecompile.dry_device.recorded_entry import read_kernel
 from dgprecompile.engines.player import Encore, Limits
-from dgprecompile.engines.secrets import hide
 from dgprecompile.host import stand_ins
 from dgprecompile.host.processes import ChildProcesses, python_path
 from dgprecompile.jits import folders_for

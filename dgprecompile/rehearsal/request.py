@@ -13,10 +13,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from dgprecompile.core.fingerprint import digest
+from dgprecompile.core.secrets import is_secret
 from dgprecompile.engines.engine import Engine
 from dgprecompile.engines.flag_words import is_flag
 from dgprecompile.engines.flags import Flags
-from dgprecompile.engines.secrets import is_secret
 from dgprecompile.engines.shell import UNKNOWN_VALUE
 from dgprecompile.host.library import engine_version, package_folder
 from dgprecompile.host.stack import Stack

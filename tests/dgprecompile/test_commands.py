@@ -12,7 +12,7 @@ from dgprecompile import InputError, plan
 from dgprecompile.engines import ENGINES
 from dgprecompile.engines.command import read_command
 from dgprecompile.engines.flag_reader import parse_flags
-from dgprecompile.engines.shell import split_flags, split_script
+from dgprecompile.engines.shell import split_flags
 from tests.dgprecompile.configs import DEEPEP, found
 from tests.support import cli
 
@@ -110,15 +110,24 @@ def test_a_file_that_changes_no_kernel_may_be_absent():
     ("command", "phrase"),
     [
         (f"{SERVE} --trust-remote-code $NOT_SET", "NOT_SET is not known, nor any flags in it"),
-        (f"if true; then N=8; else N=4; fi; {SERVE} --tp $N", "sets N under a condition"),
+        (f"{SERVE} --tp $NOT_SET", "--tp is '$NOT_SET', whose value is not known"),
+        (f"{SERVE} --enable-$WHAT", "WHAT is not known"),
+        (f"python -m sglang.launch_server $ARGS --model-path {V3}", "ARGS is not known"),
+        (f"vllm serve {V3} --api-key $KEY $MORE", "MORE is not known"),
+        (f'vllm serve {V3} -sc "{{\\"method\\": \\"$HOW\\"}}"', "$HOW"),
+        (f"SGLANG_USE_DEEPGEMM_BMM=$(cat /etc/bmm) {SERVE}", "SGLANG_USE_DEEPGEMM_BMM is not known"),
+        (f"source /nowhere/env.sh; {SERVE}", "/nowhere/env.sh"),
+        (f"docker run --env-file /nowhere/e.env image {SERVE}", "/nowhere/e.env"),
         (["sh", "-c", f"{SERVE}\n--tp 8"], "starts with a flag"),
         (f"DG_JIT_WITH_LINEINFO=$NOT_SET {SERVE}", "the value of DG_JIT_WITH_LINEINFO is not known"),
     ],
 )
-def test_what_cannot_be_known_is_said(command, phrase):
-    made = plan(command=command, gpu="h200")
+def test_what_cannot_be_known_is_refused(command, phrase):
+    with pytest.raises(InputError, match="--allow-partial") as raised:
+        plan(command=command, gpu="h200")
+    made = plan(command=command, gpu="h200", allow_partial=True)
     [line] = made.to_json()["unchecked"]
-    assert phrase in line and made.gaps == (f"unchecked: {line}",)
+    assert phrase in line and line in str(raised.value) and made.gaps == (f"unchecked: {line}",)
 
 
 def test_nothing_in_a_command_is_run(tmp_path):
@@ -174,7 +183,7 @@ PIECES = st.sampled_from(
 @given(st.lists(st.text()))
 def test_quoted_words_come_back_as_they_were(words):
     text = shlex.join(["x", *words])
-    assert split_flags(text) == ["x", *words] and list(split_script(text, {})) == [["x", *words]]
+    assert split_flags(text) == ["x", *words]
 
 
 @given(st.lists(st.text(min_size=1), min_size=1), st.integers(0, 3))

@@ -50,7 +50,9 @@ def test_a_service(service, tmp_path):
     ],
 )
 def test_what_cannot_be_known(service, named, tmp_path):
-    read = fleet(tmp_path, [{"services": {"chat": {"command": f"vllm serve {QWEN} -tp 2"} | service}}])
+    read = fleet(
+        tmp_path, [{"services": {"chat": {"command": f"vllm serve {QWEN} -tp 2"} | service}}], allow_partial=True
+    )
     assert [named in line for line in summary(read)] == [False, True]
 
 

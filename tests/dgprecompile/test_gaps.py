@@ -33,7 +33,6 @@ IDLE = ["--gpu=h200", "--allow-empty", "--json", "--", "SGLANG_ENABLE_JIT_DEEPGE
     ("words", "phrases"),
     [
         (["--brand-new"], ["may change kernels: --brand-new", "SGLang is not installed here"]),
-        (["$EXTRA_FLAGS"], ["the value of EXTRA_FLAGS is not known", "Write the value in"]),
     ],
 )
 def test_a_gap_gives_status_1_unless_it_is_accepted(command, words, phrases):
@@ -42,6 +41,14 @@ def test_a_gap_gives_status_1_unless_it_is_accepted(command, words, phrases):
     accepted = cli(command, "--allow-partial", *IDLE, "--trust-remote-code", *words).ok()
     assert accepted.json["gaps"] == refused.json["gaps"] != []
     cli("plan", *IDLE, "--trust-remote-code", *words).ok()
+
+
+@quick
+@pytest.mark.parametrize("command", ["plan", "bake", "verify"])
+def test_an_unknown_value_gives_status_2_unless_it_is_accepted(command):
+    words = [*IDLE, "--trust-remote-code", "$EXTRA_FLAGS"]
+    cli(command, *words).failed(2, "the value of EXTRA_FLAGS is not known", "Write the value in", "--allow-partial")
+    assert "EXTRA_FLAGS" in cli(command, "--allow-partial", *words).ok().json["unchecked"][0]
 
 
 def test_the_rest_is_baked_first_and_python_raises(cache):

@@ -1,6 +1,7 @@
 """A pod is planned with the variables and the GPU that the cluster would give it, or says what cannot be known."""
 
 import base64
+from contextlib import nullcontext
 
 import pytest
 
@@ -53,7 +54,7 @@ def test_a_pod_gets_the_config_map_of_its_own_namespace_and_file(tmp_path):
     for namespace in ("c", None):
         assert (
             "ConfigMap settings is not in"
-            in summary(fleet(tmp_path, [pod(SERVER | FROM_CONFIG, namespace=namespace)], maps))[1]
+            in summary(fleet(tmp_path, [pod(SERVER | FROM_CONFIG, namespace=namespace)], maps, allow_partial=True))[1]
         )
 
 
@@ -79,14 +80,16 @@ def test_a_pod_gets_the_config_map_of_its_own_namespace_and_file(tmp_path):
     ],
 )
 def test_only_what_may_change_kernels_is_unknown(container, named, tmp_path):
-    deployment, *unknown = summary(fleet(tmp_path, [pod(SERVER | container)]))
+    with pytest.raises(InputError, match=f"(?s)--allow-partial.* {named} ") if named else nullcontext():
+        fleet(tmp_path, [pod(SERVER | container)])
+    deployment, *unknown = summary(fleet(tmp_path, [pod(SERVER | container)], allow_partial=True))
     assert deployment == TP2 and [f" {named} " in line for line in unknown] == [True] * bool(named)
 
 
 def test_a_credential_stays_in_its_secret(tmp_path):
     secret = thing("Secret", "settings", stringData={"TP": "hunter2"})
     misplaced = {"env": env(HF_TOKEN=key("secret")), "args": ["$(HF_TOKEN)"]}
-    said = str(summary(fleet(tmp_path, [pod(SERVER | misplaced), secret])))
+    said = str(summary(fleet(tmp_path, [pod(SERVER | misplaced), secret], allow_partial=True)))
     assert "HF_TOKEN" in said and "hunter2" not in said
 
 
@@ -158,7 +161,7 @@ def test_a_pod_is_planned_for_each_gpu_that_it_may_get(spec, gpus, tmp_path):
     ],
 )
 def test_a_gpu_that_is_not_known_needs_the_option(spec, container, named, tmp_path):
-    [line] = summary(fleet(tmp_path, [pod(SERVER | container, **spec)], gpu=[]))[1:]
+    [line] = summary(fleet(tmp_path, [pod(SERVER | container, **spec)], gpu=[], allow_partial=True))[1:]
     assert named in line and "--gpu" in line
     made = fleet(tmp_path, [pod(SERVER | container, **spec)], gpu=["sm90:60"]).plans[-1]
     assert (made.gpu.spec, made.unknown) == ("sm90:60", ())

@@ -194,8 +194,8 @@ def test_pid_1_can_wait_for_all_its_children_under_the_monitor(tmp_path):
 
 @pytest.mark.quick
 def test_a_script_that_cannot_be_planned_still_starts(server, tmp_path):
-    done = cli("run", "--cache-dir", tmp_path, "--", "sh", "-c", f"{server} serve {V3} -tp $(echo 8)").ok()
-    assert done.out == f"started {tmp_path} \n" and "is not planned" in done.err
+    done = cli("run", "--cache-dir", tmp_path, "--", "sh", "-c", f"{server} serve {V3} -tp $(nproc)").ok()
+    assert done.out == f"started {tmp_path} \n" and "nothing is baked for the model" in done.err
     done = cli("run", "--cache-dir", tmp_path, "--", "sh", "-c", f"{server} serve {V3}", env={"CUDA_HOME": tmp_path})
     assert done.ok().out == f"started {tmp_path} \n"
 

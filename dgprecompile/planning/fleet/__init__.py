@@ -11,11 +11,10 @@ from typing import Any, NamedTuple
 from dgprecompile.core.errors import InputError
 from dgprecompile.core.plan import Plan
 from dgprecompile.engines import choose_engine
-from dgprecompile.engines.secrets import hidden_in_errors
 from dgprecompile.planning.fleet.entry import Entry, is_elsewhere, located
 from dgprecompile.planning.fleet.files import entries_in
 from dgprecompile.planning.planner import plan_each
-from dgprecompile.planning.server import read_servers
+from dgprecompile.planning.server import read_servers, refuse_unknown
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +24,6 @@ class Fleet(NamedTuple):
     skipped: list[str]  # each entry that was left out, with the reason
 
 
-@hidden_in_errors()
 def read_fleets(
     paths: Iterable[str | os.PathLike[str]], defaults: Mapping[str, Any], only: Sequence[str] = ()
 ) -> Fleet:
@@ -122,6 +120,8 @@ def _plans_of(entry: Entry, defaults: Mapping[str, Any]) -> list[Plan]:
     if nodes.unknown and not named:
         sentence = f"it asks for {nodes.unknown}, so its GPU is not known. Give --gpu, such as h200 or sm90:60."
         unknown = (*unknown, sentence)
+    if not options.get("allow_partial"):
+        refuse_unknown(unknown)
     plans = plan_each([*nodes.gpus, *(named if nodes.others else ())], **options)
     distinct = [plan for at, plan in enumerate(plans) if plan not in plans[:at]]  # a label and --gpu may agree
     return [replace(plan, name=entry.name, unknown=(*plan.unknown, *unknown)) for plan in distinct]

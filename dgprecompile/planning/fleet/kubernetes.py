@@ -9,7 +9,17 @@ from typing import Any
 
 from dgprecompile.core.errors import InputError
 from dgprecompile.planning.fleet.containers import Container, no_server, with_container
-from dgprecompile.planning.fleet.entry import Entry, Placement, Table, list_at, located, table_at, tables_at, text_at, text_of
+from dgprecompile.planning.fleet.entry import (
+    Entry,
+    Placement,
+    Table,
+    list_at,
+    located,
+    table_at,
+    tables_at,
+    text_at,
+    text_of,
+)
 from dgprecompile.planning.fleet.nodes import gpu_count, other_accelerator, placement
 from dgprecompile.planning.fleet.objects import Object, Objects, Pod
 from dgprecompile.planning.fleet.operators import MODEL_MOUNT, group_pods, operated_pods

@@ -10,9 +10,7 @@ from dgprecompile.planning.fleet.entry import Placement, Table, list_at, table_a
 _CHOOSES = r"gpu|accelerator|(instance|machine)-(type|family)|sku-name"
 _SAYS_NOTHING = r"|true|false|yes|no|on|off|present|enabled|nvidia|(nvidia-)?gpus?"
 _ABOUT_OTHER_THINGS = r"count|driver|sharing|shared|replicas|deploy|clique|present|workload|pool|group|manufacturer"
-_OTHER_MAKERS = (
-    r"amd\.com/gpu|google\.com/tpu|aws\.amazon\.com/neuron|habana\.ai/|gpu\.intel\.com/"
-)
+_OTHER_MAKERS = r"amd\.com/gpu|google\.com/tpu|aws\.amazon\.com/neuron|habana\.ai/|gpu\.intel\.com/"
 _SLICED = r"gpu-partition-size|mig\.config"
 # A name that an operator gave, such as a node pool's, may still show that the default GPU is wrong.
 _HINT = r"(?<![a-z0-9])(g?[hb][1-38]00|h20|rtx)(?![a-z0-9])"
