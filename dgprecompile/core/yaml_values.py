@@ -39,6 +39,7 @@ def load(data: str | bytes, origin: str, typed: bool, limit: Size) -> list[Any]:
             raise OverflowError from None
         where = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         problem = re.sub(r""" (['"])(?!<).{3,}\1""", "", str(error.problem))
+        problem += ", such as a tab or a backtick" * ("start any token" in problem)
         raise InputError(f"{origin}{where}: not valid YAML ({problem}). Correct it there.") from None
     except yaml.reader.ReaderError as error:
         raise InputError(

@@ -68,6 +68,7 @@ def test_kubernetes():
         ("containers:\n- args: vllm serve", "`args` is not a list"),
         (f"containers:\n- name: x\n  args: [vllm, serve, {V3}, -tp, 3]", "document 1/x: .*heads"),
         ("a: [\n", "line 2: not valid YAML"),
+        ("a:\n\tb: 1", "line 2: .*such as a tab"),
         ("a: !!int x", "does not allow"),
         ("{{- if .Values.on }}\napiVersion: v1", "helm template"),
         ("containers:\n- image: {{ .Values.image }}", "helm template"),
