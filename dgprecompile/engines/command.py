@@ -25,7 +25,7 @@ _HOLDS_A_SERVER = re.compile(r"(vllm|sglang) serve\s|\s-m +(sglang|vllm|dynamo)[
 _READ_BY_A_JIT = re.compile(r"(SGL|SGLANG|VLLM|TRITON|FLASHINFER|TILELANG|CUTE_DSL|TVM_FFI)_")
 _CHANGES_NO_KERNEL = re.compile(
     r"_(KEY|TOKEN|SECRET|PASSWORD|PORT|IP|HOST|ADDR|ADDRESS|URL|ENDPOINT|IFNAME|NIC|DIR|ROOT|HOME|BASE|ID|RANK|TIMEOUT"
-    r"|LOG|LOGGING|USAGE)(_|$)"
+    r"|LOG|LOGGING|USAGE|ARGS)(_|$)"
 )
 _MAX_SHELLS, _MAX_SERVERS = 8, 256
 
@@ -72,8 +72,9 @@ def read_command(
     env: Changes | None = None,
     *,
     folder: str | os.PathLike[str] | None = None,
+    files: Mapping[str, str] | None = None,
 ) -> ServerCommand:
-    """`env` is what the command starts with. The files that it names are looked for in `folder` first.
+    """`env` is what the command starts with. The files that it names are looked for in `files`, then in `folder`.
 
     A launcher of the user's own is read as a server if it has a model flag that only one engine has, or if it has
     `--model` and `engine` is given.
@@ -84,7 +85,7 @@ def read_command(
     marked = {
         name: value and finder.reading.marked(UNKNOWN.sub("\ufffd", value)) for name, value in (env or {}).items()
     }
-    context = _context(marked, folder)
+    context = replace(_context(marked, folder), files=files or {})
     try:
         if not (isinstance(command, str) or (len(words) == 1 and _is_text(words[0]))):
             finder.start(words, context)

@@ -89,6 +89,7 @@ def plan(
     needs_gpu: bool = False,
     allow_partial: bool = False,
     entry_point: str | None = None,
+    files: Mapping[str, str] | None = None,
 ) -> Plan:
     """See `dgprecompile.plan`.
 
@@ -100,7 +101,7 @@ def plan(
     if max_m is not None and not 1 <= max_m <= MAX_M:
         raise InputError(f"--max-m is {max_m}; expected a whole number within 1..{MAX_M}.")
     beside = None if folder is None else Path(folder)
-    servers = read_servers(model, flags, command, engine, env, beside, entry_point)
+    servers = read_servers(model, flags, command, engine, env, beside, entry_point, files)
     if not allow_partial:
         refuse_unknown(list(dict.fromkeys(line for server in servers for line in _unknown(server))))
     given = [parse_shape(shape) if isinstance(shape, str) else shape for shape in shapes]

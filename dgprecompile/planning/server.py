@@ -51,6 +51,7 @@ def read_servers(
     env: Changes | None,
     folder: Path | None,
     entry_point: str | None = None,
+    files: Mapping[str, str] | None = None,
 ) -> list[Server]:
     """One for each server that the command starts. Flags alone stand for one, which has `entry_point`'s defaults.
 
@@ -73,7 +74,7 @@ def read_servers(
             raise InputError(f"found {own!r} besides the model {name!r}; expected a flag, and one model.")
         return [server]
 
-    first = read_command(command, engine, changes, folder=folder)
+    first = read_command(command, engine, changes, folder=folder, files=files)
     if first.engine is None:
         raise InputError(
             "the command starts no server that is known here; expected `sglang serve`, `vllm serve`, or "

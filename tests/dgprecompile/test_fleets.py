@@ -120,6 +120,41 @@ def test_a_deployment_overrides_the_keys_above_the_tables(common, own, expected,
     assert (made.deployment, made.requests) == (wanted.deployment, wanted.requests)
 
 
+def test_a_table_of_flags_holds_the_keywords_of_an_engines_class(tmp_path):
+    text = f"""
+        model = "{V3}"
+        flags.max_num_seqs = 64
+        flags.tensor_parallel_size = 4
+        [[deployment]]
+        flags.tensor_parallel_size = 8
+        flags.speculative_config.method = "mtp"
+        flags.speculative_config.num_speculative_tokens = 1
+        [[deployment]]
+        command = "vllm serve -tp 8"
+    """
+    batch, server = fleet(tmp_path, text, suffix=".toml").plans
+    draft = {"method": "mtp", "num_speculative_tokens": 1}
+    wanted = plan(V3, gpu="h200", max_num_seqs=64, tensor_parallel_size=8, speculative_config=draft)
+    assert (batch.engine, batch.deployment, batch.requests) == ("vllm", wanted.deployment, wanted.requests)
+    assert server.requests == plan(command=f"vllm serve {V3} -tp 8 --max-num-seqs 64", gpu="h200").requests
+    assert [made.shapes[0].ms.last for made in (batch, server)] == [16384, 8192]
+    with pytest.raises(InputError, match="it is for vllm, and --engine is sglang"):
+        fleet(tmp_path, text, suffix=".toml", engine="sglang")
+
+
+@pytest.mark.parametrize(
+    ("suffix", "text"),
+    [
+        (".sh", f'source "$(dirname "$0")/sizes"\nvllm serve {QWEN} -tp $N'),
+        ("", f"#!/bin/bash -a\nN=2\nbash -c 'vllm serve {QWEN} -tp $N'"),
+        (".slurm", f"#!/bin/bash\n#SBATCH --nodes=2\nsrun vllm serve {QWEN} -tp $SLURM_NNODES"),
+    ],
+)
+def test_a_script_is_a_file_of_deployments(suffix, text, tmp_path):
+    (tmp_path / "sizes").write_text("N=2")
+    assert summary(fleet(tmp_path, text, suffix=suffix)) == [f"vllm: {QWEN} --tp 2"]
+
+
 NAMED = f"""
 [[deployment]]
 name = "chat"
@@ -142,6 +177,13 @@ def test_an_engine_skips_the_entries_of_the_other(tmp_path):
         fleet(tmp_path, NAMED, suffix=".toml", engine="vllm", only=["chat"])
     with pytest.raises(InputError, match="the engine is 'vlm'"):
         fleet(tmp_path, NAMED.replace('"vllm"', '"vlm"'), suffix=".toml", engine="sglang")
+
+
+@pytest.mark.parametrize("engine", ["sglang", "vllm"])
+def test_a_script_that_starts_both_engines_is_split(engine, tmp_path):
+    text = f"sglang serve --model-path {QWEN} &\nvllm serve {QWEN}"
+    read = fleet(tmp_path, text, suffix=".sh", engine=engine)
+    assert (summary(read), len(read.skipped)) == ([f"{engine}: {QWEN}"], 1)
 
 
 def test_only_chooses_by_name(tmp_path):

@@ -105,6 +105,30 @@ def test_a_script_in_a_config_map_is_read(tmp_path):
     assert summary(fleet(tmp_path, [pod(container, volumes=[volume]), scripts])) == [TP4]
 
 
+@pytest.mark.parametrize(
+    ("command", "mount", "projected"),
+    [
+        (["vllm", "serve", "--config", "/etc/s/c.yaml"], {"mountPath": "/etc/s"}, False),
+        (["vllm", "serve", "--config", "/etc/one.yaml"], {"mountPath": "/etc/one.yaml", "subPath": "c.yaml"}, True),
+        (["sh", "-c", f". /s/sizes && vllm serve {QWEN} -tp $N"], {"mountPath": "/s"}, False),
+    ],
+)
+def test_other_files_in_a_config_map_are_read(command, mount, projected, tmp_path):
+    volume = {"configMap": {"name": "p"}}
+    volumes = [{"name": "v", **({"projected": {"sources": [volume]}} if projected else volume)}]
+    files = thing("ConfigMap", data={"c.yaml": f"model: {QWEN}\ntensor-parallel-size: 4", "sizes": "N=4"})
+    server = pod({"command": command, "volumeMounts": [{"name": "v", **mount}]}, volumes=volumes)
+    assert summary(fleet(tmp_path, [server, files])) == [TP4]
+    with pytest.raises(InputError, match=mount["mountPath"]):
+        fleet(tmp_path, [server])
+
+
+def test_a_variable_that_only_holds_flags_is_judged_by_them(tmp_path):
+    variables = env(IP={"fieldRef": {"fieldPath": "status.podIP"}}, VLLM_EXTRA_ARGS="-tp 4 --host $(IP)")
+    server = {"command": ["sh", "-c", f"vllm serve {QWEN} $VLLM_EXTRA_ARGS"], "env": variables}
+    assert summary(fleet(tmp_path, [pod(server)])) == [TP4]
+
+
 def required(*terms):
     keys = ("key", "operator", "values")
     terms = [{"matchExpressions": [dict(zip(keys, each, strict=True)) for each in term]} for term in terms]
@@ -172,6 +196,7 @@ def test_a_gpu_that_is_not_known_needs_the_option(spec, container, named, tmp_pa
     [
         pod({"name": "c", "image": "ours", **GPUS}, name="closed"),
         pod({"name": "c", "command": ["/opt/start"], "resources": {"claims": [{"name": "a"}]}}, name="closed"),
+        pod({"name": "c", "command": ["bash", "/opt/start.sh"], **GPUS}, name="closed"),
         thing("NIMService", "closed", spec={"image": {"repository": "ours"}, **GPUS}),
     ],
 )
@@ -186,6 +211,13 @@ def test_a_gpu_pod_that_cannot_be_read_is_not_skipped(closed, tmp_path):
 def test_a_server_on_another_makers_chip_is_skipped(resource, tmp_path):
     read = fleet(tmp_path, [pod(SERVER), pod(SERVER | {"resources": {"limits": {resource: 4}}}, name="other")])
     assert summary(read) == [TP2] and [resource in line for line in read.skipped] == [True]
+
+
+def test_an_unread_script_is_refused_only_in_an_engines_image(tmp_path):
+    other = {"name": "c", "command": ["bash", "/opt/start.sh"]}
+    assert len(fleet(tmp_path, [pod(SERVER, other | {"image": "proxy"})]).skipped) == 1
+    with pytest.raises(InputError, match=r"may be a server, and the script /opt/start\.sh is not here"):
+        fleet(tmp_path, [pod(SERVER, other | {"image": "lmsysorg/sglang"})])
 
 
 def test_an_init_container_with_gpus_is_no_server(tmp_path):

@@ -295,9 +295,10 @@ def test_a_small_recording_needs_little_memory():
         ("--deployments", "a.toml", "a" + ".a" * 100_000 + " = 1", "64 levels"),
         ("--deployments", "a.toml", "a = [" + "1," * 1_100_000 + "]", "1,000,000 values"),
         ("--deployments", "a.json", '{"a": [' + "1," * 1_100_000 + "1]}", "1,000,000 values"),
+        ("--deployments", "a.yaml", "a:\n" + "- 1\n" * 1_100_000, "1,000,000 values"),
         ("--replay", "a.jsonl", "[" * (5 << 20), "4 MiB or longer"),
     ],
-    ids=["a dotted key", "TOML", "JSON", "a line"],
+    ids=["a dotted key", "TOML", "JSON", "YAML", "a line"],
 )
 def test_a_refusal_needs_little_memory(option, name, text, phrase, tmp_path):
     (tmp_path / name).write_text(text)

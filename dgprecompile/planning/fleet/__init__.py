@@ -52,7 +52,10 @@ def read_fleets(
         )
     for entry in _with_model(servers, defaults["model"], engine) if defaults.get("model") else servers:
         with located(entry.path, entry.label):
-            fleet.plans.extend(_plans_of(entry, {**defaults, "model": None}))
+            plans = _plans_of(entry, {**defaults, "model": None})
+        fleet.plans.extend(plan for plan in plans if engine in (None, plan.engine))
+        others = dict.fromkeys(plan.deployment for plan in plans if engine not in (None, plan.engine))
+        fleet.skipped.extend(f"{entry.name or entry.label}: it also starts {other}" for other in others)
     for line in fleet.skipped:
         log.warning("skipped %s", line)
     return fleet
@@ -80,9 +83,11 @@ def _with_model(entries: list[Entry], model: str, engine: str | None) -> list[En
     """`--model` stands for the one model that is on the servers' own disks."""
     absent: dict[int, set[str]] = {}
     for at, entry in enumerate(entries):
-        own, flags, command, env = map(entry.options.get, ("model", "flags", "command", "env"))
+        own, flags, command, env, files = map(entry.options.get, ("model", "flags", "command", "env", "files"))
         with suppress(InputError):  # the planner says what is wrong with it
-            servers = read_servers(own, flags or (), command, entry.engine or engine, env, entry.path.parent)
+            servers = read_servers(
+                own, flags or (), command, entry.engine or engine, env, entry.path.parent, files=files
+            )
             absent[at] = {server.model for server in servers if server.model and is_elsewhere(server.model)}
     if len(models := sorted(set[str]().union(*absent.values()))) > 1:
         raise InputError(f"--model names one model, and {_listed(models)} are not here. Choose one with --only.")

@@ -153,7 +153,7 @@ class _Project:
         entry_point = entry_point and [_on_host(word, mounts) for word in entry_point]
         devices = str([service.get(key) for key in ("runtime", "devices", "deploy")])
         wants_gpu = bool(service.get("gpus") or re.search(r"nvidia|'gpu'", devices))
-        container = Container(service.get("image") or "", entry_point, args, env, wants_gpu, _REMEDY)
+        container = Container(service.get("image") or "", entry_point, args, env, wants_gpu, _REMEDY, {})
         return with_container(entry, container, engine)
 
 

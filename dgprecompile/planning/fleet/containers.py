@@ -3,20 +3,17 @@
 import re
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import NamedTuple
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from dgprecompile.core.errors import InputError
 from dgprecompile.engines import ENGINES
-from dgprecompile.engines.command import read_command
-from dgprecompile.engines.shell import UNKNOWN_VALUE
+from dgprecompile.engines.command import ServerCommand, read_command, unknown_variables
 from dgprecompile.planning.fleet.entry import Entry
 
-_READ_BY_ALL = ("DG_", "DJ_", "NVCC_", "CUDA_HOME", "CUDA_PATH")
-_READ_BY = {name: (f"{name.upper()}_", *["SGL_"] * (name == "sglang")) for name in ENGINES}
+_READ = ("DG_", "DJ_", "NVCC_", "CUDA_HOME", "CUDA_PATH", "SGL_", *(f"{name.upper()}_" for name in ENGINES))
 _CREDENTIAL_VARIABLE = r"(.*_)?(?<!PER_)(KEYS?|APIKEY|KEY_ID|TOKEN|SECRET|PASSWORD|PASSWD|CREDENTIALS?|HEADERS)"
-_ADDRESS_VARIABLE = (
-    r".*_(HOST|HOSTNAME|IP|PORT|ADDR|ADDRESS|URL|ENDPOINT|IFNAME|ID|RANK_LOCAL|DP_RANK)|.*_LOG(GING)?_.*"
-)
 _CREDENTIAL_NAME = (
     r"(?<![a-z])((hf|api|access)?(token|key)|keys|credentials?|creds|password|passwd|auth|tls|certs?|"
     r"(hf|huggingface|ngc|aws|s3)[-_.]secrets?)(?![a-z])"
@@ -33,6 +30,7 @@ class Container(NamedTuple):
     env: dict[str, str]
     wants_gpu: bool
     remedy: str  # how to supply a variable whose value is not known
+    files: dict[str, str]  # that are mounted into it, by their paths there
 
 
 def placeholder(name: str) -> str:
@@ -51,47 +49,52 @@ def holds_credentials(name: str) -> bool:
 
 def may_be_read(prefix: str) -> bool:
     """Whether an engine or DeepGEMM reads any variable that starts so."""
-    starts = (*_READ_BY_ALL, *(start for each in _READ_BY.values() for start in each))
-    return any(start.startswith(prefix) or prefix.startswith(start) for start in starts)
+    return any(start.startswith(prefix) or prefix.startswith(start) for start in _READ)
 
 
-def _matters(variable: str, engine: str) -> bool:
-    harmless = is_credential(variable) or re.fullmatch(_ADDRESS_VARIABLE, variable)
-    return variable.startswith((*_READ_BY_ALL, *_READ_BY[engine])) and not harmless
+def server_in(options: Mapping[str, Any], folder: Path, default: str | None) -> ServerCommand:
+    """What an entry's command starts. `default` is the engine only of a user's launcher whose flags do not tell."""
+    read = partial(read_command, options["command"], env=options.get("env"), folder=folder, files=options.get("files"))
+    found = read()
+    return read(default) if default and not found.engine else found
 
 
-def engine_of(command: str | list[str], env: Mapping[str, str], default: str | None) -> str | None:
-    """`default` counts only for a launcher of the user's own whose flags do not tell."""
-    return read_command(command, None, env).engine or (default and read_command(command, default, env).engine)
+def engine_of(found: ServerCommand, wanted: str | None) -> str | None:
+    """A script may start both engines, and is then an entry of whichever is `wanted`."""
+    return wanted if any(other.engine == wanted for other in found.others) else found.engine
 
 
 def with_container(entry: Entry, container: Container, default_engine: str | None) -> Entry:
     """The entry with the container's command and variables, or else with the reason that it has no plan."""
     words = [*(container.entry_point or ()), *container.args]
-    text = " ".join(words)
-    if re.search(_HELM, " ".join([text, *container.env.values()])):
+    text = " ".join([*words, *container.files.values()])
+    if re.search(_HELM, " ".join([*words, *container.env.values()])):
         raise InputError("it is part of a Helm template; expected plain YAML. Give what `helm template` prints.")
     # A credential that no command uses is left out, so that this process's own, such as HF_TOKEN, still counts.
     env = {n: v for n, v in container.env.items() if v != placeholder(n) or not is_credential(n) or n in text}
+    options: dict[str, Any] = {"command": words, "env": env, "files": container.files}
+    found = ServerCommand()
     try:
-        if words and container.entry_point is None and not read_command(words, None, env).engine:
-            words = [
-                *next(filter(None, (known.image_command(container.image) for known in ENGINES.values())), []),
-                *words,
-            ]
-        engine = engine_of(words, env, default_engine) if words else None
+        if words:
+            found = server_in(options, entry.path.parent, None)
+            own = next(filter(None, (known.image_command(container.image) for known in ENGINES.values())), [])
+            if not found.engine and (default_engine or own):
+                options["command"] = [*own, *words] if container.entry_point is None else words
+                found = server_in(options, entry.path.parent, default_engine)
     except InputError as error:
         if container.wants_gpu or re.search(_MENTIONS_ENGINE, text):
             return replace(entry, unreadable=str(error))
-        engine = None
-    if not engine:
+    if not found.engine:
+        # In an engine's image, a script that cannot be read is likely to start that engine.
+        if found.doubts and (container.wants_gpu or re.search(_MENTIONS_ENGINE, container.image)):
+            why = "asks for GPUs" if container.wants_gpu else "may be a server"
+            return replace(entry, unreadable=f"it {why}, and {found.doubts[0]}")
         return no_server(entry, bool(words), container.wants_gpu)
-    unknown = [name for name, value in env.items() if UNKNOWN_VALUE.search(value) and _matters(name, engine)]
+    unknown = unknown_variables(env, found.engine)
     sentences = (f"the value of {name} is not known, and may change kernels. {container.remedy}" for name in unknown)
-    known = {name: env[name] for name in env.keys() - unknown}
-    entry = replace(entry, lacks_image=not container.image)
-    options = {**entry.options, "command": words, "env": dict(sorted(known.items()))}
-    return replace(entry, options=options, engine=engine, unknown=(*entry.unknown, *sentences))
+    options["env"] = {name: env[name] for name in sorted(env) if name not in unknown}
+    entry = replace(entry, lacks_image=not container.image, engine=engine_of(found, default_engine))
+    return replace(entry, options={**entry.options, **options}, unknown=(*entry.unknown, *sentences))
 
 
 def no_server(entry: Entry, has_command: bool, wants_gpu: bool) -> Entry:

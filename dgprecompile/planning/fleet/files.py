@@ -1,6 +1,7 @@
 """Tells the kinds of deployments file apart, and lists the entries of several."""
 
 import json
+import os
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import Any
 from dgprecompile.core.errors import InputError
 from dgprecompile.core.text_files import MAX_VALUES, count_values, decode, read_bytes, too_large, yaml_documents
 from dgprecompile.planning.fleet.compose import is_compose, services_in
-from dgprecompile.planning.fleet.containers import engine_of
+from dgprecompile.planning.fleet.containers import engine_of, server_in
 from dgprecompile.planning.fleet.entry import Entry, located
 from dgprecompile.planning.fleet.kubernetes import entries_of
 from dgprecompile.planning.fleet.objects import Object, Objects, objects_in
@@ -35,9 +36,7 @@ def entries_in(paths: Iterable[Path], engine: str | None) -> list[Entry]:
         if kind == "toml":
             found += tables_in(decode(data, str(path)), path, engine)
         elif kind == "script":
-            command = ["bash", "-c", decode(data, str(path)), str(path)]
-            with located(path, "the script"):
-                found.append(Entry(path, "the script", "", {"command": command}, engine_of(command, {}, engine)))
+            found.append(_script(decode(data, str(path)), path, engine))
         else:
             for number, document in enumerate(_documents(data, str(path)), 1):
                 if is_compose(document):
@@ -47,6 +46,15 @@ def entries_in(paths: Iterable[Path], engine: str | None) -> list[Entry]:
     objects = Objects([each for each in found if isinstance(each, Object)])
     nested = (entries_of(each, objects, engine) if isinstance(each, Object) else [each] for each in found)
     return [entry for entries in nested for entry in entries]
+
+
+def _script(text: str, path: Path, engine: str | None) -> Entry:
+    """The text goes with the command, since a pipe can be read only once."""
+    file = os.path.abspath(path)
+    program = "sbatch" if re.search(r"(?m)^#SBATCH\s", text) else "exec" if text.startswith("#!") else "bash"
+    options = {"command": [program, file], "files": {file: text}}
+    with located(path, "the script"):
+        return Entry(path, "the script", "", options, engine_of(server_in(options, path.parent, engine), engine))
 
 
 def _kind_by_content(data: bytes) -> str:

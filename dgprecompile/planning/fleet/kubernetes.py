@@ -23,7 +23,7 @@ from dgprecompile.planning.fleet.entry import (
 from dgprecompile.planning.fleet.nodes import gpu_count, other_accelerator, placement
 from dgprecompile.planning.fleet.objects import Object, Objects, Pod
 from dgprecompile.planning.fleet.operators import MODEL_MOUNT, group_pods, operated_pods
-from dgprecompile.planning.fleet.pod_variables import expanded, mounted_text, variables_of
+from dgprecompile.planning.fleet.pod_variables import expanded, mounted_files, variables_of
 
 _REMEDY = "Give its ConfigMap or Secret with another --deployments, or write it under `value`."
 _COST = 20  # of reading a container, in values
@@ -93,13 +93,8 @@ def _read(
     command, args = ([expanded(word, env, objects.budget) for word in words] for words in (command, args))
     if pod.evaluated:
         command, args = ["bash", "-c"], [" ".join(" ".join([*command, *args]).split())]
-    words = [*command, *args]
-    at = int(os.path.basename(words[0]) in ("sh", "bash") and len(words) > 1)
-    at += words[at] == "-c" and len(words) == 3
-    if (script := mounted_text(words[at].strip(), container, pod.spec, owner, objects)) and not _is_python(script):
-        objects.budget.spend(0, len(script))
-        command, args = ["bash", "-c", script], words[at:]
-    read = Container(text_at(container, "image"), command or None, args, env, wants_gpu, _REMEDY)
+    files = mounted_files(container, pod.spec, owner, objects)
+    read = Container(text_at(container, "image"), command or None, args, env, wants_gpu, _REMEDY, files)
     entry = with_container(replace(entry, unknown=(*pod.unknown, *unknown)), read, engine)
     if not entry.engine:
         return entry
@@ -108,13 +103,14 @@ def _read(
     if pod.unknown_gpu and nodes.others:
         nodes = Placement(nodes.gpus, unknown=pod.unknown_gpu)
     entry = replace(entry, placement=nodes)
-    mounted = any(re.search(rf"{MODEL_MOUNT}/?(?![\w/.-])", text) for text in (*command, *args))
-    by_variable = any(value == MODEL_MOUNT and name in " ".join(args + command) for name, value in env.items())
-    return _with_model(entry, pod.model_uri) if pod.model_uri and (mounted or by_variable) else entry
-
-
-def _is_python(script: str) -> bool:
-    return re.match(r"#!.*python", script) is not None
+    if not pod.model_uri:
+        return entry
+    text = " ".join([*command, *args, *files.values()])
+    objects.budget.spend(0, len(text))
+    by_variable = any(value == MODEL_MOUNT and name in text for name, value in env.items())
+    return (
+        _with_model(entry, pod.model_uri) if by_variable or re.search(rf"{MODEL_MOUNT}/?(?![\w/.-])", text) else entry
+    )
 
 
 def _with_model(entry: Entry, uri: str) -> Entry:

@@ -1,6 +1,7 @@
 """Gives a container its variables as the kubelet does, from the ConfigMaps and Secrets of the same input."""
 
 import base64
+import os
 import re
 from collections.abc import Mapping
 
@@ -102,16 +103,25 @@ def _referred(reference: Table, variable: str, owner: Object, objects: Objects) 
     return placeholder(variable)
 
 
-def mounted_text(file: str, container: Table, pod: Table, owner: Object, objects: Objects) -> str | None:
-    """The text of a file that a ConfigMap of the input provides."""
-    volumes = {text_at(volume, "name"): table_at(volume, "configMap") for volume in tables_at(pod, "volumes")}
+def mounted_files(container: Table, pod: Table, owner: Object, objects: Objects) -> dict[str, str]:
+    """The text of each file that a ConfigMap of the input provides, by its path in the container."""
+    volumes = {text_at(volume, "name"): volume for volume in tables_at(pod, "volumes")}
     objects.budget.spend(len(volumes))
+    files = {}
     for mount in tables_at(container, "volumeMounts"):
-        at, volume = text_at(mount, "mountPath").rstrip("/"), volumes.get(text_at(mount, "name"))
-        if volume and f"{file}/".startswith(f"{at}/"):
-            within = (text_at(mount, "subPath") + file[len(at) :]).lstrip("/")
-            keys = {text_at(item, "path"): text_at(item, "key") for item in tables_at(volume, "items")}
-            objects.budget.spend(len(keys))
-            if source := objects.find("ConfigMap", text_at(volume, "name"), owner):
-                return _value(source, keys.get(within, "") if keys else within, "")
-    return None
+        at, part = text_at(mount, "mountPath"), text_at(mount, "subPath").strip("/")
+        volume = volumes.get(text_at(mount, "name"), {})
+        for each in (volume, *tables_at(table_at(volume, "projected"), "sources")):
+            for path, text in _files_of(table_at(each, "configMap"), owner, objects).items():
+                if not part or f"{path}/".startswith(f"{part}/"):
+                    objects.budget.spend(1, len(at) + len(path) + len(text))
+                    files[os.path.normpath(f"/{at.strip('/')}/{path[len(part) :]}")] = text
+    return files
+
+
+def _files_of(reference: Table, owner: Object, objects: Objects) -> dict[str, str]:
+    source = objects.find("ConfigMap", text_at(reference, "name"), owner) if reference else None
+    data = table_at(source.body, "data") if source else {}
+    keys = {text_at(item, "path"): text_at(item, "key") for item in tables_at(reference, "items")}
+    objects.budget.spend(1 + len(data) + len(keys))
+    return {str(path): text_at(data, key) for path, key in (keys or {key: key for key in data}).items() if key in data}

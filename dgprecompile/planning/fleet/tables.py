@@ -10,8 +10,9 @@ from typing import Any
 from dgprecompile.core.errors import InputError
 from dgprecompile.core.text_files import parse_toml
 from dgprecompile.engines import choose_engine
-from dgprecompile.engines.command import read_command
+from dgprecompile.engines.entry_points import engine_taking
 from dgprecompile.engines.flag_words import is_flag, normalised
+from dgprecompile.planning.fleet.containers import engine_of, server_in
 from dgprecompile.planning.fleet.entry import Entry, is_elsewhere, located, merged
 from dgprecompile.planning.server import Server, read_servers
 
@@ -43,7 +44,7 @@ def _checked(table: Mapping[str, Any]) -> dict[str, Any]:
         key = _PLURALS.get(typed, typed.replace("-", "_"))
         if key not in _KEYS:
             close = difflib.get_close_matches(key[:80], [*_KEYS, "deployment"], 1)
-            hint = f"Did you mean {close[0]}?" if close else "The server's own flags go in `flags`."
+            hint = f"Did you mean {close[0]}?" if close else "An engine's flags or keywords go in `flags`."
             raise InputError(f"found the key {typed[:80]!r}; expected one of {', '.join(_KEYS)}. {hint}")
         if key in options:
             raise InputError(f"found {key} twice, in two spellings. Keep one.")
@@ -83,7 +84,9 @@ def tables_in(text: str, path: Path, engine: str | None) -> Iterator[Entry]:
             named = choose_engine(options["engine"]).name if "engine" in options else None
             with suppress(InputError):  # the planner says what is wrong with it, if it is chosen
                 if "command" in options:
-                    named = read_command(options["command"], named, options["env"]).engine or named
+                    named = engine_of(server_in(options, path.parent, named), engine) or named
+                elif isinstance(options.get("flags"), dict) and options["flags"]:
+                    named = named or engine_taking(options["flags"])
         # Paths are the file's, wherever the command runs.
         if options.get("model") and os.path.exists(path.parent / options["model"]):
             options["model"] = path.parent / options["model"]
