@@ -165,6 +165,7 @@ class _Finder:
         self.reading.spend(1 + len(words) // 4 + len(context.variables) // 8)
         words, context = assigned(words, context)
         program, found = os.path.basename(words[0]) if words else "", self.found
+        self.unread += () if words else context.doubts
         if program in _INERT.split() or not words:
             return
         if words[0].lstrip().startswith("--") and context.depth and self.found:

@@ -299,7 +299,12 @@ def parse_flags(
     if len(typed.section) == 1:
         raise InputError(f"found only one of {_SECTION_FILE} and {_SECTION_KEY}. Give both.")
     path, section = typed.section.get(_SECTION_FILE) or typed.values.get("config"), typed.section.get(_SECTION_KEY)
-    if path is not None:
+    if path is not None and (found := re.search(rf"(?m)^(?:{UNKNOWN_VALUE.pattern})", files.get(path, ""))):
+        typed.unknown.append(
+            f"the script makes {path} from {found[0].lstrip('${(')}, which is not known here. Write it out."
+        )
+        typed.assumed.append("config")
+    elif path is not None:
         beside = str(folder / path) if folder and os.path.isfile(folder / path) else path
         from_file.read(words_in_config(engine, beside, files.get(path), section))
     # A rehearsal's engine reads a plain file for itself, and is given any other's flags.

@@ -18,6 +18,7 @@ Options = list[tuple[str, str]]
 
 # What an engine or DeepGEMM reads, but for the places of caches and tools, which describe this machine.
 _OF_THE_SERVER = re.compile(r"(SGL|SGLANG|VLLM|DG|DJ|NVCC)_(?!\w*(CACHE_DIR|CACHE_ROOT|COMPILER|CCBIN)$)")
+_PROGRAM = r"python[0-9.]*|vllm|sglang|trl|(ba)?sh|env|uv|torchrun|.*\.(sh|py)"
 _DOCKER_SWITCHES = (
     "detach interactive tty init privileged publish-all quiet read-only rm no-healthcheck oom-kill-disable sig-proxy "
     "disable-content-trust use-api-socket env-host replace rmi no-hosts http-proxy tls tlsverify debug"
@@ -113,6 +114,12 @@ def _entry_point(image: str, words: list[str]) -> list[str]:
     return [*next(filter(None, entries), []), *words]
 
 
+def _may_be_options(words: list[str]) -> bool:
+    """Whether an unknown word in the image's place may be something else, since no program follows it."""
+    unknown = bool(words[1:]) and len(words[0]) == 1 and not is_known(words[0])
+    return unknown and not re.fullmatch(_PROGRAM, os.path.basename(words[1]))
+
+
 def _env(words: list[str], context: Context) -> Started:
     options, rest = _options(words, "uCSa", lambda name: name in ("unset", "chdir", "split-string", "argv0"))
     if _values(options, "i", "ignore-environment") or words[:1] == ["-"]:
@@ -145,7 +152,7 @@ def _docker(words: list[str], context: Context) -> Started:
         return
     options, rest = _options(rest, "acehlmpuvw", has_value)
     inner = context if _values(options, "env-host") else _cleared(context)
-    while rest[1:] and not is_known(rest[0]) and rest[1].startswith("-") and len(rest[0]) == 1:
+    while _may_be_options(rest):
         inner = inner.doubting(f"docker is given {rest[0]}, which is not known here. Write its value in.")
         more, rest = _options(rest[1:], "acehlmpuvw", has_value)
         options += more
@@ -172,6 +179,8 @@ def _apptainer(words: list[str], context: Context) -> Started:
         return
     options, rest = _options(rest, "BHoSW", lambda name: name in _APPTAINER_VALUES.split())
     inner = _cleared(context) if _values(options, "e", "cleanenv", "C", "containall", "compat") else context
+    if _may_be_options(rest):
+        inner = inner.doubting(f"apptainer is given {rest[0]}, which is not known here. Write its value in.")
     for prefix in ("SINGULARITYENV_", "APPTAINERENV_"):
         names = [name for name in (*os.environ, *context.variables) if name.startswith(prefix)]
         inner = inner.setting({n.removeprefix(prefix): value for n in names if (value := context.get(n)) is not None})
@@ -247,9 +256,15 @@ def _mpirun(words: list[str], context: Context) -> Started:
     yield ["nohup", *words[max(places, default=-1) + 1 :]], _given(items, context, context, "mpirun")
 
 
+def _xargs(words: list[str], context: Context) -> Started:
+    doubt = "xargs or parallel adds to the server's flags, which is not followed. Write each server's command out."
+    yield ["nohup", *words], context.doubting(doubt)
+
+
 WRAPPERS: dict[str, Callable[[list[str], Context], Started]] = {
     "env": _env,
     "sudo": _sudo,
+    **dict.fromkeys(("xargs", "parallel"), _xargs),
     "ssh": _ssh,
     "srun": _srun,
     "sbatch": _sbatch,

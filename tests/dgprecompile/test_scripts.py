@@ -51,6 +51,7 @@ def started(command):
         ("bash bin/go.sh", ["-tp 4 1"]),
         ("cd bin && ./go.sh 2", ["-tp 2 1"]),
         ("sh windows.sh", ["-tp 2"]),
+        (f'[ -z "$TP" ] && TP=2; if false; then MORE=-ep; fi; docker run $IMAGE {SERVE} -tp $TP $MORE', ["-tp 2"]),
         ("sbatch job.sbatch", ["-tp 16 0"]),
         (f'if [ "$NODE_RANK" = 0 ]; then N=2; else N=4; fi; {SERVE} -tp $N', ["-tp 2", "-tp 4"]),
         (f"[ $RANK = 0 ] && A=1 || A=2; [ $RANK = 0 ] && B=1 || B=2; {SERVE} -tp $A$B", ["-tp 11", "-tp 22"]),
@@ -86,12 +87,32 @@ def test_what_is_started(command, expected):
         ("case a in a) N=2;& b) N=4;; esac", "line 1 of the script"),
         ("N=2\nif true; then", "line [12] of the script"),
         ("f() { f; }; f", "nest"),
+        ("# N=2 is usual\necho N=2", r"\$N"),
+        ("N=${BIG:+8}", r"\$BIG"),
         ("( " * 2000, "script|nests"),
     ],
 )
 def test_what_is_not_followed_is_refused(before, phrase):
     with pytest.raises(InputError, match=phrase):
         plan(command=f"{before}; vllm serve {QWEN} -tp $N", gpu="h200")
+
+
+@pytest.mark.parametrize(
+    ("script", "phrase"),
+    [
+        ("{} $EXTRA; EXTRA=", "EXTRA"),
+        ("sed -i s/2/4/ c.yaml; {} --config c.yaml", "makes c.yaml from sed"),
+        ("envsubst <d.yaml >c.yaml; {} --config c.yaml", "makes c.yaml from envsubst"),
+        ("echo -tp 8 | xargs {}", "xargs"),
+        ("docker run $OPTIONS image {}", "OPTIONS"),
+        ("docker run $IMAGE --model M", "IMAGE"),
+        ("apptainer exec $OPTIONS a.sif {}", "OPTIONS"),
+        ("srun -N 1 $OPTIONS {}", "OPTIONS"),
+    ],
+)
+def test_what_may_add_to_a_command_is_refused(script, phrase):
+    with pytest.raises(InputError, match=phrase):
+        plan(command=script.format(f"vllm serve {QWEN}"), gpu="h200")
 
 
 def test_branches_that_call_the_same_kernels_are_one_plan():

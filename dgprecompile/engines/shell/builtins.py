@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import pairwise
 
 from dgprecompile.engines.shell.context import is_known
 from dgprecompile.engines.shell.expansion import Expander
@@ -134,6 +135,14 @@ def _set(given: list[str], state: State) -> None:
         state.options = state.options | letters if word[0] == "-" else state.options - letters
     if rest:
         state.arguments = tuple(rest[rest[0] in ("--", "-") :])
+
+
+def overwritten(name: str, given: list[str]) -> list[str]:
+    """The files that a program changes, for those that commonly prepare a config or a script."""
+    if name in ("curl", "wget"):
+        return [path for option, path in pairwise(given) if re.fullmatch(r"-\w*[oO]|--output(-document)?", option)]
+    in_place = name in ("sed", "yq", "perl") and any(re.match(r"-[a-zA-Z]*i|--in-?place", word) for word in given)
+    return given[-1:] if in_place or name in ("cp", "mv", "ln", "install") else []
 
 
 def output(name: str, given: list[str], state: State) -> str | None:

@@ -29,6 +29,7 @@ class Reading:
         self.parser_seconds = 3.0
         self._characters: dict[Hashable, str] = {}
         self._written: list[str] = []
+        self.assigned: set[str] = set()  # the variables that the text read so far sets, on any branch
         self.changing: set[str] = set()  # those that may stand for another value each time
 
     def spend(self, steps: int) -> None:

@@ -19,7 +19,7 @@ _MOST_NESTING = 8
 class Expander:
     def __init__(self, reading: Reading, name: str, output_of: Callable[[Node, State], str]) -> None:
         self.reading, self.name, self.output_of = reading, name, output_of
-        self.own: set[str] = set()  # the variables that the script sets somewhere, and so does not expect to be given
+        self.seeks_default = False  # as in `[ -z "$TP" ] && TP=8`, which is read like `${TP:=8}`
 
     def fields(self, words: Sequence[Word], state: State, globs: bool = False) -> list[str]:
         """A pattern for files stays as it is written; with `globs` it is a value that is not known."""
@@ -139,10 +139,11 @@ class Expander:
 
     def _parameter(self, part: Part, state: State) -> Iterator[Piece]:
         name, kind = part.text, "quoted" if part.quoted else "split"
-        prefix, subscript, operator, argument, _ = given = part.inner
+        prefix, subscript, operator, argument, _, assigned = given = part.inner
         value, every = self._stored(name, state), name if subscript is None else literal(subscript)
-        absent = name.isidentifier() and state.find(name) is None and name not in self.own and name != "PS1"
-        if value is None and absent and operator[-1:] not in ("-", "=", "+"):
+        assigned = assigned or (self.seeks_default and name in self.reading.assigned)
+        absent = name.isidentifier() and state.find(name) is None and not assigned and name != "PS1"
+        if value is None and absent and operator[-1:] not in ("-", "="):
             value = self.reading.unknown(f"${name}")
         items = [] if value is None else [value] if isinstance(value, str) else list(value)
         self.reading.spend(len(items) // 8)

@@ -134,6 +134,7 @@ class _Reader(WordReader):
                 self.at = found.end()
                 target = Target(bool(found[2]), bool(found[3]), self.items() if self.takes("(") else None)
                 node.words.append((Part("assignment", found[1], inner=target), *self.parts(WORD_ENDS)))
+                self.reading.assigned.add(found[1])
             else:
                 node.words.append(self.word())
                 declaring, assigning = declaring or (assigning and literal(node.words[-1]) in DECLARATIONS), False

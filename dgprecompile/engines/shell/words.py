@@ -24,6 +24,7 @@ class Parameter(NamedTuple):
     operator: str = ""
     argument: Word = ()
     replacement: Word = ()
+    assigned: bool = False  # earlier in the text, so that the script does not expect to be given it
 
 
 class Target(NamedTuple):
@@ -126,7 +127,7 @@ class WordReader:
             return self._braced(quoted)
         if found := _SIMPLE.match(text, start):
             self.at = found.end()
-            return Part("parameter", found[1], quoted, Parameter())
+            return Part("parameter", found[1], quoted, Parameter(assigned=found[1] in self.reading.assigned))
         if text[start] == "`":
             if not (found := _BACKTICKS.match(text, start)):
                 raise never_closed(text, start)
@@ -158,6 +159,5 @@ class WordReader:
             argument = self.closed("}", start, quoted and operator[-1:] in "-=?+", '$`"\\}')
         if argument and not operator:
             raise self.refusal()
-        return Part(
-            "parameter", found[2], quoted, Parameter(found[1] or "", subscript, operator, argument, replacement)
-        )
+        given = Parameter(found[1] or "", subscript, operator, argument, replacement, found[2] in self.reading.assigned)
+        return Part("parameter", found[2], quoted, given)
