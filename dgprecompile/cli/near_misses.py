@@ -11,6 +11,7 @@ from dgprecompile.engines.flag_words import is_flag
 from dgprecompile.engines.flags import Flags
 
 _CLOSE = 0.8
+_MOST_FLAGS = 1000  # more than both engines have
 
 
 def _options(command: click.Command) -> list[str]:
@@ -31,7 +32,7 @@ def refuse_near_misses(words: Sequence[str], context: click.Context) -> None:
     own = _options(context.command)
     commands = getattr(context.find_root().command, "commands", {})
     elsewhere = {option for command in commands.values() for option in _options(command)}
-    for typed in dict.fromkeys(word.partition("=")[0] for word in words if is_flag(word)):
+    for typed in list(dict.fromkeys(word.partition("=")[0][:100] for word in words if is_flag(word)))[:_MOST_FLAGS]:
         spelling = typed.partition(".")[0].replace("_", "-")
         flags = [engine.flags for engine in ENGINES.values()]
         if any(_has(each, spelling) for each in flags):

@@ -5,7 +5,9 @@ import json
 import logging
 import os
 import re
+from bisect import bisect_left
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -26,12 +28,18 @@ OWN_OPTIONS = (
     *("--remote", "--replay", "--shape", "--shard"),
 )
 _SECTION_FILE, _SECTION_KEY = "--disagg-config", "--disagg-config-key"  # Dynamo's
+_MOST_COMPARED = 12  # unknown flags, since each search for a near miss takes milliseconds
 _UNITS = {"": 1, "k": 10**3, "K": 1 << 10, "m": 10**6, "M": 1 << 20}
 _GIVE_IT = "Write the value in, or set that variable."
 
 
 def _spelling(word: str) -> str:
     return re.split(r"[=.]", word)[0].replace("_", "-")
+
+
+@cache
+def _read_by_any_engine() -> set[str]:
+    return {name for engine in ENGINES.values() for flag in engine.flags.table().values() for name in flag.spellings}
 
 
 class _Reader:
@@ -45,6 +53,7 @@ class _Reader:
         self.names: dict[str, str] = {
             spelling: name for name, flag in self.table.items() for spelling in flag.spellings
         }
+        self.ordered = sorted(self.known.values)
         self.words: list[str] = []
         self.values: dict[str, Any] = {}
         self.dotted: dict[str, dict[str, Any]] = {}  # JSON values that are given key by key
@@ -64,7 +73,7 @@ class _Reader:
         for exact in (spelling, spelling.replace("--no-", "--", 1)):
             if exact in self.names or exact in self.known.values:
                 return [exact]
-        return [other for other in self.known.values if other.startswith(spelling)]
+        return self.ordered[bisect_left(self.ordered, spelling) : bisect_left(self.ordered, spelling + "~")]
 
     def takes(self, spelling: str) -> str:
         counts = {self.known.values.get(other, "unknown") for other in self.real(spelling)}
@@ -85,14 +94,12 @@ class _Reader:
         real = self.real(spelling)
         if spelling.startswith("--no-") and len(real) == 1 and real[0] in self.names:
             real = []
-        if real != [spelling] and any(
-            spelling in flag.spellings for other in ENGINES.values() for flag in other.flags.table().values()
-        ):
+        if real != [spelling] and spelling in _read_by_any_engine():
             log.warning("%s is not a flag of %s. Is --engine right?", spelling, self.engine)
             real = []
         elif len(names := {self.names.get(other) for other in real}) == 1 and None not in names:
             return names.pop()
-        elif len(names) != 1 and not spelling.startswith(self.known.launchers):
+        elif len(names) != 1 and len(self.unchecked) < _MOST_COMPARED and not spelling.startswith(self.known.launchers):
             self.refuse_near_miss(spelling)
         if (len(real) != 1 or real[0] in self.known.unchecked) and not spelling.startswith(self.known.launchers):
             self.unchecked.append(spelling)
@@ -103,7 +110,7 @@ class _Reader:
         if spelling in everything:
             return
         candidates = {other.lstrip("-"): other for other in (*sorted(everything), *OWN_OPTIONS, *reversed(self.names))}
-        typed = spelling.lstrip("-").lower()
+        typed = spelling.lstrip("-").lower()[:100]
         close = difflib.get_close_matches(typed, candidates, 1, 0.78)
         close = close or [other for other in candidates if sorted(other) == sorted(typed)]
         meant = candidates[close[0]] if close else None

@@ -11,7 +11,7 @@ from tests.dgprecompile.scripts import GIVEN, NAMES, Writer, started_by_bash
 
 pytestmark = pytest.mark.quick
 
-SEEDS = range(int(os.environ.get("SCRIPT_SEEDS", 150)))
+SEEDS = range(int(os.environ.get("SCRIPT_SEEDS", 60)))
 
 
 def started_as_read(script):

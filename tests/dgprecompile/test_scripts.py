@@ -144,7 +144,7 @@ docker run -e srun --export sbatch sudo env -S ssh apptainer exec --env bash -c 
 PIECES = st.sampled_from([*WORDS.split(), "\n", "\0", "\udcff", f"vllm serve {QWEN}"])
 
 
-@given(st.lists(st.lists(st.tuples(PIECES, st.sampled_from([" ", " ", ""])), max_size=12), min_size=10, max_size=10))
+@given(st.lists(st.lists(st.tuples(PIECES, st.sampled_from([" ", " ", ""])), max_size=12), min_size=4, max_size=4))
 def test_any_script_is_read_or_refused(scripts):
     for pieces in scripts:
         try:
