@@ -76,8 +76,8 @@ def choose_caches(command: Sequence[str], server: ServerCommand, engine: str, ca
         deciding = {ENGINES[own_engine].cache_variable, *([] if each.engine else ["DG_JIT_CACHE_DIR"])}
         if own_engine == "sglang" and each.variables.get(OLD_SGLANG_VARIABLE):
             deciding.add(OLD_SGLANG_VARIABLE)
-        overruled = {name for name in deciding if tried.variables[name] != _ANY_FOLDER}
-        built_upon |= {name for name in overruled if _ANY_FOLDER in (tried.variables[name] or "")}
+        overruled = {name for name in deciding if tried.variables.get(name) != _ANY_FOLDER}
+        built_upon |= {name for name in overruled if _ANY_FOLDER in (tried.variables.get(name) or "")}
         if overruled or not caches:
             caches.append(_cache_of(each, own_engine, deciding, overruled, cache_dir))
         if overruled:
