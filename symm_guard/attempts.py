@@ -63,20 +63,21 @@ class Attempt:
 _attempts: weakref.WeakKeyDictionary[Any, Attempt] = weakref.WeakKeyDictionary()
 
 
-def attempt_of_group(connect: Callable[[], Any]) -> Attempt:
-    """That of the default group. `connect` gives a new connection to its store."""
+def attempt_of_group(group: Any, connect: Callable[[], Any]) -> Attempt:
+    """`connect` gives a new connection to the group's store. Each group agrees alone, since it may lack rank 0."""
     import torch.distributed as dist
 
-    if dist.group.WORLD not in _attempts:
+    if group not in _attempts:
         attempt = Attempt()
         if "TORCHELASTIC_RESTART_COUNT" in os.environ:
-            for earlier in _attempts.values():
-                earlier.end()
-            attempt.agree(connect(), dist.get_rank(), dist.get_world_size())
+            for other, earlier in _attempts.items():
+                if other not in dist.distributed_c10d._world.pg_map:  # it has been destroyed
+                    earlier.end()
+            attempt.agree(connect(), dist.get_rank(group), dist.get_world_size(group))
         else:
             attempt.name = "only"
-        _attempts[dist.group.WORLD] = attempt
-    return _attempts[dist.group.WORLD]
+        _attempts[group] = attempt
+    return _attempts[group]
 
 
 def attempt_name() -> str | None:

@@ -30,7 +30,7 @@ _LINGER_SECONDS = 3
 class NodeJob:
     """Starts `work` on the first rank of each node, in a thread unless `background` is false.
 
-    Every rank of the default process group makes a NodeJob, in the same order, and calls `wait`.
+    Every rank of `group`, or else of the default process group, makes a NodeJob, in the same order, and calls `wait`.
     `local_rank` overrides how the first rank is found; on a node where none is 0, the lowest rank works.
     With no process group, each process runs `work` in turn under a file lock, so `work` should look first
     whether anything is left to do. With `arrival`, a rank that has not made its NodeJob that many seconds
@@ -47,6 +47,7 @@ class NodeJob:
         silence: float = 120,
         arrival: float | None = None,
         background: bool = True,
+        group: Any = None,
     ) -> None:
         self.worked = False  # whether `work` ran to its end on this rank
         self._work, self._local_rank, self._timeout = work, local_rank, timeout
@@ -58,7 +59,7 @@ class NodeJob:
         self._over = threading.Event()
         self._held = ExitStack()
         arrival = math.inf if arrival is None else arrival
-        self._world = ranks.join(name, timeout, arrival)
+        self._world = ranks.join(name, timeout, arrival, group)
         if self._world is not None:
             self._world.store.patience = min(timeout, silence)
             if (port := hosted_port()) is not None:  # or the others would not see this rank's death
@@ -211,8 +212,9 @@ def run_once_per_node(
     name: str = "job",
     local_rank: int | None = None,
     timeout: float = 1800,
+    group: Any = None,
 ) -> bool:
     """Run `work` in the calling thread of each node's first rank, and wait for all nodes. True where it ran."""
-    job = NodeJob(work, name=name, local_rank=local_rank, timeout=timeout, background=False)
+    job = NodeJob(work, name=name, local_rank=local_rank, timeout=timeout, background=False, group=group)
     job.wait()
     return job.worked

@@ -9,6 +9,7 @@ from contextlib import closing, suppress
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 from symm_guard.attempts import Attempt, attempt_of_group
 from symm_guard.errors import PeerError, SymmGuardError
@@ -17,6 +18,7 @@ from symm_guard.store import Store
 _CONNECT_TIME = timedelta(seconds=20)
 
 _uses: Counter[str] = Counter()
+_uses_in: WeakKeyDictionary[Any, Counter[str]] = WeakKeyDictionary()  # of each group but the default one
 
 
 class World(NamedTuple):
@@ -25,17 +27,25 @@ class World(NamedTuple):
     store: Store  # its keys are this use's alone
 
 
-def join(name: str, timeout: float, arrival: float = math.inf) -> World | None:
-    """Keys for the next use of `name`, which every rank must reach equally often. None without peers."""
+def join(name: str, timeout: float, arrival: float = math.inf, group: Any = None) -> World | None:
+    """Keys for the next use of `name`, which every rank of `group` must reach equally often. None without peers."""
     import torch.distributed as dist
 
-    if not (dist.is_available() and dist.is_initialized()) or dist.get_world_size() == 1:
+    if not (dist.is_available() and dist.is_initialized()):
+        return None
+    if not isinstance(group, dist.ProcessGroup | None):  # `new_group` gives a number to the ranks that it leaves out
+        raise SymmGuardError(
+            f"group is {group!r:.40}; expected a ProcessGroup that holds this rank. Only its ranks make this call."
+        )
+    group = dist.group.WORLD if group is None else group
+    if dist.get_world_size(group) == 1:
         return None
     from torch._C._distributed_c10d import PrefixStore
 
-    _uses[name] += 1
-    use = f"{name}/{_uses[name]}"
-    theirs: Any = dist.distributed_c10d._get_default_store()
+    uses = _uses if group is dist.group.WORLD else _uses_in.setdefault(group, Counter())
+    uses[name] += 1
+    use = f"{name}/{uses[name]}"
+    theirs: Any = dist.distributed_c10d._get_process_group_store(group)  # each group's keys have a prefix of their own
 
     def connect(prefix: str) -> Any:
         """A connection of our own: the server's may sit in a blocking call for as long as NCCL starts."""
@@ -48,9 +58,9 @@ def join(name: str, timeout: float, arrival: float = math.inf) -> World | None:
             theirs.set_timeout(patience)
 
     def open_keys() -> tuple[Any, Attempt]:
-        return connect(f"symm_guard/{use}"), attempt_of_group(lambda: connect("symm_guard/attempts"))
+        return connect(f"symm_guard/{use}"), attempt_of_group(group, lambda: connect("symm_guard/attempts"))
 
-    return World(dist.get_rank(), dist.get_world_size(), Store(open_keys, timeout, arrival))
+    return World(dist.get_rank(group), dist.get_world_size(group), Store(open_keys, timeout, arrival))
 
 
 def host_id() -> str:

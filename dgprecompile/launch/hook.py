@@ -44,10 +44,10 @@ def _settle(outcome: Future[Any], work: Callable[[], object]) -> None:
         outcome.set_exception(error)
 
 
-def decline(cause: BaseException) -> None:
+def decline(cause: BaseException, group: Any = None) -> None:
     """In place of a `Launch`, on a rank that cannot make one, so that the others do not wait for it."""
     with suppress(Exception):  # `cause` is the error to report
-        symm_guard.NodeJob(lambda: None, name=_MEETING, timeout=30, background=False).cancel(cause)
+        symm_guard.NodeJob(lambda: None, name=_MEETING, timeout=30, background=False, group=group).cancel(cause)
 
 
 class Launch:
@@ -59,6 +59,7 @@ class Launch:
     `memory_budget`, in bytes, defaults to the device's free memory less headroom. With `meet=False` this
     rank waits for no other, and only takes the node's lock: use it for a draft model, or a rank that rejoins
     alone. With `arrival`, a rank that has made no Launch that many seconds after this one is a failure.
+    Where only some ranks serve, as in a trainer, `group` is their process group, and only they make a Launch.
     `remote` names a store to share kernels through, and defaults to DGPRECOMPILE_REMOTE.
     """
 
@@ -73,6 +74,7 @@ class Launch:
         arrival: float | None = None,
         remote: str | os.PathLike[str] | None = None,
         remote_read_only: bool = False,
+        group: Any = None,
     ) -> None:
         try:
             if not isinstance(plan, Plan):
@@ -81,7 +83,7 @@ class Launch:
             self._store = store_of_server(None if remote is None else str(remote), remote_read_only)
         except Exception as error:
             if meet:
-                decline(error)
+                decline(error, group)
             raise
         import torch.distributed as dist
 
@@ -97,9 +99,11 @@ class Launch:
         # Its failure is raised inside the job, like all that can fail on one rank alone, and so reaches the others.
         self._targets: Future[list[BakeTarget]] = Future()
         _settle(self._targets, lambda: self._targets_of([plan]))
-        if meet and dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
+        if meet and dist.is_available() and dist.is_initialized() and dist.get_world_size(group) != 1:
             with _as_bake_error():
-                self._job = symm_guard.NodeJob(self._bake_plan, name=_MEETING, timeout=timeout, arrival=arrival)
+                self._job = symm_guard.NodeJob(
+                    self._bake_plan, name=_MEETING, timeout=timeout, arrival=arrival, group=group
+                )
         else:
             Thread(target=_settle, args=(self._alone, self._bake_plan), name="dgprecompile", daemon=True).start()
 
@@ -209,7 +213,8 @@ def warm_up(
     timeout: float = 1800,
     remote: str | os.PathLike[str] | None = None,
     remote_read_only: bool = False,
+    group: Any = None,
 ) -> LoadResult:
     """`Launch` and `finish` in one call. On a warm cache it discovers nothing and writes nothing."""
     options: dict[str, Any] = {"memory_budget": memory_budget, "remote": remote, "remote_read_only": remote_read_only}
-    return Launch(plan, cache_dir, meet=meet, timeout=timeout, **options).finish()
+    return Launch(plan, cache_dir, meet=meet, timeout=timeout, group=group, **options).finish()

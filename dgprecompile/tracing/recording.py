@@ -23,6 +23,7 @@ _GAP = "a call that cannot be replayed"
 _CALL_START = b'{"format":%d,"function":' % FORMAT
 _LONGEST_LINE = 1 << 16  # that a recorder writes
 _MAX_LINE = 4 << 20
+_MAX_LINES = MAX_BYTES >> 6  # no line of a recording is shorter than that allows
 _EXPECTED = "a recording from `dgprecompile run --record`"
 
 
@@ -90,6 +91,8 @@ def _distinct_lines(path: Path) -> Iterator[tuple[int, str]]:
             number, size = number + 1, size + len(line)
             if size > MAX_BYTES:  # a pipe has no size to ask for
                 raise too_long(path, _EXPECTED, MAX_BYTES)
+            if number > _MAX_LINES:
+                raise InputError(f"{path} is over the limit of {_MAX_LINES:,} lines; expected {_EXPECTED}.")
             if len(line) == _MAX_LINE:
                 raise InputError(f"{path}, line {number}: it is {_MAX_LINE >> 20} MiB or longer; expected {_EXPECTED}.")
             if line not in seen and not line.isspace():

@@ -34,6 +34,13 @@ def test_each_kernel_is_compiled_once_a_node_and_loaded_on_every_rank(size, node
         assert (result["launched"], result["compiled_while_loading"], result["every_node_is_done"]) == (names, [], True)
 
 
+def test_only_some_ranks_serve(dry, tmp_path):
+    [node] = make_nodes(tmp_path, 1)
+    _, *results = result_of(ranks("trainer", tmp_path, size=3, backend="gloo", env=dry()))
+    assert [(result["compiled"], result["loaded"]) for result in results] == [(2, 2), (0, 2)]
+    assert len(compiles(node)) == 2
+
+
 def test_a_failing_leader_ends_every_rank(dry, tmp_path):
     fake_nvcc(make_nodes(tmp_path, 2)[1], "echo error: broken; exit 1")
     for rank, outcome in enumerate(ranks("cold_launch", tmp_path, size=4, nodes=2, backend="gloo", env=dry())):

@@ -160,3 +160,22 @@ def without_a_group(place):
 
     symm_guard.run_once_per_node(work)
     return (place.folder / "made").read_text()
+
+
+def only_some_ranks(place, launcher):
+    """Rank 0 hosts the store and joins no job. Two groups meet at once under one name, and one of them fails."""
+    on_hosts_of_their_own(place)
+    if launcher == "torchrun":
+        as_under_torchrun(place)
+        os.environ["TORCHELASTIC_RESTART_COUNT"] = "0"
+    good, bad = dist.new_group([1, 2, 3]), dist.new_group([4, 5])
+    seen = []
+    for _ in range(2):
+        try:
+            if place.rank < 4:
+                seen.append(symm_guard.run_once_per_node(int, group=good, timeout=20))
+            else:
+                symm_guard.NodeJob(lambda: 1 / 0, group=bad, timeout=20).wait()
+        except Exception as error:
+            seen.append(type(error).__name__)
+    return [*seen, symm_guard.run_once_per_node(int, timeout=40)]

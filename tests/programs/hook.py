@@ -49,6 +49,17 @@ def cold_launch(place):
     return {**asdict(result), "launched": sorted(set(_launches())), "every_node_is_done": every_node_is_done}
 
 
+def trainer(place):
+    """Rank 0 does not serve."""
+    _on_its_node(place)
+    serving = torch.distributed.new_group([1, 2])
+    result = (
+        asdict(dgprecompile.Launch(_plan(SHAPES[:1], 16), group=serving, timeout=100).finish()) if place.rank else {}
+    )
+    torch.distributed.barrier()
+    return result
+
+
 def leader_is_killed(place):
     node = _on_its_node(place)
     launch = dgprecompile.Launch(_plan(SHAPES[:1], 16))

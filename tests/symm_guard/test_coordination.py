@@ -80,6 +80,13 @@ def test_a_rank_that_dies_before_its_call_is_noticed(tmp_path):
     assert ranks("one_does_not_come", 3, 1, tmp_path, "dead") == [error, {"died": 9}, error]
 
 
+@pytest.mark.parametrize("launcher", ["none", "torchrun"])
+def test_only_a_groups_ranks_meet(launcher, tmp_path):
+    results = [each["result"] for each in ranks("only_some_ranks", 6, 2, tmp_path, launcher)]
+    in_groups = ["SymmGuardError", True, False, True, "ZeroDivisionError", "PeerError"]
+    assert results == [[outcome, outcome, rank in (0, 3)] for rank, outcome in enumerate(in_groups)]
+
+
 def test_a_late_rank_is_not_taken_for_dead(tmp_path):
     assert [each["result"] for each in ranks("one_does_not_come", 3, 1, tmp_path, "late")] == [True, False, False]
 
