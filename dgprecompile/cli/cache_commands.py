@@ -21,7 +21,7 @@ from dgprecompile.cli import options, output, picture
 from dgprecompile.cli.jit_text import show_counts
 from dgprecompile.core.errors import BakeError, InputError, SetupError
 from dgprecompile.core.sizes import parse_size
-from dgprecompile.engines import choose_engine, only_engine
+from dgprecompile.engines import choose_engine, installed_engines, only_engine
 from dgprecompile.pipeline.folders import caches_elsewhere, open_cache
 from dgprecompile.pipeline.targets import reasons_to_miss
 from dgprecompile.planning.planner import choose_gpu
@@ -31,7 +31,7 @@ log = logging.getLogger(__name__)
 
 def _open(cache_dir: str | None, engine: str | None) -> Cache:
     """A folder that is named needs no engine."""
-    return open_cache(cache_dir, engine or (only_engine().name if cache_dir is None else None))
+    return open_cache(cache_dir, engine or (only_engine().name if cache_dir is None and installed_engines() else None))
 
 
 def _describe(manifest: Manifest, held: Holdings, records: list[Outcome], engine: str) -> dict[str, Any]:

@@ -25,7 +25,7 @@ from dgprecompile.core.plan import Plan
 from dgprecompile.core.secrets import hide
 from dgprecompile.core.switches import plugin_is_on, store_is_read_only
 from dgprecompile.core.variables import server_variables
-from dgprecompile.engines import choose_engine
+from dgprecompile.engines import choose_engine, installed_engines
 from dgprecompile.engines.command import ServerCommand, read_command
 from dgprecompile.engines.entry_points import LLM_CLASS
 from dgprecompile.engines.secrets import hide_in_command
@@ -66,6 +66,7 @@ _NO_FLAGS = (
 def run(command: Sequence[str], keep_going: bool | None, dry_run: bool, as_json: bool, **given: Any) -> None:
     """Bake what a server's command needs, and become the server, with the plugin on and pointed at the cache."""
     from dgprecompile.pipeline import server_folders, serving
+    from dgprecompile.tracing.device import dry_variables
 
     on_miss, record, cache_dir, engine = (given.pop(name) for name in ("on_miss", "record", "cache_dir", "engine"))
     work, store = options.take_work(given), {name: given.pop(name) for name in ("remote", "remote_read_only")}
@@ -84,6 +85,10 @@ def run(command: Sequence[str], keep_going: bool | None, dry_run: bool, as_json:
     caches, server, baked, whole = None, ServerCommand(), False, False
     with _survived(going, report):
         server = _read(command, engine)
+        if recording and not server.engine:
+            added |= dry_variables(given["gpu"], engine, server_variables(server.variables))
+        if not (server.engine or engine or installed_engines() or "DG_JIT_CACHE_DIR" in server.variables):
+            cache_dir = cache_dir or os.environ.get("DG_JIT_CACHE_DIR") or None
         engine = choose_engine(server.engine or engine).name
         # A bake that nothing but a script's text asks for never stops that script.
         asked = any(given[name] for name in ("model", "shapes", "replay", "from_engine", "all_jits"))

@@ -37,6 +37,7 @@ class Plan:
     model: str | None = None
     name: str = ""  # as a file of deployments gives it
     unknown: tuple[str, ...] = ()  # values in the deployment's own text that are not known, and may change kernels
+    engine_assumed: bool = False  # none was named or is installed, as for a server of one's own
     gpu_assumed: bool = False  # none was named, recorded or present
     source: str = "rules"  # or "engine", or "rules+engine"
     replays: tuple[PlannedShape, ...] = ()  # calls of the engine's that no kind stands for

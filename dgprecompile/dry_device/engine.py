@@ -20,7 +20,7 @@ _NVML_NOT_SUPPORTED = 3
 _DEVICES = 32
 
 
-def engine_environment(children: ChildProcesses, stack: Stack) -> dict[str, str]:
+def engine_environment(children: ChildProcesses, stack: Stack, isolated: bool = True) -> dict[str, str]:
     """DGPRECOMPILE_DRY_NCCL names the library that an engine should take for NCCL."""
     folder, headers = children.folder / "dry-engine", header_folders(stack)
     folder.mkdir()
@@ -34,8 +34,9 @@ def engine_environment(children: ChildProcesses, stack: Stack) -> dict[str, str]
         flags = [*(f"-I{path}" for path in headers), "-w", f"-Wl,-soname,{name}", "-ldl"]
         return build_library(children, folder / name, [*sources, folder / f"{name}.c"], flags)
 
+    parts = [_HERE / "engine.c", *[_HERE / "isolation.c"] * isolated]
     with ThreadPoolExecutor() as pool:
-        cuda = pool.submit(build, "libcuda.so.1", [_HERE / "engine.c", _HERE / "isolation.c"], _cuda_names(headers), 0)
+        cuda = pool.submit(build, "libcuda.so.1", parts, _cuda_names(headers), 0)
         nvml = pool.submit(build, "libnvidia-ml.so.1", [_HERE / "nvml.c"], _nvml_names(), _NVML_NOT_SUPPORTED)
     # For what the engine compiles; a toolkit from PyPI has neither. What is linked to them works on a real GPU too.
     (folder / "libcuda.so").symlink_to(cuda.result())

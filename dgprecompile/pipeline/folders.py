@@ -11,7 +11,7 @@ from dgprecompile.core.errors import InputError, SetupError
 from dgprecompile.core.jits import OLD_JIT
 from dgprecompile.core.plan import Plan
 from dgprecompile.core.variables import Changes, Variables, server_variables
-from dgprecompile.engines import ENGINES, choose_engine, find_library
+from dgprecompile.engines import ENGINES, choose_engine, find_library, installed_engines
 from dgprecompile.engines.engine import Engine
 from dgprecompile.engines.shell import UNKNOWN_VALUE
 
@@ -25,7 +25,7 @@ def open_cache(cache_dir: CacheDir, *engines: str | None) -> Cache:
 
 def cache_for(plans: Iterable[Plan], cache_dir: CacheDir) -> Cache:
     """The same for plans, whose servers may have been given variables of their own."""
-    return _open(cache_dir, [(plan.engine, plan.cache_variables) for plan in plans])
+    return _open(cache_dir, [(None if plan.engine_assumed else plan.engine, plan.cache_variables) for plan in plans])
 
 
 def cache_of_server(engine: str, variables: Changes, cache_dir: CacheDir) -> Cache:
@@ -56,10 +56,15 @@ def _folder(engine: Engine[Any], changes: Changes) -> str:
     return folder
 
 
+def _own_folder(engine: str | None, changes: Changes) -> str | None:
+    """With no engine named or installed the server is the user's own, and reads DeepGEMM's variable itself."""
+    return None if engine or installed_engines() else server_variables(changes).get("DG_JIT_CACHE_DIR")
+
+
 def _open(cache_dir: CacheDir, servers: list[tuple[str | None, Changes]]) -> Cache:
     chosen, jit = list(dict.fromkeys((choose_engine(name), changes) for name, changes in servers)), OLD_JIT
     if cache_dir is None:
-        folders = sorted({_folder(engine, changes) for engine, changes in chosen})
+        folders = sorted({_own_folder(*each) or _folder(choose_engine(each[0]), each[1]) for each in set(servers)})
         if len(folders) > 1:
             raise InputError(f"the engines read different caches ({' and '.join(folders)}). Name one with --cache-dir.")
         cache_dir = folders[0]

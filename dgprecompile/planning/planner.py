@@ -15,6 +15,7 @@ from dgprecompile.core.plan import Plan
 from dgprecompile.core.secrets import hide
 from dgprecompile.core.variables import Variables, server_variables
 from dgprecompile.core.warmup import MAX_M, MSet, Shape
+from dgprecompile.engines import installed_engines
 from dgprecompile.engines.engine import Deployment
 from dgprecompile.engines.flags import Flags
 from dgprecompile.host.gpu import present_gpu
@@ -134,6 +135,8 @@ def plan(
         ask_engine,
     )
     plans = [planner.plan(server) for server in servers]
+    if not (engine or command or isinstance(flags, Mapping) or installed_engines()):
+        plans = [(replace(made, engine_assumed=True), why) for made, why in plans]
     if not (allow_empty or all_jits or any(made.requests or made.fixed or made.failures for made, _ in plans)):
         raise InputError(f"{plans[0][1]}. There is nothing to bake; --allow-empty accepts that.")
     distinct: list[Plan] = []

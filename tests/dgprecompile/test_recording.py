@@ -1,3 +1,4 @@
+import glob
 import json
 import sys
 
@@ -40,6 +41,32 @@ def test_record_replay_and_catch_a_miss(device, tmp_path):
     assert caught.status == 1
     assert "dgprecompile: refused to compile sm90_fp8_gemm_1d2d_impl<cute::UMMA::Major::K,0,384,768" in caught.err
     assert entries(tmp_path / "jit") == before
+
+
+OWN_SERVER = """
+import json, torch, dgprecompile
+from tests.programs.own_calls import serve
+result = dgprecompile.warm_up(dgprecompile.plan(shapes=["normal:384x512"], max_m=1))
+square = torch.ones(64, 64, device="cuda", dtype=torch.bfloat16)
+(square @ square).softmax(0)
+serve(1, 512)
+print(json.dumps({"folder": str(result.cache_dir), "compiled": result.compiled, "gpu": torch.cuda.get_device_name()}))
+"""
+
+
+@pytest.mark.skipif(bool(glob.glob("/dev/nvidia[0-9]*")), reason="needs a machine with no GPU")
+def test_a_server_of_ones_own_is_recorded_with_no_gpu_and_reads_the_folder_that_was_baked(tmp_path):
+    calls, own = tmp_path / "calls.jsonl", {"DG_JIT_CACHE_DIR": tmp_path / "jit", "TMPDIR": tmp_path / "tmp"}
+    own["TMPDIR"].mkdir()
+    baked = cli("bake", "--shape=normal:384x512", "--max-m=1", "--gpu=h20", "--json", env=own).ok().json
+    assert baked["cache_dir"] == cli("status", "--json", env=own).json["cache_dir"] == str(tmp_path / "jit")
+    done = cli("run", "--record", calls, "--gpu=h20", "--", sys.executable, "-c", OWN_SERVER, env=own).ok()
+    assert done.last_json == {"folder": baked["cache_dir"], "compiled": 0, "gpu": "NVIDIA H20"}
+    assert "on a dry h20" in done.err and not list(own["TMPDIR"].glob("dgprecompile*"))
+    recording = read_recording(calls)
+    assert recording.gpu == "sm90:78" and any("masked" in call.shape.template for call in recording.calls)
+    for options in (["--record", calls], ["--gpu=h20"]):
+        assert cli("run", *options, "--", "printenv", "LD_PRELOAD", env=own).out == ""
 
 
 def every_call(dry, gpu, cache, *ms, record=()):

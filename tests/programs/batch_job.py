@@ -1,0 +1,42 @@
+"""A batch job that starts its engine from Python, on the dry device. Usage: batch_job ENGINE MODEL KEYWORDS
+
+The stubs stand outside `main`, so that they reach the processes that the engine spawns.
+"""
+
+import json
+import os
+import sys
+
+from dgprecompile.engines import ENGINES
+from dgprecompile.jits import JITS
+from dgprecompile.rehearsal.stage import peers
+from dgprecompile.rehearsal.stage.patching import Patches
+from dgprecompile.rehearsal.stage.workshop import Forks
+
+ENGINE, MODEL, KEYWORDS = sys.argv[1:]
+
+player = ENGINES[ENGINE].part("rehearsal").Player()
+silencers = [stub for jit in JITS.values() for stub in jit.stubs(Forks(None, print))]
+Patches(print).add([*player.stubs(False), *peers.STUBS, *silencers])
+if player.reads_values and __name__ != "__main__":
+    from dgprecompile.rehearsal.stage.values import compute_small_tensors
+
+    compute_small_tensors()
+
+
+def main():
+    keywords = {"load_format": "dummy", "skip_tokenizer_init": True, **json.loads(KEYWORDS)}
+    if ENGINE == "vllm":
+        import vllm
+
+        vllm.LLM(MODEL, **keywords)
+    else:
+        import sglang
+
+        sglang.Engine(model_path=MODEL, **keywords).shutdown()
+    print(json.dumps("started"), flush=True)
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main()
