@@ -34,22 +34,10 @@ VARIABLES = {
 @pytest.mark.parametrize("engine", ["sglang", "vllm"])
 def test_an_engine_that_is_started_from_python_loads_what_was_baked(engine, tmp_path):
     python, model, cache = engine_python(engine), write(tmp_path, TOY), tmp_path / "jit"
-    flags = [
-        f"--{name.replace('_', '-')}" + f"={value}" * (value is not True) for name, value in KEYWORDS[engine].items()
-    ]
-    cli(
-        "bake",
-        "--model",
-        model,
-        *flags,
-        "--max-m=16",
-        "--no-from-engine",
-        "--gpu=h200",
-        "--cache-dir",
-        cache,
-        python=python,
-        env=VARIABLES,
-    ).ok()
+    keys = "".join(f"flags.{name} = {json.dumps(value)}\n" for name, value in KEYWORDS[engine].items())
+    (tmp_path / "job.toml").write_text(f'[[deployment]]\nmodel = "{model}"\n{keys}')
+    options = ["--deployments", tmp_path / "job.toml", "--max-m=16", "--no-from-engine", "--gpu=h200"]
+    cli("bake", *options, "--cache-dir", cache, python=python, env=VARIABLES).ok()
     baked = entries(cache)
     with ChildProcesses() as children:
         stack = find_stack("sglang", gpus.parse("h200"))

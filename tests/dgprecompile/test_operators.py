@@ -30,6 +30,18 @@ def test_leader_worker_set(tmp_path):
     assert_plans(fleet(tmp_path, [found]), p_decode_c=f"vllm serve {QWEN} -tp 2")
 
 
+@pytest.mark.parametrize(
+    "script", ["ray start --address=$(LWS_LEADER_ADDRESS):6379 --block", "bash /w/multi-node-serving.sh worker"]
+)
+def test_a_ray_worker_is_covered_only_by_a_leader(script, tmp_path):
+    group = {"size": 2, "workerTemplate": pod({"name": "w", "command": ["sh", "-c", script], **GPUS})}
+    found = thing("LeaderWorkerSet", spec={"leaderWorkerTemplate": group})
+    with pytest.raises(InputError, match="p/w: it asks for GPUs"):
+        fleet(tmp_path, [found, pod(SERVER)])
+    group["leaderTemplate"] = pod(SERVER)
+    assert_plans(fleet(tmp_path, [found]), leader_c=f"vllm serve {QWEN} -tp 2")
+
+
 @pytest.mark.parametrize(("cache", "folder"), [({"pvcName": "k", "mountPath": "/k"}, "/k"), ({"pvcName": "k"}, None)])
 def test_dynamo_v1beta1(cache, folder, tmp_path):
     components = [

@@ -96,6 +96,10 @@ def _read(
     files = mounted_files(container, pod.spec, owner, objects)
     read = Container(text_at(container, "image"), command or None, args, env, wants_gpu, _REMEDY, files)
     entry = with_container(replace(entry, unknown=(*pod.unknown, *unknown)), read, engine)
+    if entry.unreadable and pod.has_leader and _only_joins_ray(" ".join([*command, *args])):
+        return replace(
+            entry, unreadable="", skipped="it joins its leader's Ray cluster, which the leader's plan covers"
+        )
     if not entry.engine:
         return entry
     objects.spend_on([pod.spec.get("nodeSelector"), pod.spec.get("affinity")])
@@ -111,6 +115,12 @@ def _read(
     return (
         _with_model(entry, pod.model_uri) if by_variable or re.search(rf"{MODEL_MOUNT}/?(?![\w/.-])", text) else entry
     )
+
+
+def _only_joins_ray(command: str) -> bool:
+    """By Ray's own command, or by the script in vLLM's image."""
+    joins = re.search(r"\bray start [^;&|\n]{0,200}--address|(multi-node-serving|ray_init)\.sh worker\b", command)
+    return bool(joins) and not re.search(r"(vllm|sglang)( serve|\.)", command)
 
 
 def _with_model(entry: Entry, uri: str) -> Entry:

@@ -35,6 +35,7 @@ class Pod(NamedTuple):
     defaults: dict[str, str] | None = None  # variables that its containers' own replace
     injected: dict[str, str] | None = None  # variables that replace its containers' own
     model_uri: str = ""  # of what is fetched to /mnt/models
+    has_leader: bool = False  # it is a worker, in a group whose leader has a template of its own
     evaluated: bool = False  # its words are joined, and a shell reads them
     unknown: tuple[str, ...] = ()
     unknown_gpu: str = ""

@@ -32,7 +32,8 @@ def group_pods(place: tuple[str, ...], group: Table) -> Iterator[Pod]:
     size = text_at(group, "size") or "1"
     if leader := table_at(group, "leaderTemplate", "spec"):
         yield Pod((*place, "leader"), leader, injected=_group_variables(size, True))
-    yield Pod(place, table_at(group, "workerTemplate", "spec"), injected=_group_variables(size, False))
+    worker = table_at(group, "workerTemplate", "spec")
+    yield Pod(place, worker, injected=_group_variables(size, False), has_leader=bool(leader))
 
 
 def _dynamo_graph(found: Object, objects: Objects) -> Iterator[Pod]:
