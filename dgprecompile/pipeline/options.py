@@ -42,6 +42,6 @@ def store_named(url: str | os.PathLike[str] | None = None, read_only: bool = Fal
 
 
 @cache
-def store_of_server() -> Remote | None:
+def store_of_server(url: str | None, read_only: bool) -> Remote | None:
     """A server has one for all its bakes, so that it waits only once for a store that is down."""
-    return store_named(read_only=store_is_read_only())
+    return store_named(url, read_only or store_is_read_only())
