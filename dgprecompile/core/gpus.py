@@ -138,5 +138,6 @@ _CLOUD_NAMES = {
 def of_label(value: str) -> Gpu | None:
     """The GPU that a Kubernetes node label's value names. A MIG slice has fewer SMs than its GPU, and is none."""
     name = value.lower().removesuffix("-shared").removeprefix("ml.")  # time slicing, and SageMaker's machines
+    name = re.sub(r"^bm\.gpu\.(\w+)\.\d+$", r"\1", name)  # Oracle's machines
     by_cloud = (KNOWN[short] for short, pattern in _CLOUD_NAMES.items() if re.fullmatch(pattern, name))
     return _BY_LETTERS.get(_letters(name)) or next(by_cloud, None)

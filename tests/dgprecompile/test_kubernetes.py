@@ -149,6 +149,7 @@ PREFERRED = [{"preference": {"matchExpressions": [{"key": PRODUCT, "operator": "
     [
         (selector(PRODUCT, "NVIDIA-H100-80GB-HBM3-SHARED"), "h100"),
         (selector("cloud.google.com/gke-accelerator", "nvidia-h100-mega-80gb"), "h100"),
+        (selector("node.kubernetes.io/instance-type", "BM.GPU.H100.8"), "h100"),
         (selector("karpenter.k8s.aws/instance-gpu-name", "b200"), "b200"),
         (selector("node.kubernetes.io/instance-type", "p6e-gb200.36xlarge"), "gb200"),
         (selector("node.kubernetes.io/instance-type", "Standard_NC80adis_H100_v5"), "h100-nvl"),
