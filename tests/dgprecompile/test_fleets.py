@@ -186,6 +186,13 @@ def test_a_script_that_starts_both_engines_is_split(engine, tmp_path):
     assert (summary(read), len(read.skipped)) == ([f"{engine}: {QWEN}"], 1)
 
 
+def test_a_command_that_cannot_be_read_counts_only_if_it_is_chosen(tmp_path):
+    text = NAMED.replace("--tp 2", "--tp '2")
+    assert len(fleet(tmp_path, text, suffix=".toml", only=["code"]).plans) == 1
+    with pytest.raises(InputError, match=r"deployment chat: .*line 1"):
+        fleet(tmp_path, text, suffix=".toml")
+
+
 def test_only_chooses_by_name(tmp_path):
     assert [made.name for made in fleet(tmp_path, NAMED, suffix=".toml", only=["code", "chat"]).plans] == [
         "chat",

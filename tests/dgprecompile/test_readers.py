@@ -305,6 +305,13 @@ def test_a_refusal_needs_little_memory(option, name, text, phrase, tmp_path):
     capped(300, option, tmp_path / name).failed(2, phrase)
 
 
+def test_the_first_command_that_is_past_a_limit_ends_the_reading(tmp_path):
+    sidecar = {"name": "first", "command": ["sh", "-c", "A=x; " + "A=$A$A; " * 30]}
+    (tmp_path / "a.json").write_text(json.dumps(pod(sidecar, SERVER)))
+    with pytest.raises(InputError, match=r"first: .*the limit of"):
+        entries_in([tmp_path / "a.json"], None)
+
+
 def test_references_are_bounded(tmp_path):
     users = [pod(SERVER | {"envFrom": [{"configMapRef": {"name": "p"}}]}, name=f"p{n}") for n in range(40)]
     (tmp_path / "a.json").write_text(json.dumps([thing("ConfigMap", data={"A": "x" * (1 << 20)}), *users]))

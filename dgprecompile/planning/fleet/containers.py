@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from dgprecompile.core.errors import InputError
 from dgprecompile.engines import ENGINES
 from dgprecompile.engines.command import ServerCommand, read_command, unknown_variables
-from dgprecompile.planning.fleet.entry import Entry
+from dgprecompile.planning.fleet.entry import Entry, raise_if_past_limit
 
 _READ = ("DG_", "DJ_", "NVCC_", "CUDA_HOME", "CUDA_PATH", "SGL_", *(f"{name.upper()}_" for name in ENGINES))
 _CREDENTIAL_VARIABLE = r"(.*_)?(?<!PER_)(KEYS?|APIKEY|KEY_ID|TOKEN|SECRET|PASSWORD|PASSWD|CREDENTIALS?|HEADERS)"
@@ -82,6 +82,7 @@ def with_container(entry: Entry, container: Container, default_engine: str | Non
                 options["command"] = [*own, *words] if container.entry_point is None else words
                 found = server_in(options, entry.path.parent, default_engine)
     except InputError as error:
+        raise_if_past_limit(error)
         if container.wants_gpu or re.search(_MENTIONS_ENGINE, text):
             return replace(entry, unreadable=str(error))
     if not found.engine:

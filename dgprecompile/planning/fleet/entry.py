@@ -58,6 +58,12 @@ def located(path: Path, label: str) -> Iterator[None]:
         raise InputError(f"{path}, {label}: {error}") from None
 
 
+def raise_if_past_limit(error: InputError) -> None:
+    """Reaching a limit takes seconds, so the first entry that does ends the reading."""
+    if "the limit of" in str(error):
+        raise error
+
+
 def is_elsewhere(model: str) -> bool:
     """Whether only the server can read this model: it is a path on its own disk, a URL or an unknown value."""
     is_place = model.startswith(("/", ".", "~")) or "://" in model or UNKNOWN_VALUE.search(model)

@@ -3,7 +3,6 @@
 import difflib
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +12,7 @@ from dgprecompile.engines import choose_engine
 from dgprecompile.engines.entry_points import engine_taking
 from dgprecompile.engines.flag_words import is_flag, normalised
 from dgprecompile.planning.fleet.containers import engine_of, server_in
-from dgprecompile.planning.fleet.entry import Entry, is_elsewhere, located, merged
+from dgprecompile.planning.fleet.entry import Entry, is_elsewhere, located, merged, raise_if_past_limit
 from dgprecompile.planning.server import Server, read_servers
 
 FORMAT = 1
@@ -82,16 +81,21 @@ def tables_in(text: str, path: Path, engine: str | None) -> Iterator[Entry]:
             own = _checked(table)
             name, options = own.pop("name", ""), _with_defaults(own, common, engine, path.parent)
             named = choose_engine(options["engine"]).name if "engine" in options else None
-            with suppress(InputError):  # the planner says what is wrong with it, if it is chosen
-                if "command" in options:
-                    named = engine_of(server_in(options, path.parent, named), engine) or named
-                elif isinstance(options.get("flags"), dict) and options["flags"]:
-                    named = named or engine_taking(options["flags"])
+        unreadable = ""
+        if "command" in options:
+            try:
+                named = engine_of(server_in(options, path.parent, named), engine) or named
+            except InputError as error:  # it counts only if this deployment is chosen
+                with located(path, label):
+                    raise_if_past_limit(error)
+                unreadable = str(error)
+        elif isinstance(options.get("flags"), dict) and options["flags"]:
+            named = named or engine_taking(options["flags"])
         # Paths are the file's, wherever the command runs.
         if options.get("model") and os.path.exists(path.parent / options["model"]):
             options["model"] = path.parent / options["model"]
         options["replay"] = [path.parent / file for file in options.get("replay", ())]
-        yield Entry(path, label, name, options, named)
+        yield Entry(path, label, name, options, named, unreadable=unreadable)
 
 
 def _with_defaults(own: dict[str, Any], common: dict[str, Any], engine: str | None, folder: Path) -> dict[str, Any]:
@@ -108,8 +112,10 @@ def _with_defaults(own: dict[str, Any], common: dict[str, Any], engine: str | No
 
     servers: list[Server] = []
     if {"model", "revision", "flags"} & common.keys() and {"command", "flags"} & own.keys():
-        with suppress(InputError):
+        try:
             servers = read(own.get("flags", ()), own.get("command"))
+        except InputError as error:
+            raise_if_past_limit(error)
     models = {own["model"]} if "model" in own else {server.model for server in servers}
     # A path on the server's own disk is what the file's `model` is there to replace.
     if "model" not in own and models and all(model and not is_elsewhere(model) for model in models):
