@@ -30,15 +30,15 @@ __all__ = [
 
 # Each is imported at first use, which keeps the command line and the inert plugins quick to start.
 _HOMES = {
-    "pipeline.baking": ("BakeResult", "bake"),
+    "pipeline.bake": ("BakeResult", "bake"),
     "core.errors": ("BakeError", "DgprecompileError", "InputError", "SetupError"),
     "launch.first_use": ("DeepGemmKernelType", "deep_gemm_execution_hook", "update_deep_gemm_config"),
     "launch.hook": ("Launch", "warm_up"),
     "launch.loader": ("LoadResult",),
     "core.plan": ("Plan",),
-    "pipeline.planning": ("plan",),
+    "pipeline.plan": ("plan",),
     "tracing.recorder": ("record",),
-    "pipeline.verifying": ("VerifyResult", "verify"),
+    "pipeline.verify": ("VerifyResult", "verify"),
 }
 
 if TYPE_CHECKING:
@@ -47,9 +47,9 @@ if TYPE_CHECKING:
     from dgprecompile.launch.first_use import DeepGemmKernelType, deep_gemm_execution_hook, update_deep_gemm_config
     from dgprecompile.launch.hook import Launch, warm_up
     from dgprecompile.launch.loader import LoadResult
-    from dgprecompile.pipeline.baking import BakeResult, bake
-    from dgprecompile.pipeline.planning import plan
-    from dgprecompile.pipeline.verifying import VerifyResult, verify
+    from dgprecompile.pipeline.bake import BakeResult, bake
+    from dgprecompile.pipeline.plan import plan
+    from dgprecompile.pipeline.verify import VerifyResult, verify
     from dgprecompile.tracing.recorder import record
 else:
 

@@ -16,7 +16,6 @@ from pathlib import Path
 
 import click
 
-from dgprecompile.cache import archive
 from scripts.stress_support import PLAN, Command, Reference, again, cpu_seconds, damage_in, strays
 
 _PAGE = 4096
@@ -48,7 +47,7 @@ def _climb(
 def _stages(folder: Path) -> list[str]:
     reference, disk = Reference(folder), folder / "disk"
     disk.mkdir()
-    cache, whole = disk / "jit", archive.read(reference.archive)
+    cache = disk / "jit"
 
     def filling(start: Callable[[], Command]) -> Callable[[int], tuple[Command, list[str]]]:
         def attempt(size: int) -> tuple[Command, list[str]]:
@@ -86,7 +85,7 @@ def _stages(folder: Path) -> list[str]:
 
     pages = range(0, 1 << 20, _PAGE)
     # The first write, the first kernel, a later kernel, the manifest, and enough.
-    needed = sum(-(-len(data) // _PAGE) for files in whole.entries.values() for data in files.values()) + 1
+    needed = sum(-(-file.stat().st_size // _PAGE) for file in reference.cache.glob("cache/*/*")) + 1
     bake_sizes = [_PAGE * count for count in (0, 2, needed // 2, needed, needed + 8)]
     return [
         *_climb("import", disk, pages, filling(lambda: Command(cache, "import", reference.archive))),

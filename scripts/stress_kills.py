@@ -20,8 +20,8 @@ from pathlib import Path
 import click
 
 from dgprecompile.cache import archive
-from dgprecompile.cache.entries import CHECKSUM_FILE
 from dgprecompile.core.errors import InputError
+from dgprecompile.jits.protocol import SEAL
 from scripts.stress_support import PLAN, Command, Reference, cpu_seconds, damage_in, strays
 
 SIGNALS = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT)
@@ -61,7 +61,7 @@ def _prepare(kind: str, cache: Path, reference: Reference) -> list[str | Path]:
     if kind == "export":
         return ["export", shutil.copy(reference.archive, cache / "out.tar.gz")]
     for entry in reference.entries:
-        (cache / "cache" / entry / CHECKSUM_FILE).unlink()
+        (cache / "cache" / entry / SEAL).unlink()
     if kind == "adopting bake":
         return ["bake", *PLAN, "--max-m=31"]
     for index in range(8):
@@ -73,7 +73,7 @@ def _prepare(kind: str, cache: Path, reference: Reference) -> list[str | Path]:
 def _aftermath(kind: str, cache: Path, reference: Reference) -> list[str]:
     if kind == "export":
         try:
-            archive.read(cache / "out.tar.gz")
+            archive.unpack(cache / "out.tar.gz", cache / "unpacked")
         except InputError as error:
             return [str(error)]
     # A manifest is written last, so with one there all kernels must be.

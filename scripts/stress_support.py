@@ -18,7 +18,10 @@ import click
 import psutil
 
 from dgprecompile import cli
-from dgprecompile.cache.store import Cache
+from dgprecompile.cache.artifacts import examine
+from dgprecompile.cache.holdings import Holdings
+from dgprecompile.cache.local import Cache
+from dgprecompile.cache.manifests import MANIFESTS
 from dgprecompile.host.toolchain import find_toolchain
 
 PLAN = ("--shape=normal:256x512", "--max-m=32", "--gpu=h200", "--engine=sglang")
@@ -28,7 +31,7 @@ class Command:
     """The real command line, in a fork of this process: Python's start would be most of its time."""
 
     def __init__(self, cache: Path, *arguments: str | Path, env: Mapping[str, str] | None = None) -> None:
-        for module in ("cache.archive", "cache.prune", "pipeline.importing"):
+        for module in ("cache.archive", "cache.prune", "pipeline.prune", "pipeline.transfer"):
             importlib.import_module(f"dgprecompile.{module}")
         self.status: int | None = None
         self.said = ""
@@ -99,14 +102,15 @@ class Reference:
     def lost(self, cache: Path) -> list[str]:
         found = Cache(cache)
         missing = [f"{entry} was lost" for entry in self.entries - set(found.entry_names())]
-        return missing + ([] if found.manifests()[0] else ["the manifest was lost"])
+        return missing + ([] if found.kept(MANIFESTS) else ["the manifest was lost"])
 
 
 def damage_in(cache: Path) -> list[str]:
     found = Cache(cache)
-    health = found.inspect(dict.fromkeys(found.entry_names()))
+    held = Holdings.of(found)
+    health = {entry: examine(found.own(entry)) for entry in found.entry_names()}
     problems = [f"{entry} is {each.state}: {each.reason}" for entry, each in health.items() if not each.usable]
-    return problems + [f"{path} {problem}" for path, problem in found.manifests()[1].items()]
+    return problems + [f"{path} {problem}" for path, problem in held.unusable.items()]
 
 
 def processes_under(scratch: Path) -> list[str]:

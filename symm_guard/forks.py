@@ -1,12 +1,10 @@
 """Takes descriptors away from this process's forks, which would keep them open after its death."""
 
 import os
-import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 
 _finders: list[Callable[[], Iterable[int]]] = []
-no_forks = threading.RLock()  # hold it from the opening of a descriptor until it is kept from forks
 
 
 @contextmanager
@@ -21,11 +19,10 @@ def kept_from_forks(find: Callable[[], Iterable[int]]) -> Iterator[None]:
 
 
 def _in_fork() -> None:
-    no_forks.release()
     while _finders:
         with suppress(OSError), open(os.devnull) as null:
             for descriptor in _finders.pop()():
                 os.dup2(null.fileno(), descriptor, inheritable=False)  # its owner may still close that number
 
 
-os.register_at_fork(before=no_forks.acquire, after_in_parent=no_forks.release, after_in_child=_in_fork)
+os.register_at_fork(after_in_child=_in_fork)

@@ -1,15 +1,18 @@
 """Helpers for running the product as a user does: in a process of its own."""
 
+import io
 import json
 import os
 import shutil
 import subprocess
 import sys
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
 
+from dgprecompile.cache.archive import unpack
 from dgprecompile.engines import find_library
 from dgprecompile.host.gpu import present_gpu
 from dgprecompile.host.toolchain import find_toolchain
@@ -167,6 +170,17 @@ def entries(cache):
 def snapshot(folder):
     """Changes if any file is added, removed, replaced or rewritten."""
     return {path: (path.stat().st_ino, path.read_bytes()) for path in folder.rglob("*") if path.is_file()}
+
+
+def held_by(contents):
+    """What an archive's contents are, wherever they lie."""
+    return {(found.jit, found.key): health for found, health in contents.artifacts.items()}, contents.records
+
+
+def archived(file):
+    """The same of an archive, given as a path or as bytes."""
+    with tempfile.TemporaryDirectory() as folder:
+        return held_by(unpack(io.BytesIO(file) if isinstance(file, bytes) else file, Path(folder)))
 
 
 def has_hopper():

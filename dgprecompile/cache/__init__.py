@@ -1,1 +1,1 @@
-"""DeepGEMM's cache folder, and what we keep beside its entries. Nothing here imports torch."""
+"""Stores the artifacts of every JIT and our records of them: in a cache, an archive or a store. It imports no torch."""

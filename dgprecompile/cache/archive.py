@@ -1,4 +1,8 @@
-"""A cache as one `.tar.gz`: an index, then the entries and manifests under their paths in the cache."""
+"""Packs artifacts and records into one `.tar.gz`, and unpacks one, both as streams.
+
+An index with the SHA-256 of every other member comes first. The members lie as they do in a cache, with the caches of
+the other JITs under `jits/JIT/`.
+"""
 
 import gzip
 import hashlib
@@ -7,174 +11,225 @@ import json
 import re
 import tarfile
 import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO, cast
 
-from dgprecompile.cache import archived_units, entries, outcomes, rehearsals
-from dgprecompile.cache.inventories import Inventory
-from dgprecompile.cache.manifests import FILE_NAME, Manifest, sources_of
-from dgprecompile.cache.outcomes import Outcome
-from dgprecompile.cache.store import Cache
+from dgprecompile.cache.artifacts import INNER_PATH, OURS, Artifact, Health, copy_and_hash, examine, seal_for
+from dgprecompile.cache.files import explained
+from dgprecompile.cache.inventories import INVENTORIES
+from dgprecompile.cache.local import RECORDS, Cache
+from dgprecompile.cache.manifests import MANIFESTS, sources_of
+from dgprecompile.cache.records import Kind, R
+from dgprecompile.cache.rehearsals import REHEARSALS
 from dgprecompile.core.errors import BakeError, InputError
 from dgprecompile.core.kernels import ENTRY_NAME
-from dgprecompile.core.rehearsal import Rehearsal
+from dgprecompile.jits import JITS, OTHER_JITS
+from dgprecompile.jits.protocol import SEAL
 
-FORMAT = 2  # format 1 is the same with no other JITs' caches
-MAX_BYTES = 2 << 30  # unpacked; some ten thousand kernels
+FORMAT = 3
+MAX_BYTES = 2 << 30  # unpacked
 
 _INDEX = "dgprecompile-archive.json"
-_MEMBER = re.compile(
-    rf"cache/(?P<entry>{ENTRY_NAME.pattern})/(?P<file>{'|'.join(map(re.escape, entries.FILES))})"
-    rf"|dgprecompile/manifests/{FILE_NAME.pattern}"
-)
+_MOST_RECORD_BYTES = 64 << 20  # these are read whole
+_HEADER_BYTES = 1 << 20
+_IN_INDEX = {"inventories": INVENTORIES, "rehearsals": REHEARSALS}  # where formats 1 and 2 keep these
 
 
 @dataclass
 class Contents:
-    entries: dict[str, dict[str, bytes]] = field(default_factory=dict)
-    manifests: list[Manifest] = field(default_factory=list)
-    rehearsals: list[Rehearsal] = field(default_factory=list)
-    inventories: list[Inventory] = field(default_factory=list)
-    units: archived_units.Units = field(default_factory=dict)
-    outcomes: list[Outcome] = field(default_factory=list)
+    """Artifacts that have been examined, wherever they lie, and records."""
 
-    def lacking(self) -> int:
-        """How many of the manifests' kernels are not here. A shard rightly lacks those of the others."""
-        return len(sources_of(self.manifests).keys() - self.entries.keys())
+    artifacts: dict[Artifact, Health] = field(default_factory=dict)
+    records: list[tuple[Kind[Any], Any]] = field(default_factory=list)
 
-    def faults(self) -> list[str]:
-        """Why this is not what its bakes were asked for: one has failed, or a whole one has lost kernels."""
-        found = [str(outcome) for outcome in self.outcomes if outcome.state == "failed"]
-        whole = {outcome.manifest for outcome in self.outcomes if outcome.shard[1] == 1 and outcome.state != "failed"}
-        for manifest in self.manifests:
-            if manifest.file_name in whole and (lost := len(manifest.sources.keys() - self.entries.keys())):
-                found.append(f"the bake of {manifest.deployment} has lost {lost} of its kernels")
-        return found
+    def of(self, kind: Kind[R]) -> list[R]:
+        return [record for its, record in self.records if its is kind]
+
+    @property
+    def entries(self) -> set[str]:
+        return {artifact.name for artifact in self.artifacts if artifact.jit == "deep_gemm"}
 
 
-def collect(cache: Cache) -> Contents:
-    """Every entry, DeepGEMM's own included. A damaged cache is refused rather than shipped."""
-    manifests, unusable = cache.manifests()
-    for path, problem in unusable.items():
-        raise BakeError(f"{path} {problem}. Bake again, or run `dgprecompile prune`.")
-    for path, outcome in outcomes.files(cache).items():
-        if isinstance(outcome, Exception):
-            raise BakeError(f"{path} {outcome}. Bake its deployment again, or delete that file.")
-    contents = Contents(manifests=list({manifest.file_name: manifest for manifest in manifests}.values()))
-    contents.rehearsals = list({rehearsals.file_name(found): found for found in rehearsals.kept(cache)}.values())
-    contents.inventories, contents.units = archived_units.collect(cache)
-    contents.outcomes = sorted(outcomes.kept(cache), key=lambda outcome: outcome.file_name)
-    sources = sources_of(manifests)
-    for entry in cache.reachable_names():
-        folder = cache.locate(entry)
-        health, files = entries.examine(folder, sources.get(entry))
-        if health.state == "missing":  # pruned meanwhile
-            continue
-        if not health.usable:
-            raise BakeError(f"{folder} is damaged: {health.reason}. Bake again to repair it, or delete it.")
-        contents.entries[entry] = files if health.state == "sound" else entries.with_checksum(entry, files)
-    if not contents.entries and not manifests and not contents.units:
-        raise BakeError(f"{cache.root} holds no kernels. Bake first, or name the cache with --cache-dir.")
-    return contents
+def _members(contents: Contents) -> Iterator[tuple[str, bytes | Path, str]]:
+    """Each one's name, content and SHA-256."""
+    made = {f"{OURS}/{kind.folder}/{kind.file_name(record)}": kind.encode(record) for kind, record in contents.records}
+    for artifact, health in contents.artifacts.items():
+        place = artifact.key if artifact.jit == "deep_gemm" else f"jits/{artifact.jit}/{artifact.key}"
+        yield from ((f"{place}/{name}", artifact.folder / name, checksum) for name, checksum in health.sums.items())
+        if health.state == "sound":
+            made[f"{place}/{SEAL}"] = seal_for(artifact.name, health.sums, health.build)
+    yield from ((name, data, hashlib.sha256(data).hexdigest()) for name, data in made.items())
 
 
-def pack(contents: Contents) -> bytes:
-    """With no times or owners in it, the same contents give the same bytes."""
-    members = {
-        f"cache/{entry}/{name}": data for entry, files in contents.entries.items() for name, data in files.items()
-    }
-    members.update((f"dgprecompile/manifests/{m.file_name}", m.to_bytes()) for m in contents.manifests)
-    members.update(archived_units.members_of(contents.units))
-    sums = {name: hashlib.sha256(data).hexdigest() for name, data in members.items()}
-    index = {
-        "format": FORMAT,
-        "sha256": sums,
-        "inventories": [inventory.to_json() for inventory in contents.inventories],
-        "rehearsals": [rehearsals.to_json(one) for one in sorted(contents.rehearsals, key=rehearsals.file_name)],
-        "bakes": [outcome.to_json() for outcome in contents.outcomes],
-    }
-    packed = io.BytesIO()
+class _Hashing:
+    def __init__(self, stream: BinaryIO) -> None:
+        self._stream, self.digest = stream, hashlib.sha256()
+
+    def read(self, size: int = -1) -> bytes:
+        self.digest.update(data := self._stream.read(size))
+        return data
+
+    def write(self, data: bytes) -> int:
+        self.digest.update(data)
+        self.size = getattr(self, "size", 0) + len(data)
+        return self._stream.write(data)
+
+
+def pack(contents: Contents, target: BinaryIO) -> tuple[int, str]:
+    """Write an archive, and return its size and SHA-256. It holds no times or owners, so it can be reproduced."""
+    members = {name: (content, checksum) for name, content, checksum in sorted(_members(contents), key=lambda m: m[0])}
+    sizes = {name: len(c) if isinstance(c, bytes) else c.stat().st_size for name, (c, _) in members.items()}
+    if (total := sum(sizes.values())) > MAX_BYTES:
+        raise BakeError(f"the archive would unpack to {total:,} bytes, over the limit of {MAX_BYTES:,}. Prune first.")
+    sums = {name: checksum for name, (_, checksum) in members.items()}
+    index = json.dumps({"format": FORMAT, "bytes": total, "sha256": sums}, sort_keys=True, indent=1).encode()
+    written = _Hashing(target)
     with (
-        gzip.GzipFile(fileobj=packed, mode="wb", mtime=0, compresslevel=6) as compressed,
-        tarfile.open(fileobj=compressed, mode="w", format=tarfile.GNU_FORMAT) as tar,
+        gzip.GzipFile("", "wb", 6, cast(BinaryIO, written), mtime=0) as compressed,
+        tarfile.open(fileobj=compressed, mode="w|", format=tarfile.GNU_FORMAT) as tar,
     ):
-        for name, data in [(_INDEX, json.dumps(index, sort_keys=True, indent=1).encode()), *sorted(members.items())]:
+        for name, (content, checksum) in {_INDEX: (index, hashlib.sha256(index).hexdigest()), **members}.items():
             member = tarfile.TarInfo(name)
-            member.size, member.mode = len(data), 0o644
-            tar.addfile(member, io.BytesIO(data))
-    return packed.getvalue()
+            member.size, member.mode = sizes.get(name, len(index)), 0o644
+            with io.BytesIO(content) if isinstance(content, bytes) else content.open("rb") as stream:
+                tar.addfile(member, cast(BinaryIO, source := _Hashing(stream)))
+            if source.digest.hexdigest() != checksum:
+                raise BakeError(f"{content!s} changed while it was being packed. Try again when nothing writes there.")
+    return written.size, written.digest.hexdigest()
 
 
-def _unpack(file: Path | BinaryIO, limit: int) -> dict[str, bytes]:
-    # Reading all of the stream checks gzip's own checksum, and bounds tar's headers along with the files.
-    plain = io.BytesIO()
-    with gzip.open(file) as stream:
-        while chunk := stream.read(1 << 20):
-            plain.write(chunk)
-            if plain.tell() > limit:
-                raise InputError(f"unpacks to more than the limit of {limit:,} bytes")
-    plain.seek(0)
-    members: dict[str, bytes] = {}
-    with tarfile.open(fileobj=plain, mode="r:") as tar:
-        for member in tar:
-            if member.type != tarfile.REGTYPE or member.issparse():
-                raise InputError(f"holds {member.name!r}, a link or other special file; expected plain files")
-            if not 0 <= member.size <= limit:
-                raise InputError(f"gives {member.name!r} a size of {member.size} bytes")
-            known = (
-                member.name == _INDEX or _MEMBER.fullmatch(member.name) or archived_units.MEMBER.fullmatch(member.name)
-            )
-            if not known or member.name in members:
-                raise InputError(f"holds {member.name!r}; expected cache entries and manifests, each once")
-            stored = tar.extractfile(member)
-            assert stored is not None
-            members[member.name] = stored.read()
-    return members
+class _Allowance:
+    """Ends a stream that runs on past what has been announced, such as a header of gigabytes."""
+
+    def __init__(self, stream: gzip.GzipFile) -> None:
+        self._stream, self.left = stream, _HEADER_BYTES
+
+    def read(self, size: int) -> bytes:
+        data = self._stream.read(size)
+        self.left -= len(data)
+        if self.left < 0:
+            raise InputError("has more data than its members account for")
+        return data
 
 
-def _check(members: dict[str, bytes]) -> Contents:
+def _is_member(name: str) -> bool:
+    first, second, rest = [*name.split("/", 2), "", ""][:3]
+    if first == "cache":
+        return bool(ENTRY_NAME.fullmatch(second)) and (rest == SEAL or JITS["deep_gemm"].is_sealed(rest))
+    if first == "jits":
+        return second in OTHER_JITS and bool(INNER_PATH.fullmatch(rest))
+    return first == OURS and any(second == kind.folder and kind.is_file_name(rest) for kind in RECORDS)
+
+
+def _read_index(member: tarfile.TarInfo, stream: BinaryIO) -> dict[str, Any]:
     try:
-        index = json.loads(members.pop(_INDEX))
+        index: dict[str, Any] = json.load(stream) if member.name == _INDEX else {}
         if index["format"] > FORMAT:
             raise InputError(f"has format {index['format']}, and this release reads {FORMAT}; upgrade dgprecompile")
-        sums, rehearsed = {**index["sha256"]}, list(index.get("rehearsals", ()))
-        listed, bakes = list(index.get("inventories", ())), list(index.get("bakes", ()))
+        lists = {name: list(index.get(name, ())) for name in _IN_INDEX}
+        return {**lists, "sha256": {**index["sha256"]}, "bytes": int(index.get("bytes", 0))}
     except (KeyError, ValueError, TypeError, RecursionError):
         raise InputError(f"has no readable {_INDEX}") from None
-    try:
-        contents = Contents(rehearsals=list(map(rehearsals.from_json, rehearsed)))
-    except ValueError as problem:
-        raise InputError(f"holds a rehearsal that {problem}") from None
-    try:
-        contents.outcomes = list(map(Outcome.from_json, bakes))
-    except ValueError as problem:
-        raise InputError(f"holds a record of a bake that {problem}") from None
-    for name in sorted(sums.keys() | members.keys()):
-        if name not in members or hashlib.sha256(members[name]).hexdigest() != sums.get(name):
-            raise InputError(f"was altered: {name!r} does not match the index")
-        if (parts := _MEMBER.fullmatch(name)) is None:
-            continue
-        if parts["entry"]:
-            contents.entries.setdefault(parts["entry"], {})[parts["file"]] = members[name]
-            continue
+
+
+def _extract(file: Path | BinaryIO, folder: Path, limit: int) -> dict[str, Any]:
+    index: dict[str, Any] = {}
+    total, seen = 0, set()
+    with gzip.open(file) as plain, tarfile.open(fileobj=cast(BinaryIO, stream := _Allowance(plain)), mode="r|") as tar:
+        for member in tar:
+            name, stream.left = member.name, member.size + _HEADER_BYTES
+            if member.type != tarfile.REGTYPE or member.issparse() or member.size < 0:
+                raise InputError(f"holds {name!r}, a link or other special file; expected plain files")
+            is_record = not name.startswith(("cache/", "jits/")) or name.endswith(SEAL)
+            if max(total := total + member.size, index.get("bytes", 0)) > limit:
+                raise InputError(f"unpacks to more than the limit of {limit:,} bytes")
+            if member.size > _MOST_RECORD_BYTES and (is_record or name.startswith("cache/")):
+                raise InputError(
+                    f"holds {name!r}, which is over the limit of {_MOST_RECORD_BYTES:,} bytes for its kind"
+                )
+            source = cast(BinaryIO, tar.extractfile(member))
+            if not index:
+                index = _read_index(member, source)
+                continue
+            if not _is_member(name) or name in seen:
+                raise InputError(f"holds {name!r}; expected cache entries and manifests, each once")
+            seen.add(name)
+            if name not in index["sha256"] or _write(source, folder / name, folder) != index["sha256"][name]:
+                raise InputError(f"was altered: {name!r} does not match the index")
+        while stream.read(1 << 16):  # gzip checks its own checksum at the end
+            pass
+    if not index:
+        raise InputError(f"has no readable {_INDEX}")
+    for name in sorted(index["sha256"].keys() - seen):
+        raise InputError(f"was altered: {name!r} does not match the index")
+    return index
+
+
+def _write(source: BinaryIO, path: Path, folder: Path) -> str:
+    with ExitStack() as opened:
         try:
-            contents.manifests.append(Manifest.from_bytes(members[name]))
-        except ValueError as problem:
-            raise InputError(f"holds a manifest that {problem}") from None
-    contents.inventories, contents.units = archived_units.read(listed, members)
-    sources = sources_of(contents.manifests)
-    for entry, files in contents.entries.items():
-        health = entries.judge(entry, files, sources.get(entry))
-        if health.state != "sound":
-            raise InputError(f"holds a damaged {entry}: {health.reason or 'it has no checksum'}")
+            path.parent.mkdir(parents=True, exist_ok=True)
+            target = opened.enter_context(path.open("xb", buffering=0))
+        except (FileExistsError, NotADirectoryError):
+            raise InputError(f"holds {str(path.relative_to(folder))!r} as both a file and a folder") from None
+
+        class Explained:
+            """Keeps a full disk from passing for a damaged archive."""
+
+            def write(self, data: bytes) -> None:
+                with explained(folder):
+                    while data:
+                        data = data[target.write(data) :]
+
+        return copy_and_hash(source, cast(BinaryIO, Explained()))
+
+
+def _check(index: Mapping[str, Any], unpacked: Cache) -> Contents:
+    contents = Contents()
+    for kind in RECORDS:
+        found = list(unpacked.files(kind).values())
+        for body in (body for name, its in _IN_INDEX.items() if its is kind for body in index[name]):
+            try:
+                found.append(kind.decode(json.dumps(body).encode()))
+            except ValueError as problem:
+                found.append(problem)
+        for record in found:
+            if isinstance(record, Exception):
+                raise InputError(f"holds a {kind.title} that {record}")
+            contents.records.append((kind, record))
+    sources = sources_of(contents.of(MANIFESTS))
+    wanted = {unpacked.own(e): {"kernel.cu": sources[e]} if e in sources else {} for e in unpacked.entry_names()}
+    roots = roots_in(unpacked.root)
+    listed = [
+        artifact
+        for inventory in contents.of(INVENTORIES)
+        if not inventory.objects
+        for artifact in inventory.artifacts(roots)
+    ]
+    # An object of a store holds one artifact, and no inventory.
+    seals = (
+        name.removesuffix(f"/{SEAL}").split("/", 2) for name in index["sha256"] if re.match(f"jits/.*/.*/{SEAL}$", name)
+    )
+    wanted |= {artifact: {} for artifact in listed or (Artifact(jit, roots[jit], key) for _, jit, key in seals)}
+    for artifact, expected in wanted.items():
+        health = contents.artifacts[artifact] = examine(artifact, expected)
+        if health.state != "sound" and not (health.usable and artifact.jit == "deep_gemm"):
+            raise InputError(f"holds a damaged {artifact.name}: {health.reason or 'it lacks files'}")
     return contents
 
 
-def read(file: Path | BinaryIO, limit: int = MAX_BYTES) -> Contents:
-    """Check all of an archive. Nothing is written, and no name in it is ever used as a path unchecked."""
+def roots_in(folder: Path) -> dict[str, Path]:
+    """Where an unpacked archive has the other JITs' caches."""
+    return {jit: folder / "jits" / jit for jit in OTHER_JITS}
+
+
+def unpack(file: Path | BinaryIO, folder: Path, limit: int = MAX_BYTES) -> Contents:
+    """Unpack an archive into a new scratch folder, and check all of it."""
     try:
-        return _check(_unpack(file, limit))
+        return _check(_extract(file, folder, limit), Cache(folder))
     except InputError as refusal:
         problem = str(refusal)
     except (

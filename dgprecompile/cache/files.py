@@ -1,4 +1,4 @@
-"""Writes files that last, and that every user can read whatever the umask."""
+"""Writes files that last. Those of a cache can be read by every user, whatever the umask."""
 
 import errno
 import os
@@ -6,21 +6,32 @@ import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO
 
 from dgprecompile.core.errors import SetupError
 
 
-def make_folder(path: Path) -> Path:
-    """Folders that are already there keep their permissions."""
+def list_folder(folder: Path) -> list[str]:
+    try:
+        return sorted(os.listdir(folder))
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+    except OSError as error:
+        raise SetupError(f"cannot read {folder}: {error.strerror}. Give this user read access to it.") from None
+
+
+def make_folder(path: Path, root: Path | None = None, mode: int = 0o755) -> Path:
+    """Make a world-readable folder, and those up to `root`. Other users can only pass through new ones above that."""
     if not path.is_dir():
-        make_folder(path.parent)
+        inside = root is not None and path != root
+        make_folder(path.parent, root if inside else None, mode if inside else 0o711)
         try:
             path.mkdir()
         except FileExistsError:
             if not path.is_dir():
                 raise NotADirectoryError(errno.ENOTDIR, "a file is in the way", str(path)) from None
         else:
-            _allow(path, 0o755)
+            _allow(path, mode)
     return path
 
 
@@ -30,12 +41,40 @@ def can_write(folder: Path) -> bool:
     return os.path.isdir(nearest) and os.access(nearest, os.W_OK | os.X_OK)
 
 
-def write_file(path: Path, data: bytes) -> None:
+@contextmanager
+def new_file(path: Path, public: bool = True) -> Iterator[BinaryIO]:
     with path.open("xb") as stream:
-        stream.write(data)
+        yield stream
         stream.flush()
         os.fsync(stream.fileno())
-    _allow(path, 0o644)
+    if public:
+        _allow(path, 0o644)
+
+
+@contextmanager
+def replacing(path: Path, public: bool = True) -> Iterator[BinaryIO]:
+    """Replace a plain file whole or not at all. A link, FIFO or device is written through, and stays what it is.
+
+    A file that is not `public` keeps the permissions of the one that it replaces, or else follows the umask.
+    """
+    target = Path(os.path.realpath(path))
+    # A descriptor's link, such as /dev/fd/3, may lead to a file that has no name.
+    if os.path.lexists(target) != target.is_file() or (path.exists() and not target.exists()):
+        with path.open("wb") as stream:
+            yield stream
+        return
+    if not public:
+        target.parent.mkdir(parents=True, exist_ok=True)
+    partial = target.with_name(f".{target.name[:50]}.{os.urandom(4).hex()}")
+    try:
+        with new_file(partial, public) as stream:
+            if not public and target.exists():
+                partial.chmod(stat.S_IMODE(target.stat().st_mode))
+            yield stream
+        partial.replace(target)
+    finally:
+        if os.path.lexists(partial):
+            partial.unlink()
 
 
 def sync_folder(path: Path) -> None:
@@ -43,23 +82,6 @@ def sync_folder(path: Path) -> None:
     with suppress(OSError):  # some network file systems cannot
         os.fsync(descriptor)
     os.close(descriptor)
-
-
-def write_through(path: Path, data: bytes) -> None:
-    """A plain file is replaced whole or not at all. A link, FIFO or device stays what it is."""
-    target = Path(os.path.realpath(path))
-    # A descriptor's link, such as /dev/fd/3, may lead to a file that has no name.
-    if os.path.lexists(target) != target.is_file() or (path.exists() and not target.exists()):
-        with path.open("wb") as stream:
-            stream.write(data)
-        return
-    partial = target.with_name(f".{target.name[:50]}.{os.urandom(4).hex()}")
-    try:
-        write_file(partial, data)
-        partial.replace(target)
-    finally:
-        if os.path.lexists(partial):
-            partial.unlink()
 
 
 def size_of(path: Path) -> int:

@@ -1,33 +1,50 @@
-"""What a cache holds, and for whom."""
+"""What a cache holds, and for which deployments."""
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
-from dgprecompile.cache.entries import Health
-from dgprecompile.cache.files import size_of
-from dgprecompile.cache.manifests import Manifest, NewerFormatError, sources_of
-from dgprecompile.cache.store import Cache
+from dgprecompile.cache.artifacts import Artifact
+from dgprecompile.cache.inventories import INVENTORIES, Inventory
+from dgprecompile.cache.local import Cache
+from dgprecompile.cache.manifests import MANIFESTS, Manifest
+from dgprecompile.cache.outcomes import OUTCOMES, Outcome
+
+Record = Manifest | Inventory | Outcome
+_T = TypeVar("_T", Manifest, Inventory, Outcome)
 
 
 @dataclass(frozen=True)
 class Holdings:
-    manifests: list[Manifest]
-    unusable_manifests: dict[Path, Exception]
-    health: dict[str, Health]  # of every entry that is there, or that a manifest names
-    unclaimed: list[str]  # entries that no manifest names
-    size: int
+    cache: Cache
+    records: dict[Path, Record]
+    unusable: dict[Path, Exception]
 
-    def count(self, *states: str) -> int:
-        return sum(health.state in states for health in self.health.values())
+    @classmethod
+    def of(cls, cache: Cache) -> "Holdings":
+        files: dict[Path, Record | Exception] = {
+            **cache.files(MANIFESTS),
+            **cache.files(INVENTORIES),
+            **cache.files(OUTCOMES),
+        }
+        records = {path: found for path, found in files.items() if not isinstance(found, Exception)}
+        return cls(cache, records, {path: found for path, found in files.items() if isinstance(found, Exception)})
 
-    def damaged_manifests(self) -> int:
-        return sum(not isinstance(problem, NewerFormatError) for problem in self.unusable_manifests.values())
+    def each(self, kind: type[_T]) -> list[_T]:
+        """The records of one kind. Several roots may have the same one."""
+        found = [record for record in self.records.values() if isinstance(record, kind)]
+        return [record for at, record in enumerate(found) if not self.cache.others or record not in found[:at]]
 
+    def needs(self, *records: Record) -> dict[Artifact, dict[str, str]]:
+        """The artifacts that these records list, each with the sums that its files must have."""
+        needed: dict[Artifact, dict[str, str]] = {}
+        for record in records:
+            if isinstance(record, Manifest):
+                needed |= {self.cache.locate(entry): {"kernel.cu": source} for entry, source in record.sources.items()}
+            elif isinstance(record, Inventory):
+                needed |= {artifact: {} for artifact in record.artifacts()}
+        return needed
 
-def holdings(cache: Cache) -> Holdings:
-    manifests, unusable = cache.manifests()
-    claimed = sources_of(manifests)
-    present = cache.reachable_names()
-    health = cache.inspect({**dict.fromkeys(present), **claimed})
-    size = sum(size_of(cache.locate(entry)) for entry in present)
-    return Holdings(manifests, unusable, health, [entry for entry in present if entry not in claimed], size)
+    def everything(self) -> dict[Artifact, dict[str, str]]:
+        """Those of every record, and the entries that none lists."""
+        return {self.cache.locate(e): {} for e in self.cache.reachable_names()} | self.needs(*self.records.values())

@@ -2,27 +2,30 @@
 
 import hashlib
 import json
+import re
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from dgprecompile.cache.store import Cache, list_folder
+from dgprecompile.cache.files import list_folder
+from dgprecompile.cache.local import Cache
 from dgprecompile.core.kernels import ENTRY_NAME
 
-FORMAT = 1
+FORMAT = 2
 
 
 class Pointer(NamedTuple):
     key: str
     entry: str
     cubin_sha256: str  # the entry may since have been damaged, or built again
+    build: str = ""  # that of the entry, under which a store has it; format 1 has none
 
     @classmethod
-    def to(cls, key: str, entry: str, cubin: bytes) -> "Pointer":
-        return cls(key, entry, hashlib.sha256(cubin).hexdigest())
+    def to(cls, key: str, entry: str, cubin: bytes, build: str) -> "Pointer":
+        return cls(key, entry, hashlib.sha256(cubin).hexdigest(), build)
 
     def fits(self, cubin: bytes) -> bool:
-        return self == self.to(self.key, self.entry, cubin)
+        return self == self.to(self.key, self.entry, cubin, self.build)
 
     def to_bytes(self) -> bytes:
         return json.dumps({"format": FORMAT, **self._asdict()}).encode() + b"\n"
@@ -32,8 +35,10 @@ class Pointer(NamedTuple):
         """Raises ValueError."""
         with suppress(KeyError, TypeError, RecursionError):
             fields = json.loads(data)
-            if (fields["format"], fields["key"]) == (FORMAT, key) and ENTRY_NAME.fullmatch(fields["entry"]):
-                return cls(key, fields["entry"], fields["cubin_sha256"])
+            found = cls(fields["key"], fields["entry"], fields["cubin_sha256"], fields.get("build", ""))
+            named = ENTRY_NAME.fullmatch(found.entry) and re.fullmatch("[0-9a-f]*", found.build)
+            if fields["format"] in (1, FORMAT) and found.key == key and named:
+                return found
         raise ValueError
 
 
@@ -45,7 +50,7 @@ def cubin_for(cache: Cache, key: str) -> bytes | None:
     for root in (cache, *cache.others):
         with suppress(OSError, ValueError):
             pointer = Pointer.from_bytes(key, (root.index_folder / key).read_bytes())
-            if pointer.fits(cubin := (cache.locate(pointer.entry) / "kernel.cubin").read_bytes()):
+            if pointer.fits(cubin := (cache.locate(pointer.entry).folder / "kernel.cubin").read_bytes()):
                 return cubin
     return None
 
@@ -55,5 +60,7 @@ def dangling(cache: Cache) -> list[Path]:
     found = []
     for path in (cache.index_folder / name for name in list_folder(cache.index_folder)):
         with suppress(OSError, ValueError):
-            found += [] if cache.locate(Pointer.from_bytes(path.name, path.read_bytes()).entry).exists() else [path]
+            found += (
+                [] if cache.locate(Pointer.from_bytes(path.name, path.read_bytes()).entry).folder.exists() else [path]
+            )
     return found

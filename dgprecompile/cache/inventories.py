@@ -1,35 +1,30 @@
-"""An inventory lists the units that one deployment needs from the other JITs, as a manifest does for DeepGEMM."""
+"""An inventory lists the artifacts that one deployment needs from the other JITs, as a manifest does for DeepGEMM."""
 
-import json
+import os
 import re
-from collections.abc import Iterable, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from dgprecompile.cache.entries import Health
-from dgprecompile.cache.manifests import NewerFormatError
-from dgprecompile.cache.store import Cache, list_folder
-from dgprecompile.cache.units import INNER_PATH, StoredUnit
+from dgprecompile.cache.artifacts import INNER_PATH, OURS, Artifact
+from dgprecompile.cache.records import Kind, require_text
+from dgprecompile.cache.roots import roots_for
 from dgprecompile.core.fingerprint import digest
 from dgprecompile.engines import ENGINES
-from dgprecompile.jits import JITS
-
-FORMAT = 1
-
-_KEY = re.compile(r"[0-9a-f]{32}")
+from dgprecompile.jits import OTHER_JITS
 
 
 @dataclass(frozen=True)
-class Share:
+class Listing:
     """One JIT's part."""
 
-    folder: str | None = None
-    units: list[str] = field(default_factory=list)
+    folder: str | None = None  # its cache, in the bake
+    keys: list[str] = field(default_factory=list)
     not_covered: list[str] = field(default_factory=list)
     failed: list[str] = field(default_factory=list)
     skipped: str | None = None
+    set_by_command: bool = False  # the server's own command chose that folder
 
 
 @dataclass(frozen=True)
@@ -37,71 +32,64 @@ class Inventory:
     key: str
     engine: str
     deployment: str
-    jits: dict[str, Share]
+    jits: dict[str, Listing]
+    installed: dict[str, str] = field(default_factory=dict)  # the versions of all that the JITs' keys depend on
+    objects: dict[str, Any] = field(default_factory=dict)  # in a store: each artifact's object, and its size
 
     @property
-    def units(self) -> list[StoredUnit]:
-        return [StoredUnit(jit, str(share.folder), name) for jit, share in self.jits.items() for name in share.units]
+    def roots(self) -> dict[str, Path]:
+        """The caches that its server would read, if it were started from here."""
+        pinned = {jit: Path(own.folder) for jit, own in self.jits.items() if own.set_by_command and own.folder}
+        return roots_for(ENGINES[self.engine], os.environ) | pinned
 
-    def moved_to(self, folders: Mapping[str, str]) -> "Inventory":
-        return replace(self, jits={jit: replace(share, folder=folders.get(jit)) for jit, share in self.jits.items()})
+    def artifacts(self, roots: Mapping[str, Path] | None = None) -> list[Artifact]:
+        roots = roots or self.roots
+        return [Artifact(jit, roots[jit], key) for jit, listing in self.jits.items() for key in listing.keys]
 
-    def to_json(self) -> dict[str, Any]:
-        body = {"format": FORMAT, **asdict(self)}
-        return {**body, "sha256": digest(body)}
-
-    @classmethod
-    def from_json(cls, data: Any) -> "Inventory":
-        """Raises ValueError, with a phrase that says what is wrong."""
-        try:
-            body = {name: value for name, value in data.items() if name != "sha256"}
-            if body["format"] > FORMAT:
-                raise NewerFormatError(f"has format {body['format']}, and this release reads {FORMAT}: upgrade")
-            shares = {jit: Share(**share) for jit, share in body["jits"].items()}
-            found = cls(body["key"], body["engine"], body["deployment"], shares)
-            known = _KEY.fullmatch(found.key) and found.engine in ENGINES and shares.keys() <= JITS.keys()
-            inside = all(INNER_PATH.fullmatch(unit.name) and Path(unit.root).is_absolute() for unit in found.units)
-            if known and inside and data["sha256"] == digest(body):
-                return found
-        except (KeyError, TypeError, AttributeError):
-            pass
-        raise ValueError("is damaged")
+    def moved_to(self, roots: Mapping[str, Path]) -> "Inventory":
+        """The same for other caches. Only this user's own variables and commands ever choose a folder to write to."""
+        usual = roots_for(ENGINES[self.engine], os.environ)
+        jits = {
+            jit: replace(own, folder=str(roots.get(jit, "")) or None, set_by_command=roots.get(jit) != usual.get(jit))
+            for jit, own in self.jits.items()
+        }
+        return replace(self, jits=jits, objects={})
 
 
-def files(cache: Cache, key: str = "") -> dict[Path, Inventory | Exception]:
-    """Each file's contents, or why it cannot be used."""
-    found: dict[Path, Inventory | Exception] = {}
-    for folder in (root.inventories_folder for root in (cache, *cache.others)):
-        for path in (folder / name for name in list_folder(folder) if name.startswith(key)):
-            if path.suffix == ".json" and _KEY.fullmatch(path.stem):
-                try:
-                    found[path] = Inventory.from_json(json.loads(path.read_bytes()))
-                except NewerFormatError as problem:
-                    found[path] = problem
-                except (OSError, ValueError, RecursionError):
-                    found[path] = ValueError("is damaged")
+def _load(body: dict[str, Any]) -> Inventory:
+    # Format 1 calls the keys `units`.
+    jits = {
+        jit: Listing(**{"keys" if name == "units" else name: value for name, value in listing.items()})
+        for jit, listing in body["jits"].items()
+    }
+    found = Inventory(
+        body["key"],
+        body["engine"],
+        body["deployment"],
+        jits,
+        {**body.get("installed", {})},
+        {**body.get("objects", {})},
+    )
+    require_text(found.deployment, *found.installed.values())
+    for jit, listing in jits.items():
+        for name, size in (found.objects[f"{jit}/{key}"] for key in listing.keys if found.objects):
+            if not re.fullmatch("artifacts/[0-9a-f]{40}", name) or not 0 <= size < 1 << 31:
+                raise ValueError
+        require_text(listing.folder or "", listing.skipped or "", *listing.not_covered, *listing.failed)
+        inside = all(INNER_PATH.fullmatch(key) and key.split("/")[0] != OURS for key in listing.keys)
+        if found.engine not in ENGINES or not inside or (listing.keys and not OTHER_JITS[jit].is_baked):
+            raise ValueError
     return found
 
 
-def kept(cache: Cache, key: str = "") -> list[Inventory]:
-    return [found for found in files(cache, key).values() if isinstance(found, Inventory)]
-
-
-def health_of(inventories: Iterable[Inventory]) -> dict[StoredUnit, Health]:
-    units = list(dict.fromkeys(unit for inventory in inventories for unit in inventory.units))
-    with ThreadPoolExecutor(4) as pool:
-        return dict(zip(units, pool.map(StoredUnit.inspect, units), strict=True))
-
-
-def written(cache: Cache) -> dict[Path, StoredUnit]:
-    """The units that were made for this cache, by the file that says so. Any other was the server's own."""
-    found = {}
-    for path in (cache.written_folder / name for name in list_folder(cache.written_folder)):
-        try:
-            note = json.loads(path.read_bytes())
-            unit = StoredUnit(note["jit"], note["root"], note["name"])
-            if note["format"] == FORMAT and unit.jit in JITS and INNER_PATH.fullmatch(unit.name):
-                found[path] = unit
-        except (OSError, ValueError, KeyError, TypeError):
-            continue
-    return found
+INVENTORIES = Kind[Inventory](
+    "inventory",
+    "jits",
+    2,
+    r"[0-9a-f]{32}(-[0-9a-f]{8})?",
+    lambda inventory: f"{inventory.key}-{digest(inventory.deployment)[:8]}",
+    asdict,
+    _load,
+    replaces=lambda new, old: not isinstance(old, Inventory) or old.deployment == new.deployment,
+    key_of=lambda inventory: inventory.key,
+)

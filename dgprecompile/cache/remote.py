@@ -1,197 +1,149 @@
-"""The store that a fleet shares, as named objects of bytes. Whatever goes wrong there is a miss, and one warning.
+"""The connection to a store. It gives up on a store that is down, and never on one that is only slow."""
 
-An object is a line of JSON with its own name and checksum, and then its bytes. A large one lists parts in their place,
-so that a slow transfer can be told from one that has stopped.
-"""
-
-import hashlib
-import json
 import logging
 import os
 import re
 import threading
 import time
-from collections.abc import Callable, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from collections.abc import Callable
+from concurrent.futures import Future, wait
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
-from dgprecompile.cache.files import make_folder, write_through
-from dgprecompile.core.errors import InputError
+from dgprecompile.cache.transports import TRANSPORTS, Stored, Transport
+from dgprecompile.core.errors import InputError, SetupError
 from dgprecompile.core.secrets import hide, note_secrets
 from dgprecompile.core.variables import Variables
 
 log = logging.getLogger(__name__)
 
-FORMAT = 1
-PATIENCE_SECONDS = 10
+# The seconds for which a store may send nothing. A bake leaves its client library the time to try again.
+SERVER_TIMEOUT, BAKE_TIMEOUT = 10, 60
 
 _T = TypeVar("_T")
-_R = TypeVar("_R")
-_AT_ONCE = 16
-_PART_BYTES = 4 << 20
-_MOST_PARTS = 512
-_USUAL_GAP_SECONDS = 1  # between two answers. Any longer wait counts against the patience
-_EXTRAS = {"s3": "s3", "gs": "gcs", "gcs": "gcs", "http": "http", "https": "http"}
+_MOST_FAILURES = 16  # in a row, each after its library's own retries
+_SLOWEST_UPLOAD = 1 << 18  # bytes a second. An upload shows no progress until it ends
 
 
-def _sum(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()
-
-
-class _Patience:
-    """Adds up the time in which requests were open and none was answered."""
-
-    def __init__(self) -> None:
-        self._lock, self._open, self._since, self._spent = threading.Lock(), 0, 0.0, 0.0
-
-    def ask(self) -> None:
-        with self._lock:
-            self._since = self._since if self._open else time.monotonic()
-            self._open += 1
-
-    def answered(self) -> None:
-        with self._lock:
-            gap, self._since = time.monotonic() - self._since, time.monotonic()
-            self._spent += gap if gap > _USUAL_GAP_SECONDS else 0
-            self._open -= 1
-
-    def is_over(self) -> bool:
-        with self._lock:
-            return self._spent + time.monotonic() - self._since >= PATIENCE_SECONDS
+class TooLargeError(ValueError):
+    """An object runs on past the limit for its kind."""
 
 
 class Remote:
-    """Thread-safe. `url` is a folder's whole path, or has a scheme."""
+    """Thread-safe. `url` is a folder's whole path, or has a scheme. A request that fails gives None."""
 
-    def __init__(self, url: str, read_only: bool) -> None:
-        self.url, self._scheme = url, url.partition("://")[0] if "://" in url else ""
-        self.readable, self.writable = True, not read_only and not self._scheme.startswith("http")
-        self._patience, self._warned = _Patience(), threading.Lock()
-        self._opening = threading.Lock()
-        self._opened: Any = None
-        self._has: dict[str, bool] = {}  # of the names that have been asked for
+    def __init__(self, url: str, read_only: bool, timeout: float = SERVER_TIMEOUT) -> None:
+        self.url, self._scheme, self.timeout = url, url.partition("://")[0] if "://" in url else "", timeout
+        self.may_write = not read_only and not self._scheme.startswith("http")
+        self.readable, self.writable = True, self.may_write
+        self.problem: str | None = None  # the first
+        self._lock, self._opening = threading.Lock(), threading.Lock()
+        self._opened: Transport | None = None
+        self._heard, self._open, self._uploading = 0.0, 0, 0
+        self._failures = dict.fromkeys(("read", "write"), _MOST_FAILURES - 1)  # until one works, the first is final
 
-    def get(self, name: str, parse: Callable[[bytes], _T]) -> _T | None:
-        """`parse` raises ValueError for contents that are not what the name promises."""
-        self._has[name] = False
-        try:
-            if (data := self._read(name)) is None:
-                return None
-            found = parse(data)
-        except (ValueError, KeyError, TypeError, RecursionError):
-            self._warn(f"holds a damaged {name}, which is not used")
-            return None
-        self._has[name] = True
-        return found
+    def __str__(self) -> str:
+        return hide(self.url)
 
-    def offer(self, name: str, make: Callable[[], bytes | None], ask: bool) -> bool:
-        """Write an object if `get` has missed it or, with `ask`, if the store lacks it. True if it was written."""
-        if self.writable and ask and name not in self._has:
-            self._has[name] = self._call(lambda: self._files.exists(self._path(name))) is not False
-        if not self.writable or self._has.get(name, True) or (data := make()) is None:
-            return False
-        self._has[name] = self._write(name, data)
-        return self._has[name]
+    def get(self, name: str, target: Path, limit: int) -> bool | None:
+        """Download an object. False if it is absent. Raises TooLargeError."""
+        size = 0
 
-    def distrust(self, name: str) -> None:
-        """Have the next offer replace it."""
-        self._has[name] = False
+        def heard(count: int) -> None:
+            nonlocal size
+            size, self._heard = size + count, time.monotonic()
+            if size > limit or not self.readable:
+                raise TooLargeError
 
-    @staticmethod
-    def each(function: Callable[[_T], _R], items: Iterable[_T]) -> list[_R]:
-        with ThreadPoolExecutor(_AT_ONCE) as pool:
-            return list(pool.map(function, items))
-
-    def _read(self, name: str) -> bytes | None:
-        if (stored := self._take(name)) is None:
-            return None
-        line, _, data = stored.partition(b"\n")
-        head = json.loads(line)
-        if len(head["parts"]) > _MOST_PARTS or not all(re.fullmatch("[0-9a-f]{64}", part) for part in head["parts"]):
-            raise ValueError
-        data += b"".join(self._take(f"parts/{part}") or b"" for part in head["parts"])
-        if (head["format"], head["name"], head["sha256"]) != (FORMAT, name, _sum(data)):
-            raise ValueError
-        return data
-
-    def _take(self, name: str) -> bytes | None:
-        return self._call(lambda: bytes(self._files.cat_file(self._path(name))))
-
-    def _write(self, name: str, data: bytes) -> bool:
-        """Each file appears whole or not at all, and the parts come first. So racing writers do no harm."""
-        parts = [data[at : at + _PART_BYTES] for at in range(0, len(data), _PART_BYTES)] * (len(data) > _PART_BYTES)
-        head = {"format": FORMAT, "name": name, "sha256": _sum(data), "parts": list(map(_sum, parts))}
-        whole = json.dumps(head).encode() + b"\n" + (b"" if parts else data)
-        return all(self._put(f"parts/{_sum(part)}", part) for part in parts) and self._put(name, whole)
-
-    def _put(self, name: str, data: bytes) -> bool:
-        def put() -> bool:
-            if self._scheme:
-                self._files.pipe_file(self._path(name), data)
-            else:
-                make_folder(Path(self._path(name)).parent)
-                write_through(Path(self._path(name)), data)
+        def download(transport: Transport) -> bool:
+            try:
+                transport.get(name, target, heard)
+            except (FileNotFoundError, TooLargeError):
+                return False
             return True
 
-        return bool(self.writable and self._call(put, writes=True))
+        found = self._call(download)
+        if size > limit:
+            raise TooLargeError
+        return found
 
-    def _path(self, name: str) -> str:
-        return f"{self.url.rstrip('/')}/v{FORMAT}/{name}"
+    def exists(self, name: str) -> bool | None:
+        return self._call(lambda transport: transport.exists(name))
 
-    @property
-    def _files(self) -> Any:
+    def put(self, name: str, source: Path) -> bool:
+        return self._change(lambda transport: transport.put(name, source), source.stat().st_size)
+
+    def delete(self, name: str) -> bool:
+        return self._change(lambda transport: transport.delete(name), 0)
+
+    def _change(self, request: Callable[[Transport], object], size: int) -> bool:
+        return self._call(lambda transport: [request(transport)], size) is not None
+
+    def list(self, folder: str) -> dict[str, Stored]:
+        """Raises SetupError if the store cannot be listed."""
+        if (found := self._call(lambda transport: transport.list(folder))) is None:
+            raise self.error()
+        return found
+
+    def error(self) -> SetupError:
+        return SetupError(f"the store {self} {self.problem}. Check its name, and this user's access to it.")
+
+    def _transport(self) -> Transport:
         with self._opening:
-            self._opened = self._opened or self._open()
+            self._opened = self._opened or TRANSPORTS[self._scheme][0](self.url)
             return self._opened
 
-    def _open(self) -> Any:
-        import fsspec
-
-        # Without trust_env, aiohttp ignores proxies and ~/.netrc.
-        options = {"client_kwargs": {"trust_env": True}} if self._scheme.startswith("http") else {}
-        return fsspec.filesystem(self._scheme or "file", use_listings_cache=False, **options)
-
-    def _call(self, request: Callable[[], _T], writes: bool = False) -> _T | None:
-        """In a thread that can be abandoned, since neither a mount nor a client library can be told to stop."""
-        answer: Future[_T] = Future()
+    def _call(self, request: Callable[[Transport], _T], sent: int | None = None) -> _T | None:
+        """Make a request in a thread that can be abandoned, since neither a mount nor a library can be told to stop."""
+        way, answer = "read" if sent is None else "write", Future[_T]()
 
         def make() -> None:
             try:
-                answer.set_result(request())
+                answer.set_result(request(self._transport()))
             except Exception as error:
                 answer.set_exception(error)
 
-        if not self.readable:
+        if not (self.readable if sent is None else self.writable):
             return None
-        self._patience.ask()
+        with self._lock:
+            self._heard = self._heard if self._open else time.monotonic()
+            self._open, self._uploading = self._open + 1, self._uploading + (sent or 0)
         try:
             threading.Thread(target=make, name="dgprecompile-remote", daemon=True).start()
             while not wait([answer], 0.05).done:
-                if not self.readable or self._patience.is_over():
-                    writes = False
-                    raise TimeoutError(f"it has made no progress for {PATIENCE_SECONDS} seconds")
-            return answer.result()
+                if (
+                    not self.readable
+                    or time.monotonic() - self._heard > self.timeout + self._uploading / _SLOWEST_UPLOAD
+                ):
+                    self.readable = False
+                    raise TimeoutError(f"it has sent nothing for {self.timeout:g} seconds")
+            result, self._failures[way] = answer.result(), 0
+            return result
         except Exception as error:
-            if writes or not isinstance(error, FileNotFoundError):
-                self.readable, self.writable = self.readable and writes, False
-                self._warn(f"{'takes no uploads' if writes else 'cannot be read'}: {self._describe(error)}")
+            self._failures[way] += 1
+            self.readable &= self._failures["read"] < _MOST_FAILURES
+            self.writable &= self.readable and self._failures["write"] < _MOST_FAILURES
+            self.warn(f"{'cannot be read' if sent is None else 'takes no uploads'}: {self._describe(error)}")
             return None
         finally:
-            self._patience.answered()
+            with self._lock:
+                self._heard = time.monotonic()
+                self._open, self._uploading = self._open - 1, self._uploading - (sent or 0)
 
     def _describe(self, error: Exception) -> str:
         if isinstance(error, ImportError):
-            return f"it needs pip install 'dgprecompile[{_EXTRAS[self._scheme]}]'"
-        return " ".join(str(error).split())[:300].rstrip(".") or type(error).__name__
+            return f"it needs pip install 'dgprecompile[{TRANSPORTS[self._scheme][1]}]'"
+        return hide(" ".join(str(error).split()))[:300].rstrip(".") or type(error).__name__
 
-    def _warn(self, problem: str) -> None:
-        level = logging.WARNING if self._warned.acquire(blocking=False) else logging.DEBUG
-        log.log(level, "%s", hide(f"the store {self.url} {problem}. What is lacking is compiled here."))
+    def warn(self, problem: str) -> None:
+        """Only the first problem is a warning."""
+        with self._lock:
+            level, self.problem = logging.DEBUG if self.problem else logging.WARNING, self.problem or problem
+        log.log(level, "the store %s %s.", self, problem)
 
 
-def open_remote(url: str | os.PathLike[str] | None = None, read_only: bool = False) -> Remote | None:
-    """The variables fill in for both. An empty `url` is no store. Nothing is sent yet."""
+def open_remote(url: str | os.PathLike[str] | None, read_only: bool, timeout: int) -> Remote | None:
+    """The variables fill in for all three. An empty `url` is no store. Nothing is sent yet."""
     variables = Variables(os.environ)
     url = (variables.get("DGPRECOMPILE_REMOTE", "") if url is None else os.fspath(url)).strip()
     if not url:
@@ -209,11 +161,13 @@ def open_remote(url: str | os.PathLike[str] | None = None, read_only: bool = Fal
         )
     if not has_scheme or scheme.lower() == "file":
         url = os.path.abspath(os.path.expanduser(rest or url))
-    elif scheme.lower() in _EXTRAS and re.fullmatch(r"[^/?#][^?#]*", rest):
+    elif scheme and scheme.lower() in TRANSPORTS and re.fullmatch(r"[^/?#][^?#]*", rest):
         url = f"{scheme.lower()}://{rest}"
     else:
+        shown = url.rpartition("@")[2].partition("?")[0]
         raise InputError(
-            f"the store is {hide(url.partition('?')[0])!r}; expected a folder, or a URL with no query that starts "
+            f"the store is {'...@' * ('@' in url) + shown!r}; expected a folder, or a URL with no query that starts "
             "with s3://, gs:// or https://, such as s3://bucket/kernels."
         )
-    return Remote(url, read_only or variables.switch("DGPRECOMPILE_REMOTE_READ_ONLY", False))
+    read_only = read_only or variables.switch("DGPRECOMPILE_REMOTE_READ_ONLY", False)
+    return Remote(url, read_only, variables.number("DGPRECOMPILE_REMOTE_TIMEOUT", timeout))

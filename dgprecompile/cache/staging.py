@@ -3,15 +3,17 @@
 import fcntl
 import json
 import os
+import shutil
 import socket
 import time
-from contextlib import suppress
+import uuid
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-import psutil
-
-from dgprecompile.cache.store import Cache, list_folder
+from dgprecompile.cache.artifacts import OURS
+from dgprecompile.cache.files import list_folder, make_folder, new_file
 
 PRUNING = ".prune"  # ends the name of a folder whose owner is removing kernels
 
@@ -20,8 +22,29 @@ _STALE_SECONDS = 24 * 3600
 _STARTING_SECONDS = 60
 
 
-def claim(owner: BinaryIO) -> None:
+def folder_in(root: Path) -> Path:
+    return root / OURS / "staging"
+
+
+@contextmanager
+def claimed(root: Path, pruning: bool) -> Iterator[Path]:
+    """A new staging folder in a JIT's cache, which is removed afterwards. A writer first waits for any pruner."""
+    folder = folder_in(root) / (uuid.uuid4().hex + PRUNING * pruning)
+    with ExitStack() as undo:
+        undo.callback(shutil.rmtree, folder, ignore_errors=True)
+        with new_file(make_folder(folder, root) / "owner"):
+            owner = undo.enter_context((folder / "owner").open("rb+", buffering=0))
+        with suppress(*[OSError] * pruning):  # a full disk is when a prune is needed most
+            _claim(owner)
+        if not pruning:
+            _wait_for_pruners(root)
+        yield folder
+
+
+def _claim(owner: BinaryIO) -> None:
     """The lock goes first: nobody tries the lock of an empty file, so this never has to wait."""
+    import psutil
+
     with suppress(OSError):
         fcntl.flock(owner, fcntl.LOCK_EX | fcntl.LOCK_NB)
     started = psutil.Process().create_time()
@@ -42,6 +65,8 @@ def _age(staging: Path) -> float | None:
 
 def in_use(staging: Path) -> bool:
     """Whether a running process may own this staging folder."""
+    import psutil
+
     if (age := _age(staging)) is None:
         return False
     try:
@@ -64,9 +89,9 @@ def in_use(staging: Path) -> bool:
         return age < _STARTING_SECONDS
 
 
-def wait_for_pruners(cache: Cache) -> None:
+def _wait_for_pruners(root: Path) -> None:
     """A writer and a pruner each make their folder before they look for the other's, so one always sees the other."""
     deadline = time.monotonic() + _STARTING_SECONDS
-    for folder in (cache.staging_folder / name for name in list_folder(cache.staging_folder) if name.endswith(PRUNING)):
+    for folder in (folder_in(root) / name for name in list_folder(folder_in(root)) if name.endswith(PRUNING)):
         while in_use(folder) and (_age(folder) or 0) < _STARTING_SECONDS and time.monotonic() < deadline:
             time.sleep(0.01)

@@ -1,117 +1,233 @@
-"""Reads a cache folder.
+"""The store that a fleet shares. Each object is a small archive, and is checked as one.
 
-cache/ENTRY/                DeepGEMM's own layout: only finished entries
-dgprecompile/manifests/     what each bake found
-dgprecompile/bakes/         how each deployment's last bake ended
-dgprecompile/rehearsals/    what the engine called in each rehearsal, and the log of one that failed
-dgprecompile/jits/          an inventory of the other JITs' caches for each deployment, and which units we wrote
-dgprecompile/index/         pointers to entries, by what decides their machine code
-dgprecompile/staging/       files on their way in, a folder for each running bake
-dgprecompile/quarantine/    damaged entries that were set aside
-dgprecompile/lock           names the bake whose turn it is
+entries/ENTRY.BUILD   one of DeepGEMM's entries, with a digest of the flags and headers that its key leaves out
+artifacts/DIGEST      one artifact of another JIT
+shapes/KEY            a manifest of one shape, so that deployments share what they have in common
+rehearsals/KEY        a rehearsal, under its own key and under that of the live server
+jits/KEY              an inventory, which names the objects of its artifacts
+index/KEY             a pointer to an entry, by what decides its machine code; not an archive
+deployments/KEY       an upload: which objects a deployment needs; not an archive
+pruning/ID            says that a prune is running
 """
 
-from __future__ import annotations
-
-import os
-from collections.abc import Mapping, Sequence
+import hashlib
+import json
+import logging
+import re
+import tempfile
+import time
+import uuid
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any, TypeVar
 
-from dgprecompile.cache import entries
-from dgprecompile.cache.entries import Health
-from dgprecompile.cache.manifests import FILE_NAME, Manifest, key_for
+from dgprecompile.cache import archive
+from dgprecompile.cache.archive import Contents
+from dgprecompile.cache.files import explained
+from dgprecompile.cache.records import Kind, require_text
+from dgprecompile.cache.remote import Remote
+from dgprecompile.cache.transports import Stored
 from dgprecompile.core.errors import InputError, SetupError
-from dgprecompile.core.fingerprint import Fingerprint
-from dgprecompile.core.jits import Jit
-from dgprecompile.core.kernels import ENTRY_NAME, KernelMap
-from dgprecompile.core.warmup import MSet, Shape
+from dgprecompile.core.fingerprint import Fingerprint, digest
+
+log = logging.getLogger(__name__)
+
+FORMAT = 2
+USUAL_LIMIT = 64 << 20  # the bytes of an object whose size no record gives
+
+_T = TypeVar("_T")
+_R = TypeVar("_R")
+_AT_ONCE = 16
+_PRUNE_SECONDS = 600  # the longest that a writer waits for a prune, which does not delete for longer
+_MOST_PARTS, _PART_BYTES = 512, 5 << 20  # in format 1
+
+Maker = Callable[[], Contents | bytes | None]  # of an object; None where this node lacks it
 
 
-def list_folder(folder: Path) -> list[str]:
-    try:
-        return sorted(os.listdir(folder))
-    except (FileNotFoundError, NotADirectoryError):
-        return []
-    except OSError as error:
-        raise SetupError(f"cannot read {folder}: {error.strerror}. Give this user read access to it.") from None
+@dataclass(frozen=True)
+class Upload:
+    """The objects that a deployment needs. It is written before them, so that no prune takes them for unused."""
+
+    deployment: str
+    engine: str
+    fingerprint: Fingerprint
+    build: str
+    shapes: dict[str, str]  # and their Ms
+    objects: list[str]
 
 
-class Cache:
-    """`others` are further roots that DeepGEMM reads but does not write to."""
+def _load(body: dict[str, Any]) -> Upload:
+    fields = {name: value for name, value in body.items() if name != "format"}
+    found = Upload(**{**fields, "fingerprint": Fingerprint(**body["fingerprint"])})
+    require_text(
+        found.deployment, found.engine, found.build, found.fingerprint.nvcc, *found.objects, *found.shapes.values()
+    )
+    return found
 
-    def __init__(self, root: str | Path, others: Sequence[str | Path] = ()) -> None:
-        self.root = Path(os.path.abspath(root))
-        self.others = [Cache(other) for other in others]
-        self.entries_folder = self.root / "cache"
-        self.ours = self.root / "dgprecompile"
-        self.manifests_folder = self.ours / "manifests"
-        self.outcomes_folder = self.ours / "bakes"
-        self.rehearsals_folder = self.ours / "rehearsals"
-        self.inventories_folder = self.ours / "jits"
-        self.written_folder = self.inventories_folder / "written"
-        self.index_folder = self.ours / "index"
-        self.staging_folder = self.ours / "staging"
-        self.quarantine_folder = self.ours / "quarantine"
 
-    @classmethod
-    def open(cls, setting: str | Path, jit: Jit) -> Cache:
-        roots = str(setting).split(":") if jit.several_roots else [str(setting)]
-        if not all(roots):
-            raise InputError(
-                f"the cache folder is {str(setting)!r}; expected a path, or paths joined by single colons."
-            )
-        first, *others = (os.path.expanduser(root) for root in roots)
-        return cls(first, others)
+UPLOADS = Kind[Upload]("deployment", "deployments", 1, "[0-9a-f]{32}", lambda u: digest(asdict(u))[:32], asdict, _load)
 
-    @property
-    def setting(self) -> str:
-        """The value of DG_JIT_CACHE_DIR that leads here."""
-        return ":".join(str(cache.root) for cache in (self, *self.others))
 
-    def entry_names(self) -> list[str]:
-        return [name for name in list_folder(self.entries_folder) if ENTRY_NAME.fullmatch(name)]
+def name_of(upload: Upload) -> str:
+    return f"{UPLOADS.folder}/{UPLOADS.name_of(upload)}"
 
-    def reachable_names(self) -> list[str]:
-        """The entries of every root that DeepGEMM reads."""
-        return sorted({name for cache in (self, *self.others) for name in cache.entry_names()})
 
-    def locate(self, entry: str) -> Path:
-        """The copy that DeepGEMM would take."""
-        places = [cache.entries_folder / entry for cache in (self, *self.others)]
-        return next((place for place in places if os.path.lexists(place)), places[0]) if self.others else places[0]
+class Store:
+    """Thread-safe. Whatever goes wrong in reading is a miss, and one warning."""
 
-    def inspect(self, sources: Mapping[str, str | None]) -> dict[str, Health]:
-        return {entry: entries.inspect(self.locate(entry), source) for entry, source in sources.items()}
+    def __init__(self, remote: Remote) -> None:
+        self.remote = remote
+        self.lacking: set[str] = set()  # what it should have been given, and was not
+        self._has: dict[str, bool] = {}  # of the names that have been asked for
+        self._found_any = False
 
-    def manifest_files(self, prefix: str = "") -> dict[Path, Manifest | Exception]:
-        """Those whose names start with `prefix`: each one's contents, or why it cannot be used."""
-        found: dict[Path, Manifest | Exception] = {}
-        for folder in (cache.manifests_folder for cache in (self, *self.others)):
-            for name in list_folder(folder):
-                if name.startswith(prefix) and FILE_NAME.fullmatch(name):
-                    try:
-                        found[folder / name] = Manifest.from_bytes((folder / name).read_bytes())
-                    except FileNotFoundError:
-                        continue
-                    except (OSError, ValueError) as problem:
-                        found[folder / name] = problem
+    def each(self, function: Callable[[_T], _R], items: Iterable[_T]) -> list[_R]:
+        """Make several requests at once."""
+        with ThreadPoolExecutor(_AT_ONCE) as pool:
+            return list(pool.map(function, items))
+
+    def read(
+        self, name: str, parse: Callable[[Path], _T], limit: int = USUAL_LIMIT, older: str | None = ""
+    ) -> _T | None:
+        """Download an object, and parse its file. `parse` raises ValueError if it is not what its name promises.
+
+        `older` is its name in format 1, if that differs, or None if no object of that format may stand in.
+        """
+        with tempfile.TemporaryDirectory(prefix="dgprecompile-") as folder:
+            file, self._has[name] = Path(folder, "object"), False
+            try:
+                current = self.remote.get(f"v{FORMAT}/{name}", file, limit)
+                if not current and (current is None or older is None or not self._read_format_1(older or name, file)):
+                    return None
+                found = parse(file)
+            except (ValueError, LookupError, TypeError, RecursionError, InputError):
+                self.remote.warn(f"holds a damaged {name}, which is not used")
+                return None
+        self._has[name], self._found_any = bool(current), True
         return found
 
-    def manifests(self, prefix: str = "") -> tuple[list[Manifest], dict[Path, Exception]]:
-        """Those whose names start with `prefix`, and the files among them that cannot be used."""
-        files = self.manifest_files(prefix)
-        unusable = {path: found for path, found in files.items() if isinstance(found, Exception)}
-        return [found for found in files.values() if isinstance(found, Manifest)], unusable
+    def fetch(
+        self, name: str, take: Callable[[Contents], _T], limit: int = USUAL_LIMIT, older: str | None = ""
+    ) -> _T | None:
+        """The same for an archive, whose artifacts last only while `take` runs."""
+        most = archive.MAX_BYTES if name.startswith("jits/") else limit  # in format 1, that holds the artifacts too
+        return self.read(name, lambda file: take(archive.unpack(file, file.with_name("unpacked"), most)), limit, older)
 
-    def known(self, fingerprint: Fingerprint, requests: Mapping[Shape, MSet]) -> dict[Shape, KernelMap]:
-        """As much of each request as bakes under the same fingerprint have already discovered."""
-        maps = {shape: KernelMap(shape) for shape in requests}
-        # The likeliest files first. One with withheld variables has a name that no fingerprint leads to.
-        for prefix in (key_for(fingerprint, requests), fingerprint.key, ""):
-            for manifest in self.manifests(prefix)[0]:
-                for found in manifest.maps if manifest.fingerprint == fingerprint else ():
-                    if found.shape in maps and requests[found.shape] - maps[found.shape].ms:
-                        maps[found.shape] |= found.within(requests[found.shape])
-            if not any(ms - maps[shape].ms for shape, ms in requests.items()):
-                break
-        return maps
+    def _read_format_1(self, name: str, file: Path) -> bool:
+        """There, an object is a line of JSON and then its bytes, or else lists the parts that hold them."""
+        piece = file.with_name("piece")
+        if not self.remote.get(f"v1/{name}", piece, _PART_BYTES):
+            return False
+        line, _, data = piece.read_bytes().partition(b"\n")
+        head, checksum = json.loads(line), hashlib.sha256(data)
+        if len(head["parts"]) > _MOST_PARTS or not all(re.fullmatch("[0-9a-f]{64}", part) for part in head["parts"]):
+            raise ValueError
+        with file.open("wb") as whole:
+            whole.write(data)
+            for part in head["parts"]:
+                if not self.remote.get(f"v1/parts/{part}", piece, _PART_BYTES):
+                    raise ValueError
+                whole.write(data := piece.read_bytes())
+                checksum.update(data)
+                if hashlib.sha256(data).hexdigest() != part:
+                    raise ValueError
+        if (head["format"], head["name"], head["sha256"]) != (1, name, checksum.hexdigest()):
+            raise ValueError
+        return True
+
+    def has(self, name: str) -> bool:
+        if name not in self._has:
+            self._has[name] = bool(self.remote.exists(f"v{FORMAT}/{name}"))
+        return self._has[name]
+
+    def missed(self, name: str) -> bool:
+        """Whether it has been asked for in vain."""
+        return self._has.get(name) is False
+
+    def distrust(self, name: str) -> None:
+        """Have the next push replace it."""
+        self._has[name] = False
+
+    def warn_if_empty(self) -> None:
+        """A reader cannot tell a mistyped name from a store that nobody has filled."""
+        if self._has and not self._found_any and not self.remote.may_write:
+            self.remote.warn("does not exist, or holds nothing for this deployment")
+
+    def push(self, upload: Upload, objects: Mapping[str, Maker], ask: bool) -> set[str]:
+        """Record an upload, and write the objects that were missed or, with `ask`, that the store lacks.
+
+        Returns those that it wrote. Records, which promise artifacts, go last.
+        """
+        if not self.remote.may_write or not (ask or any(map(self.missed, objects))):
+            return set()
+        if not self.has(name_of(upload)):
+            self._write(name_of(upload), lambda: UPLOADS.encode(upload))
+            if self._wait_for_pruners():
+                self._has = {name: has for name, has in self._has.items() if not has}
+
+        def offer(name: str) -> bool:
+            return not (self.has(name) if ask else self._has.get(name, True)) and self._write(name, objects[name])
+
+        written: set[str] = set()
+        for first in (True, False):
+            names = [name for name in objects if name.startswith(("entries/", "artifacts/")) == first]
+            written.update(name for name, new in zip(names, self.each(offer, names), strict=True) if new)
+        return written
+
+    def _write(self, name: str, make: Maker) -> bool:
+        self._has[name] = False
+        if self.remote.writable and (made := make()) is not None:
+            with tempfile.TemporaryDirectory(prefix="dgprecompile-") as folder:
+                with explained(folder), (file := Path(folder, "object")).open("wb") as stream:
+                    stream.write(made) if isinstance(made, bytes) else archive.pack(made, stream)
+                self._has[name] = self.remote.put(f"v{FORMAT}/{name}", file)
+        self.lacking.update([] if self._has[name] else [name])
+        return self._has[name]
+
+    def _wait_for_pruners(self) -> bool:
+        """A writer and a pruner each leave their file before they look for the other's, so one sees the other."""
+        deadline, waited = time.monotonic() + min(_PRUNE_SECONDS, self.remote.timeout * 10), False
+        with suppress(SetupError):  # the uploads will fail too
+            while self.remote.writable and time.monotonic() < deadline:
+                if all(time.time() - mark.time > _PRUNE_SECONDS for mark in self.listing("pruning").values()):
+                    break
+                log.log(logging.DEBUG if waited else logging.INFO, "waiting for a prune of %s", self.remote)
+                waited = True
+                time.sleep(0.5)
+        return waited
+
+    def listing(self, folder: str = "") -> dict[str, Stored]:
+        """Raises SetupError if the store cannot be listed."""
+        found = self.remote.list(f"v{FORMAT}/{folder}".rstrip("/"))
+        return {name.partition("/")[2]: stored for name, stored in found.items()}
+
+    def uploads(self) -> dict[str, Upload]:
+        """Every deployment that is on record. Raises SetupError if one cannot be read."""
+        names = [name for name in self.listing(UPLOADS.folder) if not name.rpartition("/")[2].startswith(".")]
+        found = self.each(
+            lambda name: self.read(name, lambda file: UPLOADS.decode(file.read_bytes()), older=None), names
+        )
+        if self.remote.problem:
+            raise self.remote.error()
+        return {name: upload for name, upload in zip(names, found, strict=True) if upload}
+
+    @contextmanager
+    def pruning(self) -> Iterator[Callable[[str], None]]:
+        """Keep writers waiting, and give a function that deletes an object."""
+        mark, deadline = f"pruning/{uuid.uuid4().hex}", time.monotonic() + _PRUNE_SECONDS
+
+        def delete(name: str) -> None:
+            if time.monotonic() > deadline:
+                raise SetupError(f"the prune of {self.remote} has run for {_PRUNE_SECONDS} seconds. Run it again.")
+            if not self.remote.delete(f"v{FORMAT}/{name}"):
+                raise self.remote.error()
+
+        if not self._write(mark, lambda: b""):
+            raise self.remote.error()
+        try:
+            yield delete
+        finally:
+            self.remote.delete(f"v{FORMAT}/{mark}")

@@ -3,150 +3,169 @@
 from __future__ import annotations
 
 import errno
-import json
+import io
 import logging
 import os
 import shutil
+import threading
 import uuid
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Any
 
-from dgprecompile.cache import entries, inventories, rehearsals, staging
-from dgprecompile.cache.files import explained, make_folder, sync_folder, write_file
+from dgprecompile.cache import placing, staging, users
+from dgprecompile.cache.artifacts import OURS, Artifact, Health, copy_and_hash, examine, seal_for
+from dgprecompile.cache.files import explained, make_folder, new_file, sync_folder
 from dgprecompile.cache.index import Pointer
 from dgprecompile.cache.inventories import Inventory
-from dgprecompile.cache.manifests import Manifest
-from dgprecompile.cache.outcomes import Outcome
-from dgprecompile.cache.store import Cache
-from dgprecompile.cache.units import StoredUnit
+from dgprecompile.cache.local import Cache
+from dgprecompile.cache.manifests import MANIFESTS, Manifest
+from dgprecompile.cache.records import Kind, NewerFormatError, R
 from dgprecompile.core.errors import BakeError
-from dgprecompile.core.fingerprint import digest
-from dgprecompile.core.rehearsal import Rehearsal
+from dgprecompile.jits import JITS
+from dgprecompile.jits.protocol import SEAL
 
 log = logging.getLogger(__name__)
 
 
 class Writer:
-    """A context manager with a staging folder of its own, on the cache's file system.
+    """A context manager with a staging folder of its own in each JIT's cache that it changes. Thread-safe.
 
-    While one is open, `prune` removes no kernel. `pruning` is for `prune` itself.
+    While one is open, `prune` removes no artifact. `pruning` is for `prune` itself.
     """
 
     def __init__(self, cache: Cache, pruning: bool = False) -> None:
         self.cache, self._pruning = cache, pruning
-        self.folder = cache.staging_folder / (uuid.uuid4().hex + staging.PRUNING * pruning)
+        self._folders: dict[Path, Path] = {}
+        self._undo, self._lock = ExitStack(), threading.Lock()
 
     def __enter__(self) -> Writer:
-        with explained(self.cache.root), ExitStack() as undo:
-            make_folder(self.cache.entries_folder)
-            if not os.access(self.cache.entries_folder, os.W_OK):
-                code = errno.EROFS if os.statvfs(self.cache.entries_folder).f_flag & os.ST_RDONLY else errno.EACCES
-                raise OSError(code, os.strerror(code), str(self.cache.entries_folder))
-            undo.callback(shutil.rmtree, self.folder, ignore_errors=True)
-            write_file(make_folder(self.folder) / "owner", b"")
-            owner = undo.enter_context((self.folder / "owner").open("rb+", buffering=0))
-            if self._pruning:
-                with suppress(OSError):  # a full disk is when it is needed most
-                    staging.claim(owner)
-            else:
-                staging.claim(owner)
-                staging.wait_for_pruners(self.cache)
-            self._undo = undo.pop_all()
+        with explained(self.cache.root):
+            if not os.access(entries := make_folder(self.cache.entries_folder, self.cache.root), os.W_OK):
+                code = errno.EROFS if os.statvfs(entries).f_flag & os.ST_RDONLY else errno.EACCES
+                raise OSError(code, os.strerror(code), str(entries))
+        self.folder = self.staging(self.cache.root)
         return self
 
     def __exit__(self, *_: object) -> None:
         self._undo.close()
 
-    def publish(self, entry: str, files: Mapping[str, bytes]) -> bool:
-        """Returns False if a usable entry was there first: losing a race is fine."""
-        target = self.cache.entries_folder / entry
-        source_digest = json.loads(files[entries.CHECKSUM_FILE]).get("sha256", {}).get("kernel.cu")
-        with explained(self.cache.root):
-            staged = make_folder(self.folder / uuid.uuid4().hex)
-            for name, data in files.items():
-                write_file(staged / name, data)
+    def staging(self, root: Path) -> Path:
+        with self._lock, explained(root):
+            if root not in self._folders:
+                self._folders[root] = self._undo.enter_context(staging.claimed(root, self._pruning))
+            return self._folders[root]
+
+    def publish(self, artifact: Artifact, files: Mapping[str, bytes | Path], build: str = "") -> bool:
+        """Seal what we have built or checked, and put it in place. False if that was there: losing a race is fine.
+
+        An artifact that has no seal is replaced.
+        """
+        with explained(artifact.root):
+            staged, sums = self._stage(artifact, files)
+            with new_file(staged / SEAL) as stream:
+                stream.write(seal_for(artifact.name, sums, build))
             sync_folder(staged)
             for _ in range(10):
-                health = entries.inspect(target, source_digest)
-                if health.usable:
-                    shutil.rmtree(staged)
+                present = examine(artifact, {name: sums[name] for name in sums if JITS[artifact.jit].is_input(name)})
+                if present.state == "sound" and present.sums.keys() >= sums.keys():
+                    shutil.rmtree(staged.parent)
+                    placing.mend(artifact)
                     return False
-                if health.state == "corrupt":
-                    self._quarantine(target, health.reason)
-                try:
-                    staged.rename(target)
+                self._make_way(artifact, present, staged, sums, build)
+                if self._renamed(staged, artifact):
+                    placing.mend(artifact)
                     return True
-                except OSError as error:
-                    if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
-                        raise
-        raise BakeError(f"{target} keeps being replaced by a damaged copy. Stop whatever else writes there.")
+        raise BakeError(f"{artifact.folder} keeps being replaced by a damaged copy. Stop whatever else writes there.")
 
-    def _quarantine(self, target: Path, reason: str) -> None:
-        with suppress(FileNotFoundError):  # another bake got there first
-            target.rename(make_folder(self.cache.quarantine_folder) / f"{target.name}.{uuid.uuid4().hex[:8]}")
-            log.warning("set %s aside: %s", target.name, reason)
+    def seal(self, artifact: Artifact, sums: Mapping[str, str], build: str) -> None:
+        """Seal files where they are, so that a running server never finds them gone. They have been checked."""
+        self.write(artifact.folder / SEAL, seal_for(artifact.name, sums, build))
 
-    def adopt(self, entry: str) -> bool:
-        """Give a checksum to an entry that DeepGEMM wrote, so that later damage shows. True if it was given."""
-        folder = self.cache.entries_folder / entry
-        health, files = entries.examine(folder)
-        if health.state == "native":
-            with suppress(OSError):  # it is usable as it is, and may be another user's
-                checksum = entries.with_checksum(entry, files)[entries.CHECKSUM_FILE]
-                self._replace(folder / entries.CHECKSUM_FILE, checksum)
-                return True
-        return False
+    def _place_unsealed(self, artifact: Artifact, files: Mapping[str, Path]) -> bool:
+        """Put what a JIT wrote itself in a place that has nothing usable, and leave it without a seal."""
+        with explained(artifact.root):
+            staged, sums = self._stage(artifact, files)
+            if (present := examine(artifact)).usable:
+                return False
+            self._make_way(artifact, present, staged, sums, "")
+            return self._renamed(staged, artifact)
 
-    def save(self, manifest: Manifest) -> None:
-        with explained(self.cache.root):
-            self._replace(make_folder(self.cache.manifests_folder) / manifest.file_name, manifest.to_bytes())
-
-    def point(self, pointer: Pointer) -> None:
-        with explained(self.cache.root):
-            self._replace(make_folder(self.cache.index_folder) / pointer.key, pointer.to_bytes())
-
-    def keep(self, rehearsal: Rehearsal) -> None:
-        self._write_json(self.cache.rehearsals_folder / rehearsals.file_name(rehearsal), rehearsals.to_json(rehearsal))
-
-    def record(self, outcome: Outcome) -> None:
-        """A bake of all the kernels takes the place of the shards' records too."""
-        self._write_json(target := self.cache.outcomes_folder / outcome.file_name, outcome.to_json())
-        with explained(self.cache.root):
-            for other in target.parent.glob(f"{outcome.key}-*.json") if outcome.shard[1] == 1 else ():
-                if other != target:
-                    other.unlink(missing_ok=True)
-
-    def list_units(self, inventory: Inventory) -> None:
-        self._write_json(self.cache.inventories_folder / f"{inventory.key}.json", inventory.to_json())
-
-    def own(self, unit: StoredUnit) -> None:
-        """Note that we wrote it, so that `prune` may remove it."""
-        self._write_json(
-            self.cache.written_folder / digest(unit)[:32], {"format": inventories.FORMAT, **unit._asdict()}
+    def copy(self, source: Artifact, health: Health, target: Artifact) -> bool:
+        """Publish an artifact from another cache, which has been examined."""
+        files = {name: source.folder / name for name in health.sums}
+        return (
+            self.publish(target, files, health.build)
+            if health.state == "sound"
+            else self._place_unsealed(target, files)
         )
 
-    def _write_json(self, target: Path, data: Mapping[str, Any]) -> None:
-        with explained(self.cache.root):
-            make_folder(target.parent)
-            self._replace(target, json.dumps(data, sort_keys=True, indent=1).encode() + b"\n")
+    def _stage(self, artifact: Artifact, files: Mapping[str, bytes | Path]) -> tuple[Path, dict[str, str]]:
+        parent = self.staging(artifact.root) / uuid.uuid4().hex
+        staged, sums = make_folder(parent / artifact.name, parent), {}
+        for name, content in files.items():
+            make_folder((staged / name).parent, staged)
+            source = io.BytesIO(content) if isinstance(content, bytes) else content.open("rb")
+            with source, new_file(staged / name) as target:
+                sums[name] = copy_and_hash(source, target)
+        if problem := JITS[artifact.jit].check(staged):
+            raise BakeError(f"{artifact.name} was not added to {artifact.root}, since {problem}. Bake again.")
+        return staged, sums
 
-    def save_log(self, failed: Rehearsal, output: bytes) -> Path:
+    def _make_way(self, artifact: Artifact, present: Health, staged: Path, sums: dict[str, str], build: str) -> None:
+        # A JIT may keep several kernels in one folder. Those that only the present one has are not lost.
+        if present.state == "sound":
+            for name in present.sums.keys() - sums.keys():
+                make_folder((staged / name).parent, staged)
+                shutil.copy(artifact.folder / name, staged / name)
+            (staged / SEAL).write_bytes(seal_for(artifact.name, {**present.sums, **sums}, build))
+        with suppress(FileNotFoundError):  # another bake got there first
+            if present.state == "corrupt":
+                quarantine = make_folder(artifact.root / OURS / "quarantine", artifact.root)
+                artifact.folder.rename(quarantine / f"{artifact.name}.{uuid.uuid4().hex[:8]}")
+                log.warning("set %s aside: %s", artifact.name, present.reason)
+            elif present.usable:
+                self.remove(artifact.folder, artifact.root)
+
+    def _renamed(self, staged: Path, artifact: Artifact) -> bool:
+        try:
+            staged.rename(make_folder(artifact.folder.parent, artifact.root) / artifact.name)
+        except OSError as error:
+            if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
+                raise
+            return False
+        return True
+
+    def remove(self, path: Path, root: Path) -> None:
+        """Take a file or folder away in one rename, since half of an artifact can be fatal to a JIT."""
+        with suppress(FileNotFoundError):
+            path.rename(self.staging(root) / uuid.uuid4().hex)
+
+    def save(self, kind: Kind[R], record: R) -> None:
+        target = self.cache.folder_of(kind) / kind.file_name(record)
+        if isinstance(record, Inventory):
+            for root in {artifact.root for artifact in record.artifacts()}:
+                users.register(self.cache, root)
+        self.write(target, kind.encode(record))
+        for path, old in Cache(self.cache.root).files(kind, kind.key_of(record)).items() if kind.key_of else ():
+            if path != target and not isinstance(old, NewerFormatError) and kind.replaces(record, old):
+                with explained(self.cache.root):
+                    path.unlink(missing_ok=True)
+
+    def point(self, pointer: Pointer) -> None:
+        self.write(self.cache.index_folder / pointer.key, pointer.to_bytes())
+
+    def write(self, target: Path, data: bytes, public: bool = True) -> None:
         with explained(self.cache.root):
-            self._replace(path := make_folder(self.cache.rehearsals_folder) / f"{failed.key}.log", output)
-        return path
+            with new_file(staged := self.folder / uuid.uuid4().hex, public) as stream:
+                stream.write(data)
+            staged.replace(make_folder(target.parent, self.cache.root) / target.name)
 
     def remove_withheld_values(self) -> None:
         """Replace each manifest that holds another program's variables by one that does not."""
-        for path, found in Cache(self.cache.root).manifest_files().items():
+        for path, found in Cache(self.cache.root).files(MANIFESTS).items():
             if isinstance(found, Manifest) and found.withheld:
-                self.save(found)
-                if path.name != found.file_name:
+                self.save(MANIFESTS, found)
+                if path.name != MANIFESTS.file_name(found):
                     with suppress(OSError):  # another bake got there first
                         path.unlink()
-
-    def _replace(self, target: Path, data: bytes) -> None:
-        staged = self.folder / uuid.uuid4().hex
-        write_file(staged, data)
-        staged.replace(target)

@@ -1,21 +1,21 @@
 """The options that several commands share."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import click
 
+from dgprecompile.cache.local import Cache
 from dgprecompile.cli.near_misses import refuse_near_misses
 from dgprecompile.core.errors import InputError
 from dgprecompile.core.plan import Plan
-from dgprecompile.core.rehearsal import Rehearsal
 from dgprecompile.core.sizes import parse_size
-from dgprecompile.engines import ENGINES
+from dgprecompile.engines import ENGINES, installed_engines, only_engine
 from dgprecompile.engines.command import is_command, read_command
+from dgprecompile.pipeline.folders import open_cache
 from dgprecompile.planning.mlists import MODES
 from dgprecompile.planning.planner import plan_each
-from dgprecompile.planning.question import Question
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
@@ -72,7 +72,7 @@ allow_partial = click.option(
     "--allow-partial", is_flag=True, help="Accept a cache that may leave the server something to compile."
 )
 shard = click.option(
-    "--shard", type=_parse_shard, default="1/1", metavar="I/N", help="Compile only the I-th of N shares of the kernels."
+    "--shard", type=_parse_shard, default="1/1", metavar="I/N", help="Compile only the I-th of N parts of the kernels."
 )
 work = combine(
     click.option(
@@ -83,6 +83,7 @@ work = combine(
         "--memory-budget", type=parse_size, metavar="SIZE", help="Mark what can be loaded in this much GPU memory."
     ),
 )
+remote = click.option("--remote", metavar="URL", help="Do this for a store, in place of the cache.")
 store = combine(
     click.option("--remote", metavar="URL", help="Share kernels through this folder, s3://, gs:// or https:// store."),
     click.option("--remote-read-only", is_flag=True, help="Fetch from the store, and upload nothing."),
@@ -122,6 +123,11 @@ deployment = combine(
 )
 
 
+def named_cache(cache_dir: str | None, engine: str | None) -> Cache:
+    """A folder that is named needs no engine."""
+    return open_cache(cache_dir, engine or (only_engine().name if cache_dir is None and installed_engines() else None))
+
+
 def take_work(given: dict[str, Any]) -> dict[str, Any]:
     """Removes the options in `work`, and returns them as `bake` takes them."""
     return {"jobs": given.pop("jobs"), "batch": not given.pop("no_batch"), "memory_budget": given.pop("memory_budget")}
@@ -130,27 +136,19 @@ def take_work(given: dict[str, Any]) -> dict[str, Any]:
 def make_plans(
     deployments: Sequence[str],
     on_skip: Callable[[str], None] = lambda why: None,
-    rehearsal: Mapping[str, Any] | None = None,
     only: Sequence[str] = (),
     **options: Any,
 ) -> list[Plan]:
-    """`rehearsal` holds the options of `ask_engine`."""
-
-    def ask(question: Question) -> list[Rehearsal]:
-        from dgprecompile.pipeline.rehearsing import ask_engine
-
-        return ask_engine(question, **(rehearsal or {}))
-
+    """The plans of the rules, for the command line's options."""
     if options.get("all_jits") and options.get("from_engine") is False:
         raise InputError("--all-jits has to run the engine, which --no-from-engine forbids. Give one of them.")
-    options["ask_engine"] = ask
     if not deployments:
         if only:
             raise InputError("--only chooses among the deployments of a file; found none. Give --deployments too.")
         return plan_each(**options)
     from dgprecompile.planning.fleet import read_fleets
 
-    own = [options.pop(name) for name in ("flags", "command", "shapes", "replay", "revision")]
+    own = [options.pop(name, None) for name in ("flags", "command", "shapes", "replay", "revision")]
     if any(own):
         raise InputError("--deployments names its own models, flags and shapes. Move the others into that file.")
     plans, skipped = read_fleets(deployments, options, only)

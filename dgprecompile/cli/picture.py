@@ -4,7 +4,7 @@ import string
 from collections.abc import Mapping
 from itertools import pairwise
 
-from dgprecompile.cache.entries import Health
+from dgprecompile.cache.artifacts import Health
 from dgprecompile.core.kernels import KernelMap
 from dgprecompile.core.warmup import MSet
 

@@ -2,25 +2,22 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import click
 
-from dgprecompile.cache.manifests import key_for
 from dgprecompile.cli import options, output
-from dgprecompile.cli.bake_job import BakeJob
 from dgprecompile.cli.jit_text import show_counts
-from dgprecompile.cli.plan_text import ASSUMED, joined, show
-from dgprecompile.core.errors import BakeError, IncompleteError, SetupError
-from dgprecompile.core.fingerprint import digest
+from dgprecompile.cli.plan_text import ASSUMED, harmless_flags, joined, show
+from dgprecompile.core.errors import BakeError, IncompleteError
 from dgprecompile.core.plan import Plan
 from dgprecompile.core.secrets import hide
-from dgprecompile.pipeline import baking, cautions
+from dgprecompile.pipeline import cautions
+from dgprecompile.pipeline.bake import Bake, BakeResult
 from dgprecompile.pipeline.options import Options, store_named
+from dgprecompile.pipeline.plan import cache_key, count_kernels, with_required_answers
 from dgprecompile.pipeline.plugin_setup import say_how_to_start
-from dgprecompile.pipeline.settling import keys_of_questions, settled
-from dgprecompile.pipeline.targets import group
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +35,7 @@ def notes(plans: list[Plan]) -> dict[str, Any]:
     }
 
 
-def summary(result: baking.BakeResult, plans: Sequence[Plan] = ()) -> str:
+def summary(result: BakeResult, plans: Sequence[Plan] = ()) -> str:
     words = ("repaired", "adopted", "fetched", "reused", "uploaded")
     extras = [f", {getattr(result, word)} {word}" for word in words if getattr(result, word)]
     assumed = f"{ASSUMED}. " * any(plan.gpu_assumed for plan in plans)
@@ -47,6 +44,19 @@ def summary(result: baking.BakeResult, plans: Sequence[Plan] = ()) -> str:
         f"{result.compiled} compiled, {result.cached} cached{''.join(extras)}, "
         f"in {result.seconds:.1f} seconds. {assumed}Cache: {result.cache_dir}"
     )
+
+
+def run_bake(job: Bake) -> BakeResult:
+    """Run a bake with its progress and its warnings shown."""
+    if harmless := harmless_flags(job.plans):
+        log.info("ignored, since they change no kernel: %s", " ".join(harmless))
+    with output.progress() as progress:
+        result = job.run(progress)
+    if not any(plan.requests or plan.rehearsals for plan in job.plans):
+        log.info("there are no DeepGEMM calls, so there is nothing to bake")
+    for gap in result.gaps:
+        log.warning("%s", gap)
+    return result
 
 
 @click.command(cls=options.TakesServer)
@@ -58,25 +68,30 @@ def bake(cache_dir: str | None, as_json: bool, shard: tuple[int, int], allow_par
     work = options.take_work(deployment)
     skipped: list[str] = []
     remote = store_named(deployment.pop("remote"), deployment.pop("remote_read_only"))
-    job = BakeJob(cache_dir, shard=shard, remote=remote, fills_store=True, allow_partial=allow_partial, **work)
-    plans = options.make_plans(
-        **deployment, on_skip=skipped.append, rehearsal=job.rehearsal, allow_partial=allow_partial
-    )
-    plans = settled(plans, **job.rehearsal)
+    plans = options.make_plans(**deployment, on_skip=skipped.append, allow_partial=allow_partial)
+    settings = Options(work["jobs"], work["batch"], shard, store=remote, allow_partial=allow_partial)
+    job = Bake(plans, cache_dir, settings, work["memory_budget"])
     try:
-        result, failure = job.finish(plans), None
+        result, failure = run_bake(job), None
     except IncompleteError as error:
         result, failure = error.result, hide(str(error))
+    plans = job.plans
     if as_json:
         output.print_json({**asdict(result), **notes(plans), "skipped": skipped, **_failed(failure)})
     else:
         output.say(summary(result, plans))
         show_counts(result.jits, result.left_to_server)
+        _show_names(result.names)
         if work["memory_budget"] is not None:
             output.say(f"{result.loadable} of them can be loaded within {output.size(work['memory_budget'])}.")
     if not failure and shard[1] == 1:
         say_how_to_start(plans, cache_dir, deployment | work)
     return _status(failure)
+
+
+def _show_names(names: Sequence[str]) -> None:
+    for name in names:
+        output.say(f"Deployment: {name}")
 
 
 def _failed(failure: str | None) -> dict[str, Any]:
@@ -88,17 +103,6 @@ def _status(failure: str | None) -> int:
     if failure:
         output.say(f"dgprecompile: error: {failure}", err=True)
     return BakeError.exit_status if failure else 0
-
-
-def _cache_key(plans: list[Plan]) -> str | None:
-    """None where DeepGEMM or nvcc is missing, since the kernels depend on both."""
-    try:
-        keys = sorted(key_for(target.stack.fingerprint, target.everything) for target in group(plans))
-        keys += sorted(found.others.key for plan in plans for found in plan.rehearsals if found.others)
-        keys += keys_of_questions(plans)
-    except SetupError:
-        return None
-    return f"dgprecompile-{digest(keys)[:32]}"
 
 
 def _all_of(described: list[dict[str, Any]]) -> dict[str, Any]:
@@ -117,24 +121,24 @@ def _all_of(described: list[dict[str, Any]]) -> dict[str, Any]:
 @click.command("plan", cls=options.TakesServer)
 @options.deployment
 @options.shard
+@click.option("--remote", metavar="URL", help="With --kernels, count what a bake would fetch from this store.")
 @click.option("--kernels", is_flag=True, help="Also count the kernels and those cached, and estimate the bake's time.")
 def show_plan(cache_dir: str | None, kernels: bool, as_json: bool, **deployment: Any) -> int:
     """Show the shapes and Ms that the server will call, and a key for CI caches."""
     work, (index, shards) = options.take_work(deployment), deployment.pop("shard")
     allow_partial = deployment["allow_partial"]
     skipped: list[str] = []
-    plans = options.make_plans(**deployment, on_skip=skipped.append, rehearsal={"cache_dir": cache_dir})
+    store = store_named(deployment.pop("remote"), read_only=True)
+    settings = Options(work["jobs"], work["batch"], (index, shards), store=store)
+    plans = with_required_answers(options.make_plans(**deployment, on_skip=skipped.append), cache_dir, settings)
     failure = None if allow_partial else "; ".join(joined(plans, "failures"))
-    key, counts = _cache_key(plans), {}
+    key, counts = cache_key(plans), {}
     if key and shards > 1:
         key += f"-{index}of{shards}"
     if kernels:
-        from dgprecompile.pipeline.counting import count_kernels
-
         cautions.require_kernels(plans)
         with output.progress() as progress:
-            settings = Options(work["jobs"], work["batch"], (index, shards), progress)
-            counts = count_kernels(plans, cache_dir, settings)._asdict()
+            counts = count_kernels(plans, cache_dir, replace(settings, progress=progress))._asdict()
     if as_json:
         described = [plan.to_json(work["memory_budget"]) for plan in plans]
         report = {**_all_of(described), "deployments": described, "skipped": skipped}
@@ -144,8 +148,9 @@ def show_plan(cache_dir: str | None, kernels: bool, as_json: bool, **deployment:
         show(plan, work["memory_budget"])
     if counts:
         output.say(
-            f"{output.counted(counts['kernels'], 'kernel')}, {counts['cached']} cached. "
-            f"A bake would take about {counts['estimated_seconds']:.0f} seconds here."
+            f"{output.counted(counts['kernels'], 'kernel')}, {counts['cached']} cached"
+            + f", {counts['in_store']} to fetch" * bool(store)
+            + f". A bake would take about {counts['estimated_seconds']:.0f} seconds here."
         )
     output.say(f"Cache key: {key or 'unknown here, since it depends on DeepGEMM and nvcc'}")
     return _status(failure)
@@ -154,29 +159,29 @@ def show_plan(cache_dir: str | None, kernels: bool, as_json: bool, **deployment:
 @click.command(cls=options.TakesServer)
 @options.deployment
 @click.option("--on-gpu", is_flag=True, help="Also run each kernel on the GPU, against a torch reference.")
+@options.remote
 def verify(cache_dir: str | None, on_gpu: bool, as_json: bool, allow_partial: bool, **deployment: Any) -> int:
     """Make every call with the compiler forbidden, and check each cubin."""
-    from dgprecompile.pipeline import verifying
+    from dgprecompile.pipeline.verify import Verification
 
-    jobs, rehearsal = options.take_work(deployment)["jobs"], {"cache_dir": cache_dir, "keep": False}
+    jobs, store = options.take_work(deployment)["jobs"], store_named(deployment.pop("remote") or "", read_only=True)
     skipped: list[str] = []
-    plans = options.make_plans(
-        **deployment, on_skip=skipped.append, rehearsal=rehearsal, needs_gpu=True, allow_partial=allow_partial
-    )
-    plans = settled(plans, **rehearsal)
+    plans = options.make_plans(**deployment, on_skip=skipped.append, needs_gpu=True, allow_partial=allow_partial)
     with output.progress() as progress:
-        result = verifying.verify(
-            plans, cache_dir, jobs=jobs, on_gpu=on_gpu, progress=progress, allow_partial=allow_partial
-        )
+        job = Verification(plans, cache_dir, Options(jobs, progress=progress, store=store, allow_partial=allow_partial))
+        result = job.run(on_gpu)
     if as_json:
-        output.print_json({**asdict(result), **notes(plans), "skipped": skipped})
+        place = {"cache_dir": None, "remote": str(store.remote)} if store else {}
+        output.print_json({**asdict(result), **place, **notes(job.plans), "skipped": skipped})
         for line in result.differences:
             log.info("%s", line)
     else:
         checked = f", {result.checked_on_gpu} compared on the GPU, {result.wrong} wrong" if on_gpu else ""
         kernels = output.counted(result.kernels, "kernel")
-        output.say(f"{kernels}: {result.missing} missing, {result.corrupt} corrupt{checked}. Cache: {result.cache_dir}")
-        show_counts(result.jits, result.left_to_server)
+        where = f"Store: {store.remote}" if store else f"Cache: {result.cache_dir}"
+        output.say(f"{kernels}: {result.missing} missing, {result.corrupt} corrupt{checked}. {where}")
+        show_counts(result.jits, result.left_to_server, folders=not store)
+        _show_names(result.names)
         absent = [problem for problem in result.problems if problem not in result.gaps]
         output.bullets("Kernels", absent, most=8)
         output.bullets("What differs from the bake", result.differences)

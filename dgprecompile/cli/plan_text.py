@@ -19,7 +19,7 @@ def harmless_flags(plans: list[Plan]) -> list[str]:
 def show(plan: Plan, budget: int | None) -> None:
     spec = "" if plan.gpu.name == plan.gpu.spec else f" ({plan.gpu.spec})"
     assumed = f". {ASSUMED}" * plan.gpu_assumed
-    output.say(f"{plan.deployment}, on {plan.gpu.name}{spec}{assumed}\n")
+    output.say(f"{plan.title}, on {plan.gpu.name}{spec}{assumed}\n")
     rows = [["layer", "kind", "N", "K", "groups", "M range", "warmup memory", "at launch", ""]]
     for planned, shape in zip(plan.shapes, plan.to_json(budget)["shapes"], strict=True):
         notes = [planned.shape.options]
@@ -59,6 +59,6 @@ def show(plan: Plan, budget: int | None) -> None:
             f"{'Flags that the rules ignore' if plan.rehearsals else 'Ignored flags'}: {' '.join(plan.ignored_flags)}"
         )
     output.bullets("Unchecked", plan.doubts)
-    if plan.question:
+    if plan.question and plan.question.wanted and not plan.rehearsals:
         output.say(f"`bake` will ask {plan.question.engine.title} about these gaps, where it is installed.")
     output.say()

@@ -1,7 +1,6 @@
 """run: bake for a server's command, then become that server."""
 
 import errno
-import functools
 import logging
 import os
 import shlex
@@ -10,20 +9,20 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
+from functools import partial
 from itertools import takewhile
 from pathlib import Path
 from typing import Any, NoReturn
 
 import click
 
-from dgprecompile.cache.store import Cache
+from dgprecompile.cache.local import Cache
 from dgprecompile.cli import options, output, plan_text, signals
-from dgprecompile.cli.bake_job import BakeJob
-from dgprecompile.cli.plan_commands import notes, summary
+from dgprecompile.cli.plan_commands import notes, run_bake, summary
 from dgprecompile.core.errors import DgprecompileError, InputError
 from dgprecompile.core.plan import Plan
 from dgprecompile.core.secrets import hide
-from dgprecompile.core.switches import plugin_is_on, store_is_read_only
+from dgprecompile.core.switches import MEND_VARIABLE, plugin_is_on, store_is_read_only
 from dgprecompile.core.variables import server_variables
 from dgprecompile.engines import choose_engine, installed_engines
 from dgprecompile.engines.command import ServerCommand, read_command
@@ -31,9 +30,10 @@ from dgprecompile.engines.entry_points import LLM_CLASS
 from dgprecompile.engines.secrets import hide_in_command
 from dgprecompile.engines.shell import ASSIGNMENT, UNKNOWN_VALUE
 from dgprecompile.models.families import UnknownArchitectureError
-from dgprecompile.pipeline.options import store_named
-from dgprecompile.pipeline.plugin_setup import jit_variables, left_out, plugin_variables
-from dgprecompile.pipeline.settling import settled
+from dgprecompile.pipeline.bake import Bake
+from dgprecompile.pipeline.options import Options, store_named
+from dgprecompile.pipeline.plugin_setup import left_out, plugin_variables
+from dgprecompile.pipeline.rehearsing import answered, looked_up
 from dgprecompile.planning.server import RemoteModelError, read_servers
 from dgprecompile.tracing.recording import prepare
 
@@ -65,7 +65,8 @@ _NO_FLAGS = (
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED, metavar="-- SERVER COMMAND")
 def run(command: Sequence[str], keep_going: bool | None, dry_run: bool, as_json: bool, **given: Any) -> None:
     """Bake what a server's command needs, and become the server, with the plugin on and pointed at the cache."""
-    from dgprecompile.pipeline import server_folders, serving
+    from dgprecompile.pipeline import run as serving
+    from dgprecompile.pipeline import server_folders
     from dgprecompile.tracing.device import dry_variables
 
     on_miss, record, cache_dir, engine = (given.pop(name) for name in ("on_miss", "record", "cache_dir", "engine"))
@@ -96,20 +97,21 @@ def run(command: Sequence[str], keep_going: bool | None, dry_run: bool, as_json:
             caches = serving.choose_caches(command, server, engine, cache_dir)
             report["cache_dir"] = caches.first.root
             allow_partial |= on_miss != "error" or bool(keep_going)
-            settings = {"remote": store_named(*store.values()), "allow_partial": allow_partial, "for_run": True, **work}
-
-            @functools.cache
-            def job_for(cache: Cache) -> BakeJob:
-                return BakeJob((server_folders.writable(cache) if going else cache).setting, **settings)
-
-            only_look = {"cache_dir": caches.first.setting, "keep": False, "only_kept": True}
-            rehearsal = only_look if dry_run else job_for(caches.first).rehearsal
-            plans, planned = _plans(command, server, engine, flags, given | {"rehearsal": rehearsal})
+            remote = None if dry_run else store_named(store["remote"], store["remote_read_only"], for_server=True)
+            settings = Options(work["jobs"], work["batch"], store=remote, allow_partial=allow_partial, for_server=True)
+            look_up = partial(looked_up, cache_dir=caches.first.setting, store=remote, only_if_told=allow_partial)
+            plans, planned = _plans(command, server, engine, flags, given, look_up)
             if dry_run:
+                plans = [
+                    answered(p, caches.first.setting, keep=False) if p.question and p.question.from_engine else p
+                    for p in plans
+                ]
                 _show(plans, caches.first, command, work["memory_budget"], as_json)
                 return
             if plans:
-                report |= _bake(plans, caches.of, job_for) | {"cache_dir": caches.first.root}
+                report |= _bake(plans, caches.of, going, settings, work["memory_budget"]) | {
+                    "cache_dir": caches.first.root
+                }
             else:
                 log.info("nothing is baked for this command. Cache: %s", caches.first.root)
             baked, whole = True, planned and bool(plans) and not report["gaps"]
@@ -136,21 +138,27 @@ def run(command: Sequence[str], keep_going: bool | None, dry_run: bool, as_json:
         # The plugin's own compiles would be refused, and its own calls would be recorded.
         added |= _plugin_variables(server, not (refuse or recording), given | work | store)
         if server.engine:
-            added |= jit_variables(server.engine, server_variables(server.variables))
+            placed, baked_others = server_folders.place_other_jits(server.engine, server_variables(known))
+            placed |= {MEND_VARIABLE: "1"} if baked_others else {}
+            command, added = serving.with_values(command, server, placed), placed | added
     if as_json:
         with _survived(going, report, "this result is lost"):
             output.print_json(report)
     _become(program, command, added)
 
 
-def _bake(plans: list[Plan], cache_of: Callable[[Plan], Cache], job_for: Callable[[Cache], BakeJob]) -> dict[str, Any]:
+def _bake(
+    plans: list[Plan], cache_of: Callable[[Plan], Cache], going: bool, settings: Options, budget: int | None
+) -> dict[str, Any]:
     """Bake each plan into its server's folder. Returns the report's keys, with the counts of all the folders."""
+    from dgprecompile.pipeline.server_folders import writable
+
     results, baked = [], []
     for cache in dict.fromkeys(map(cache_of, plans)):
-        job = job_for(cache)
-        baked += (own := settled([plan for plan in plans if cache_of(plan) is cache], **job.rehearsal))
-        results.append(job.finish(own))
-        log.info("%s", summary(results[-1], own))
+        own = [plan for plan in plans if cache_of(plan) is cache]
+        results.append(run_bake(job := Bake(own, (writable(cache) if going else cache).setting, settings, budget)))
+        log.info("%s", summary(results[-1], job.plans))
+        baked += job.plans
     counts = {name: sum(getattr(result, name) for result in results) for name in ("kernels", "compiled", "cached")}
     return asdict(results[0]) | counts | notes(baked) | {"gaps": [gap for result in results for gap in result.gaps]}
 
@@ -234,7 +242,12 @@ def _read(command: Sequence[str], engine: str | None) -> ServerCommand:
 
 
 def _plans(
-    command: Sequence[str], server: ServerCommand, engine: str, flags: str | None, given: dict[str, Any]
+    command: Sequence[str],
+    server: ServerCommand,
+    engine: str,
+    flags: str | None,
+    given: dict[str, Any],
+    look_up: Callable[[Plan], Plan],
 ) -> tuple[list[Plan], bool]:
     """Also says whether they leave out no model that was named."""
     common = {**given, "engine": engine, "allow_empty": True, "allow_partial": True}
@@ -242,13 +255,13 @@ def _plans(
         if server.flags:
             servers = read_servers(given["model"], flags or (), command, engine, None, None)
             if not (guessed := [line for each in servers if each.flags.assumed for line in each.flags.unknown]):
-                return options.make_plans((), **common, command=command, flags=flags or ()), True
+                return list(map(look_up, options.make_plans((), **common, command=command, flags=flags or ()))), True
             log.warning("nothing is baked for the model, since %s", guessed[0])
         elif given["model"] or flags:
             if flags is None:
                 log.warning(_NO_FLAGS)
             own: dict[str, Any] = {"env": server.variables, "flags": flags or (), "entry_point": LLM_CLASS}
-            return options.make_plans((), **common, **own), flags is not None
+            return list(map(look_up, options.make_plans((), **common, **own))), flags is not None
     except UnknownArchitectureError:
         log.warning("the rules do not know this model, so nothing is baked for it; add --from-engine")
     except RemoteModelError as error:

@@ -18,7 +18,7 @@ from typing import NamedTuple
 
 from dgprecompile.compiler import ptx
 from dgprecompile.compiler.steps import Steps
-from dgprecompile.core.jits import jit_of
+from dgprecompile.core.deep_gemm_layouts import layout_of
 from dgprecompile.core.kernels import Kernel
 from dgprecompile.host.processes import ChildProcesses
 
@@ -57,7 +57,7 @@ def body_of(kernel: Kernel) -> bytes:
 
 
 def merged_template(kernel: Kernel) -> bytes | None:
-    return ptx.merged_template(body_of(kernel), jit_of(kernel.entry))
+    return ptx.merged_template(body_of(kernel), layout_of(kernel.entry))
 
 
 class Batch:

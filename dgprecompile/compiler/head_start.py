@@ -5,7 +5,7 @@ otherwise gets one of its own.
 """
 
 from dgprecompile.compiler.batch import BatchKey
-from dgprecompile.core.jits import NEW_JIT, OLD_JIT
+from dgprecompile.core.deep_gemm_layouts import NEW_JIT, OLD_JIT
 from dgprecompile.host.stack import Stack
 
 _QUIET = "--diag-suppress=39,161,174,177,186,940"

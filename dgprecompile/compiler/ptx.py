@@ -7,7 +7,7 @@ small kernel does. Kernels that share a unit share that cost.
 import re
 from collections.abc import Sequence
 
-from dgprecompile.core.jits import NEW_JIT, OLD_JIT, Jit
+from dgprecompile.core.deep_gemm_layouts import NEW_JIT, OLD_JIT, Layout
 
 # Templates for which the tests show the same machine code either way, by JIT. Any other kernel keeps a
 # unit to itself; the old JIT's SM100 GEMM is one whose code does change.
@@ -28,7 +28,7 @@ _SHARED_MEMORY = re.compile(r"\.extern \.shared \.align \d+ \.b8 ([\w$]+)\[\];")
 _DECLARATION = re.compile(r"^\.(func|global|const|shared|extern|weak|visible|file|section)\b", re.MULTILINE)
 
 
-def merged_template(body: bytes, jit: Jit) -> bytes | None:
+def merged_template(body: bytes, jit: Layout) -> bytes | None:
     """The template that this kernel may share a unit with."""
     found = _INSTANTIATION.fullmatch(body)
     return found["template"] if found and found["template"] in _MERGED[jit] else None

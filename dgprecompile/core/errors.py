@@ -22,16 +22,9 @@ class BakeError(DgprecompileError):
 class IncompleteError(BakeError):
     """All that could be baked was, and `result` is the BakeResult of that."""
 
-    def __init__(self, result: Any) -> None:
-        super().__init__(result)
+    def __init__(self, message: str, result: Any = None) -> None:
+        super().__init__(message)
         self.result = result
-
-    def __str__(self) -> str:
-        gaps = "".join(f"\n  - {gap}" for gap in self.result.gaps)
-        return hide(
-            f"the cache is incomplete, though all the rest was baked:{gaps}\n"
-            "--allow-partial accepts that, and the server then compiles what it lacks."
-        )
 
 
 class InputError(DgprecompileError):

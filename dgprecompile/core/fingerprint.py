@@ -29,6 +29,9 @@ HARMLESS_VARIABLE = re.compile(
     r"D[GJ]_(JIT_(CACHE_DIR|NVCC_COMPILER|USE_NVRTC|PRINT_\w+|DUMP_\w+)|PRINT_CONFIGS|USE_\w*CUBLASLT\w*)"
 )
 
+# nvcc adds these to every command, and no JIT has them in its keys.
+NVCC_FLAGS = ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS")
+
 
 def digest(data: Any) -> str:
     return hashlib.sha256(json.dumps(data, sort_keys=True, separators=(",", ":")).encode()).hexdigest()

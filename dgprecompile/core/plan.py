@@ -22,7 +22,7 @@ class PlannedShape:
 
 @dataclass(frozen=True)
 class Plan:
-    """Every shape that a deployment calls, and for which Ms. Make one with `dgprecompile.plan`."""
+    """Every shape that a deployment calls, and for which Ms. Make one with `dgprecompile.plan`. It can be pickled."""
 
     engine: str
     gpu: Gpu
@@ -42,13 +42,18 @@ class Plan:
     source: str = "rules"  # or "engine", or "rules+engine"
     replays: tuple[PlannedShape, ...] = ()  # calls of the engine's that no kind stands for
     rehearsals: tuple[Rehearsal, ...] = field(default=(), repr=False, compare=False)
-    question: Any = field(default=None, repr=False, compare=False)  # for a rehearsal that would close some of its gaps
+    question: Any = field(default=None, repr=False, compare=False)  # all that a rehearsal of it needs
     other_servers: tuple["Plan", ...] = field(default=(), repr=False)  # that the same command starts
 
     @property
     def title(self) -> str:
         """The name under which a cache and a store have it on record."""
         return self.name or self.deployment
+
+    @property
+    def all_jits(self) -> bool:
+        """Whether it is for the caches of the other JITs too."""
+        return bool(self.question and self.question.all_jits)
 
     @property
     def requests(self) -> dict[Shape, MSet]:

@@ -6,6 +6,7 @@ from functools import cache
 
 # `run` sets it where a script names the cache, and so only the plugin's entry point can make that folder usable.
 MEND_VARIABLE = "DGPRECOMPILE_MEND_CACHE"
+ROOT_VARIABLE = "DGPRECOMPILE_CACHE_ROOT"
 
 
 def parse_switch(text: str) -> bool | None:
@@ -30,6 +31,11 @@ def _warn_once(name: str, value: str, taken: bool) -> None:
 
 def plugin_is_on(variables: Mapping[str, str]) -> bool | None:
     return parse_switch(variables.get("DGPRECOMPILE", ""))
+
+
+def plugin_is_refused(variables: Mapping[str, str]) -> bool:
+    """Whether it is turned off in so many words. It then does not even lead a server to what was baked."""
+    return bool(variables.get("DGPRECOMPILE", "").strip()) and plugin_is_on(variables) is False
 
 
 def is_strict() -> bool:

@@ -1,5 +1,7 @@
 """Finds DeepGEMM and other packages, without importing them."""
 
+import base64
+import csv
 import hashlib
 import importlib.util
 import os
@@ -8,9 +10,9 @@ from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 
+from dgprecompile.core.deep_gemm_layouts import NEW_JIT, OLD_JIT, Layout
 from dgprecompile.core.errors import SetupError
 from dgprecompile.core.fingerprint import KNOWN_VARIABLES
-from dgprecompile.core.jits import NEW_JIT, OLD_JIT, Jit
 
 # Each sgl-deep-gemm wheel is built against one torch.
 _TORCH_FOR = {"0.1.0": "2.11", "0.1.4.post1": "2.11", "0.1.5.post3": "2.13", "0.2.0": "2.13", "0.2.3.post2": "2.14"}
@@ -26,7 +28,7 @@ class Library:
     module: str
     folder: str
     version: str
-    jit: Jit
+    jit: Layout
     digest: str  # of its native code, its own headers and the Python that holds its defaults
 
     def reads(self, variable: str) -> bool:
@@ -67,6 +69,26 @@ def package_folder(name: str) -> Path | None:
     except (ImportError, ValueError):
         return None
     return Path(spec.origin).absolute().parent if spec and spec.origin and spec.submodule_search_locations else None
+
+
+@lru_cache
+def checksums_under(folder: Path) -> dict[str, bytes]:
+    """The SHA-256 of each file but bytecode, by its path from the folder."""
+    files = (Path(parent, name) for parent, _, names in os.walk(folder) for name in names if not name.endswith(".pyc"))
+    return {str(f.relative_to(folder)): hashlib.sha256(f.read_bytes()).digest() for f in files if f.is_file()}
+
+
+def is_as_installed(folder: Path) -> bool:
+    """Whether the files in a package's folder are those of its wheel. False if no wheel is on record for it."""
+    folder = folder.resolve()
+    for site in folder.parents:
+        prefix = f"{folder.relative_to(site)}/"
+        for record in site.glob("*.dist-info/RECORD"):
+            if prefix in (text := record.read_text("utf-8")):
+                rows = (row for row in csv.reader(text.splitlines()) if row[0].startswith(prefix) and row[1])
+                listed = {row[0].removeprefix(prefix): row[1].partition("=")[2] + "=" for row in rows}
+                return checksums_under(folder) == {name: base64.urlsafe_b64decode(listed[name]) for name in listed}
+    return False
 
 
 def _assigned_version(file: Path) -> str | None:

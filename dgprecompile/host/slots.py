@@ -1,10 +1,10 @@
 """Shares `--jobs` between processes. A slot is a lock on a file, so one whose holder is killed is free again."""
 
-import fcntl
+import os
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from pathlib import Path
+from itertools import cycle
 from typing import NamedTuple
 
 
@@ -12,27 +12,22 @@ class Slots(NamedTuple):
     folder: str
     jobs: int
 
-    def create(self) -> "Slots":
-        Path(self.folder).mkdir()
-        for name in ("queue", *map(str, range(self.jobs))):
-            Path(self.folder, name).touch()
-        return self
-
     @contextmanager
     def held(self, wanted: int = 1) -> Iterator[None]:
+        from filelock import FileLock, Timeout
+
+        def lock(name: object, timeout: float) -> FileLock:
+            file = os.path.join(self.folder, str(name))
+            return FileLock(file, timeout, poll_interval=0.01, fallback_to_soft=False, preserve_lock_file=True)
+
+        free = [lock(number, 0) for number in range(self.jobs)]
         with ExitStack() as held:
             # One waiter looks at a time, so whoever frees a slot cannot take it back ahead of the others.
-            with Path(self.folder, "queue").open() as queue:
-                fcntl.flock(queue, fcntl.LOCK_EX)
-                for _ in range(min(wanted, self.jobs)):
-                    while not self._take_one(held):
-                        time.sleep(0.01)
+            with lock("queue", -1):
+                for slot in cycle(free):
+                    with suppress(Timeout):
+                        held.enter_context(slot)
+                    if sum(each.is_locked for each in free) >= min(wanted, self.jobs):
+                        break
+                    time.sleep(0.01 if slot is free[-1] else 0)
             yield
-
-    def _take_one(self, held: ExitStack) -> bool:
-        for number in range(self.jobs):
-            with suppress(BlockingIOError), ExitStack() as attempt:
-                fcntl.flock(attempt.enter_context(Path(self.folder, str(number)).open()), fcntl.LOCK_EX | fcntl.LOCK_NB)
-                held.enter_context(attempt.pop_all())
-                return True
-        return False

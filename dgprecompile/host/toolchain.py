@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 
+from dgprecompile.core.deep_gemm_layouts import Layout
 from dgprecompile.core.errors import SetupError
 from dgprecompile.core.gpus import Gpu
-from dgprecompile.core.jits import Jit
 from dgprecompile.host.processes import ChildProcesses
 from dgprecompile.host.stand_ins import MONITOR_NAME
 
@@ -35,7 +35,7 @@ class Toolchain:
         """Whether this is the stand-in that `dgprecompile run --on-miss` puts in front of nvcc."""
         return os.path.basename(self.nvcc) == MONITOR_NAME
 
-    def require(self, gpu: Gpu, jit: Jit) -> None:
+    def require(self, gpu: Gpu, jit: Layout) -> None:
         needed = max(jit.least_nvcc, gpu.architecture.least_nvcc)
         if self.release < needed:
             raise SetupError(

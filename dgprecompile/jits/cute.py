@@ -5,26 +5,27 @@ from functools import partial
 from typing import Any
 
 from dgprecompile.core.stubs import Nothing, Stub
-from dgprecompile.jits.protocol import NEVER_RUNS, OtherJit, Workshop
+from dgprecompile.jits.protocol import NEVER_RUNS, Builds, OtherJit
 
 
 class Cute(OtherJit):
     name, package = "cute_dsl", "cutlass"
+    is_baked = False
 
-    def stubs(self, workshop: Workshop) -> list[Stub]:
+    def stubs(self, builds: Builds) -> list[Stub]:
         capture = "it has a CUDA runtime of its own"
         return [
-            Stub("cutlass.base_dsl.compiler:CompileCallable.__call__", partial(_only_in_builds, workshop), NEVER_RUNS),
+            Stub("cutlass.base_dsl.compiler:CompileCallable.__call__", partial(_only_in_builds, builds), NEVER_RUNS),
             Stub("cuda.bindings.runtime:cudaStreamGetCaptureInfo", lambda _: _capture_info, capture),
         ]
 
 
-def _only_in_builds(workshop: Workshop, original: Any) -> Any:
+def _only_in_builds(builds: Builds, original: Any) -> Any:
     def request(compiler: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
-        if workshop.in_a_build:
+        if builds.in_a_build:
             return original(compiler, function, *args, **kwargs)
         name = getattr(function, "__name__", type(function).__name__)
-        workshop.leave("cute_dsl", f"{name}, which is not among the kernels that FlashInfer keeps on disk")
+        builds.leave("cute_dsl", f"{name}, which is not among the kernels that FlashInfer keeps on disk")
         return Nothing()
 
     return request

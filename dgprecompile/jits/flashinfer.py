@@ -1,8 +1,6 @@
 """FlashInfer's modules: CUDA that it builds with ninja, and the CuTe DSL kernels that it keeps on disk."""
 
 import os
-import shutil
-import subprocess
 import sys
 import traceback
 from collections.abc import Mapping
@@ -14,10 +12,10 @@ from typing import Any
 from dgprecompile.core.imports import AfterImport
 from dgprecompile.core.stubs import Nothing, Stub
 from dgprecompile.host.library import package_folder
-from dgprecompile.jits import ninja_state
-from dgprecompile.jits.protocol import NEVER_RUNS, OtherJit, Unit, Workshop
+from dgprecompile.jits.protocol import NEVER_RUNS, Builds, OtherJit
 
-_PATHS = "flashinfer.jit.env"
+# In the folder of a CuTe DSL module, whose key holds the paths of FlashInfer's own files.
+_INSTALLED_AT = "installed-at.txt"
 
 # This module brings a compiler of its own, which only a launch on a GPU starts.
 _COMPILES_AS_IT_RUNS = "fp8_blockscale_gemm_90"
@@ -25,13 +23,39 @@ _COMPILES_AS_IT_RUNS = "fp8_blockscale_gemm_90"
 
 class FlashInfer(OtherJit):
     name = package = "flashinfer"
+    variable = "FLASHINFER_WORKSPACE_BASE"
+    below = writes_below = ".cache/flashinfer"
+    always_writes = True
 
-    def folder(self, variables: Mapping[str, str]) -> str:
-        return f"{variables.get('FLASHINFER_WORKSPACE_BASE') or '~'}/.cache/flashinfer"
+    def default(self, variables: Mapping[str, str]) -> str:
+        return "~"
 
-    def stubs(self, workshop: Workshop) -> list[Stub]:
-        requests = _Requests(workshop)
-        AfterImport([_PATHS], requests.use_real_folders)
+    def is_sealed(self, name: str) -> bool:
+        return name.endswith((".so", ".o", ".json", "build.ninja", _INSTALLED_AT)) and not name.endswith(".cuda.o")
+
+    def is_input(self, name: str) -> bool:
+        return name in ("meta.json", _INSTALLED_AT)
+
+    def why_missed(self, folder: Path) -> str | None:
+        from dgprecompile.jits.flashinfer_modules import why_stale
+
+        if self.needs_plugin(folder):
+            return why_stale(folder, os.environ)
+        there = (folder / _INSTALLED_AT).exists() and Path((folder / _INSTALLED_AT).read_text())
+        return (
+            f"it is for a FlashInfer in {there}" if there and package_folder(self.name) not in (None, there) else None
+        )
+
+    def needs_plugin(self, folder: Path) -> bool:
+        return any(folder.glob("*.so"))
+
+    def patch_server(self) -> None:
+        from dgprecompile.jits.flashinfer_modules import load_baked
+
+        AfterImport(["flashinfer.jit.core"], load_baked)
+
+    def stubs(self, builds: Builds) -> list[Stub]:
+        requests = _Requests(builds)
         recent = (package_folder("flashinfer") or Path()).joinpath("fused_moe", "shared", "inputs.py").exists()
         unpack = "shared.inputs:unpack_trtllm_moe_output"
         return [
@@ -43,45 +67,23 @@ class FlashInfer(OtherJit):
             ),
         ]
 
-    def would_rebuild(self, unit: Path) -> bool:
-        """ninja goes by the times of files, and by the paths in each command."""
-        if not (unit / "build.ninja").exists():
-            return False
-        ninja = shutil.which("ninja") or shutil.which("ninja", path=os.path.dirname(sys.executable))
-        moved = os.fsencode(unit.resolve()) not in (unit / "build.ninja").read_bytes()
-        if moved or ninja is None:
-            return moved
-        done = subprocess.run([ninja, "-n", "-C", unit], capture_output=True, stdin=subprocess.DEVNULL, check=False)
-        return b"no work to do" not in done.stdout
-
-    def on_import(self, files: dict[str, bytes], baked_in: str, folder: str, stamp: int) -> dict[str, bytes]:
-        return {name: ninja_state.restamped(os.path.basename(name), data, stamp) for name, data in files.items()}
-
 
 class _Requests:
-    def __init__(self, workshop: Workshop) -> None:
-        self._workshop = workshop
+    def __init__(self, builds: Builds) -> None:
+        self._builds = builds
         self._asked: set[str] = set()
-
-    def use_real_folders(self, paths: Any) -> None:
-        """A build holds its own paths, so it cannot be moved. FlashInfer's log and tuning results stay private."""
-        if self._workshop.takes("flashinfer"):
-            with self._workshop.asking("flashinfer"):
-                private = paths.FLASHINFER_CACHE_DIR
-                real = self._workshop.real_folder("flashinfer", private)
-                for name in ("FLASHINFER_JIT_DIR", "FLASHINFER_GEN_SRC_DIR"):
-                    setattr(paths, name, real / getattr(paths, name).relative_to(private))
 
     def module(self, build_and_load: Any) -> Any:
         def request(spec: Any) -> Nothing:
-            if self._workshop.takes("flashinfer"):
-                with self._workshop.asking("flashinfer"):
+            if self._builds.takes("flashinfer"):
+                with self._builds.asking("flashinfer"):
+                    self._builds.check_cache("flashinfer", sys.modules["flashinfer.jit.env"].FLASHINFER_CACHE_DIR)
                     if spec.name not in self._asked and not getattr(spec, "is_aot", False):
                         self._asked.add(spec.name)
                         cores = max(1, len(getattr(spec, "sources", ())) - 1)  # one is the binding, which is quick
-                        self._workshop.now("flashinfer", spec.name, partial(_build, build_and_load, spec), cores)
+                        self._builds.now("flashinfer", spec.name, partial(_build, build_and_load, spec), cores)
                     if spec.name == _COMPILES_AS_IT_RUNS:
-                        self._workshop.leave("flashinfer", f"the kernels that {spec.name} compiles as it runs")
+                        self._builds.leave("flashinfer", f"the kernels that {spec.name} compiles as it runs")
             return Nothing()
 
         return request
@@ -111,12 +113,12 @@ class _Requests:
         return describe
 
     def _not_described(self, generator: str, *args: Any, **kwargs: Any) -> Nothing:
-        self._workshop.leave("flashinfer", f"{generator.removeprefix('gen_')}, which may download its parts")
+        self._builds.leave("flashinfer", f"{generator.removeprefix('gen_')}, which may download its parts")
         return Nothing()
 
     def fallback(self, choose_one: Any) -> Any:
         def choose(tuner: Any, custom_op: str, runners: Any, *args: Any, **kwargs: Any) -> tuple[Any, int]:
-            self._workshop.leave("flashinfer", f"timing the tactics of {custom_op}, and any kernel that only they need")
+            self._builds.leave("flashinfer", f"timing the tactics of {custom_op}, and any kernel that only they need")
             return runners[0], -1
 
         return choose
@@ -137,13 +139,17 @@ def _unsummed(unpack: Any) -> Any:
     return unpacked
 
 
-def _build(build_and_load: Any, spec: Any) -> list[Unit]:
-    build_and_load(spec)
-    if hasattr(spec, "module_dir"):  # CuTe DSL
-        if not spec.object_path.exists():
-            raise RuntimeError("FlashInfer compiled it, but did not keep it")
-        return [Unit(str(spec.module_dir))]
-    generated = sys.modules[_PATHS].FLASHINFER_GEN_SRC_DIR
-    used = ninja_state.paths((spec.build_dir / ".ninja_deps").read_bytes())
-    inputs = [generated / path.relative_to(generated.resolve()) for path in used if generated.resolve() in path.parents]
-    return [Unit(str(spec.build_dir), tuple(map(str, inputs)))]
+def _build(build_and_load: Any, spec: Any) -> list[Path]:
+    from dgprecompile.jits import flashinfer_modules
+
+    if hasattr(spec, "ninja_path"):
+        if folder := flashinfer_modules.find(spec):
+            return [folder]
+        build_and_load(spec)
+        return [flashinfer_modules.keep(spec)]
+    build_and_load(spec)  # CuTe DSL
+    if not spec.object_path.exists():
+        raise RuntimeError("FlashInfer compiled it, but did not keep it")
+    if not (note := spec.module_dir / _INSTALLED_AT).exists():
+        note.write_text(str(package_folder("flashinfer")))
+    return [spec.module_dir]

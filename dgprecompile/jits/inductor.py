@@ -5,27 +5,28 @@ from types import FunctionType
 from typing import Any
 
 from dgprecompile.core.stubs import Stub
-from dgprecompile.jits.protocol import OtherJit, Workshop
+from dgprecompile.jits.protocol import Builds, OtherJit
 
 
 class Inductor(OtherJit):
     name, package = "torch_compile", "torch"
+    is_baked, variable = False, "TORCHINDUCTOR_CACHE_DIR"
 
-    def stubs(self, workshop: Workshop) -> list[Stub]:
+    def stubs(self, builds: Builds) -> list[Stub]:
         """A rehearsal has it switched off, so this only names what the server would compile."""
-        noting = Stub("torch:compile", lambda original: partial(_compile, workshop, original), "its uses are listed")
-        return [noting] if workshop.takes(self.name) else []
+        noting = Stub("torch:compile", lambda original: partial(_compile, builds, original), "its uses are listed")
+        return [noting] if builds.takes(self.name) else []
 
 
-def _compile(workshop: Workshop, original: Any, model: Any = None, **options: Any) -> Any:
+def _compile(builds: Builds, original: Any, model: Any = None, **options: Any) -> Any:
     if model is None:
-        return partial(_compile, workshop, original, **options)
+        return partial(_compile, builds, original, **options)
     if options.get("disable") or not isinstance(model, FunctionType):
         return original(model, **options)
 
     @wraps(model)
     def call(*args: Any, **kwargs: Any) -> Any:
-        workshop.leave("torch_compile", f"{model.__name__}, since Inductor times its kernels on the GPU")
+        builds.leave("torch_compile", f"{model.__name__}, since Inductor times its kernels on the GPU")
         return model(*args, **kwargs)
 
     return call

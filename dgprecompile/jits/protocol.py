@@ -1,26 +1,54 @@
-"""What each of the other JITs provides, and what it is given in a rehearsal."""
+"""What a JIT's module says of its cache, and how it hands the engine's requests to a rehearsal."""
 
+import mmap
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
+from dgprecompile.core import elf
 from dgprecompile.core.stubs import Stub
 
+SEAL = "dgprecompile.json"  # in an artifact's folder, the checksums of its files
 NEVER_RUNS = "it would compile a kernel that never runs"
 
-
-class Unit(NamedTuple):
-    """A folder in a JIT's cache that is hit or missed as a whole."""
-
-    folder: str
-    inputs: tuple[str, ...] = ()  # files elsewhere in that cache, without which it is built again
+Build = Callable[[], Iterable[str | Path]]  # compiles, and gives the folder of each artifact that it made or found
 
 
-Build = Callable[[], Iterable[Unit]]
+class Jit(Protocol):
+    """The format of a cache, whose artifacts are folders. Nothing here compiles, writes, or imports the JIT."""
+
+    name: str
+    required: tuple[str, ...] = ()  # the files that every seal covers
+
+    def is_sealed(self, name: str) -> bool:
+        """Whether a file is part of the artifact, and so is checked and shipped."""
+        return not (name.endswith("lock") or ".tmp." in name or name.startswith("tmp."))
+
+    def is_input(self, name: str) -> bool:
+        """Whether a file says what the artifact was built from, so that one that differs in it must be replaced."""
+        return False
+
+    def check(self, folder: Path) -> str | None:
+        """What is plainly wrong with an artifact's files, whatever their checksums."""
+        for file in (file for file in folder.iterdir() if file.suffix in (".cubin", ".o", ".so")):
+            try:
+                with file.open("rb") as stream, mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as data:
+                    elf.sections(data)
+            except ValueError:
+                return f"{file.name} is not a whole ELF file"
+        return None
+
+    def why_missed(self, folder: Path) -> str | None:
+        """Why the JIT that is installed here would pass over an artifact whose files are whole."""
+        return None
+
+    def pointers_to(self, folder: Path) -> dict[Path, object]:
+        """The JSON files through which the JIT finds an artifact. They depend on its place, so they are not shipped."""
+        return {}
 
 
-class Workshop(Protocol):
+class Builds(Protocol):
     """Takes what the engine asks of the JITs. Each build runs in a fork of the engine's process."""
 
     in_a_build: bool
@@ -29,10 +57,10 @@ class Workshop(Protocol):
         """False in a rehearsal that only wants DeepGEMM's calls, and for a JIT that has been skipped."""
 
     def asking(self, jit: str) -> AbstractContextManager[None]:
-        """Whatever is raised inside means that the JIT has changed, and is skipped from then on."""
+        """Guards a request. Whatever is raised inside means that the JIT has changed, and is skipped from then on."""
 
-    def real_folder(self, jit: str, private: str | Path) -> str:
-        """The server's counterpart of the folder that the JIT has chosen here. Raises if that was not foreseen."""
+    def check_cache(self, jit: str, chosen: str | Path) -> None:
+        """Raises if the JIT has not chosen the cache that its module says. A server's would be elsewhere too."""
 
     def now(self, jit: str, name: str, build: Build, cores: int = 1) -> Callable[[], bool]:
         """Start a long build. The result waits for it, and tells whether it worked."""
@@ -44,25 +72,28 @@ class Workshop(Protocol):
         """Say what the server will still have to do."""
 
 
-class OtherJit(Protocol):
-    name: str
+class OtherJit(Jit, Protocol):
+    """One whose kernels are found by rehearsing the engine."""
+
     package: str
+    is_baked: bool = True
+    variable: str | None = None  # names a folder, and its cache is in there
+    below: str = ""  # the path from that folder to its artifacts
+    writes_below: str = ""  # the path from that folder to all that it writes
+    always_writes: bool = False  # it dies in a folder that it cannot write to, even if it hits
+    must_be_named: bool = False  # unless `variable` is set, something moves its cache part way through a start
 
-    def stubs(self, workshop: Workshop) -> list[Stub]:
-        """They keep it from compiling in the engine's process, and hand its requests to the workshop."""
-
-    def folder(self, variables: Mapping[str, str]) -> str | None:
-        """Its cache, in which `~` is the server's home. None if it has none that can be filled."""
+    def default(self, variables: Mapping[str, str]) -> str | None:
+        """The folder that stands in where `variable` is not set. `~` is the server's home."""
         return None
 
-    def held_in_place(self, folder: str) -> dict[str, str]:
-        """The variables without which a server would stop looking in `folder` part way through its start."""
-        return {}
+    def stubs(self, builds: Builds) -> list[Stub]:
+        """The patches that keep it from compiling in the engine's process, and hand its requests to `builds`."""
 
-    def would_rebuild(self, unit: Path) -> bool:
-        """Whether it would pass over a unit whose files are whole."""
+    def needs_plugin(self, folder: Path) -> bool:
+        """Whether a server finds this artifact only after `patch_server`."""
         return False
 
-    def on_import(self, files: dict[str, bytes], baked_in: str, folder: str, stamp: int) -> dict[str, bytes]:
-        """A unit's files, for their new `folder`. Each will get the time `stamp`, in nanoseconds."""
-        return files
+    def patch_server(self) -> None:
+        """In each process of a server whose cache holds such an artifact."""
+        return

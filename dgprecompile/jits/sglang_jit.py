@@ -1,6 +1,7 @@
 """SGLang's own C++ and CUDA modules, which it builds with ninja and loads through tvm-ffi."""
 
 import dis
+import json
 import os
 import re
 import sys
@@ -12,9 +13,11 @@ from typing import Any
 
 from dgprecompile.core.stubs import Stub
 from dgprecompile.host.library import package_folder
-from dgprecompile.jits.protocol import OtherJit, Unit, Workshop
+from dgprecompile.jits.protocol import Builds, OtherJit
+from dgprecompile.jits.sources import first_change
 
 _RECENT = "sglang.kernels.jit.utils"
+_SOURCES = "sgl_deps.json"
 
 
 def _is_recent() -> bool:
@@ -22,22 +25,32 @@ def _is_recent() -> bool:
     return folder is None or (folder / "kernels" / "jit" / "utils" / "compile").is_dir()
 
 
-def _setting() -> tuple[str, str]:
-    """The variable that names its cache, and the default."""
-    return (
-        ("SGLANG_JIT_CACHE_DIR", "~/.cache/sglang/jit") if _is_recent() else ("TVM_FFI_CACHE_DIR", "~/.cache/tvm-ffi")
-    )
-
-
 class SglangJit(OtherJit):
     name = package = "sglang"
 
-    def folder(self, variables: Mapping[str, str]) -> str:
-        variable, default = _setting()
-        return variables.get(variable) or default
+    @property
+    def variable(self) -> str:  # type: ignore[override]
+        return "SGLANG_JIT_CACHE_DIR" if _is_recent() else "TVM_FFI_CACHE_DIR"
 
-    def stubs(self, workshop: Workshop) -> list[Stub]:
-        requests, slow = _Requests(workshop), "each module takes ten seconds to compile"
+    def default(self, variables: Mapping[str, str]) -> str:
+        return "~/.cache/sglang/jit" if _is_recent() else "~/.cache/tvm-ffi"
+
+    def is_sealed(self, name: str) -> bool:
+        return name.endswith(".so") or name == _SOURCES
+
+    def why_missed(self, folder: Path) -> str | None:
+        """Recent releases compare every file that a build read, the system's headers too."""
+        if not (sglang := package_folder("sglang")):
+            return None
+        if (folder / _SOURCES).exists() != _is_recent():
+            return "it is for another release of SGLang"
+        roots = {f"pkg:{name}": package_folder(name) for name in ("flashinfer", "deep_gemm")}
+        roots |= {"kernels": sglang / "kernels" / "jit", "tvm_ffi": package_folder("tvm_ffi")}
+        roots |= {"sys": Path("/usr"), "abs": Path("/")}
+        return first_change(json.loads((folder / _SOURCES).read_bytes()), roots) if _is_recent() else None
+
+    def stubs(self, builds: Builds) -> list[Stub]:
+        requests, slow = _Requests(builds), "each module takes ten seconds to compile"
         if not _is_recent():
             return [Stub("sglang.jit_kernel.utils.compile:load_jit", requests.module, slow)]
         probe = "it would compile a module to ask the dry device, which can only guess"
@@ -48,14 +61,14 @@ class SglangJit(OtherJit):
 
 
 class _Requests:
-    def __init__(self, workshop: Workshop) -> None:
-        self._workshop = workshop
+    def __init__(self, builds: Builds) -> None:
+        self._builds = builds
         self._misled: set[CodeType] = set()  # the functions that were given a guess
 
     def occupancy(self, original: Any) -> Any:
         def guess(*args: Any, **kwargs: Any) -> int:
             self._misled.add(sys._getframe(1).f_code)
-            self._workshop.leave("sglang", "its probe of the GPU's occupancy")
+            self._builds.leave("sglang", "its probe of the GPU's occupancy")
             return 8
 
         return guess
@@ -64,38 +77,37 @@ class _Requests:
         def request(*args: Any, **kwargs: Any) -> _Module:
             load, name = partial(load_jit, *args, **kwargs), "_".join(map(str, args))
             if sys._getframe(1).f_code in self._misled:
-                self._workshop.leave("sglang", f"{name}, which is built for the GPU's occupancy")
-            elif self._workshop.takes("sglang"):
-                with self._workshop.asking("sglang"):
+                self._builds.leave("sglang", f"{name}, which is built for the GPU's occupancy")
+            elif self._builds.takes("sglang"):
+                with self._builds.asking("sglang"):
                     return _Module(self._baked(name, load))
             return _Module(load)
 
         return request
 
     def _baked(self, name: str, load: Callable[[], Any]) -> Callable[[], Any]:
-        own = sys.modules[f"{_RECENT}.compile.cache"].cache_root() if _is_recent() else Path(_setting()[1]).expanduser()
-        folder = self._workshop.real_folder("sglang", own)
-        built = self._workshop.now("sglang", name, partial(_build, load, folder))
-        return lambda: _load_from(folder, load) if built() else load()
+        recent = _is_recent() and sys.modules[f"{_RECENT}.compile.cache"]
+        folder = recent.cache_root() if recent else Path("~/.cache/tvm-ffi").expanduser()
+        self._builds.check_cache("sglang", folder)
+        wait = self._builds.now("sglang", name, partial(_build, load, folder))
+
+        def load_when_built() -> Any:
+            wait()
+            return load()
+
+        return load_when_built
 
 
-def _load_from(folder: str, load: Callable[[], Any]) -> Any:
-    os.environ[_setting()[0]] = folder
-    try:
-        return load()
-    finally:
-        del os.environ[_setting()[0]]
-
-
-def _build(load: Callable[[], Any], folder: str) -> list[Unit]:
+def _build(load: Callable[[], Any], folder: Path) -> list[Path]:
     """The loader does not say which library it took, but the process's own map does."""
 
-    def libraries() -> set[str]:
-        pattern = rf" {re.escape(os.path.realpath(folder))}/(.*)/[^/]+\.so$"
-        return set(re.findall(pattern, Path("/proc/self/maps").read_text(), re.MULTILINE))
+    def mapped() -> set[str]:
+        return set(re.findall(r" (/.*\.so)$", Path("/proc/self/maps").read_text(), re.MULTILINE))
 
-    before, _module = libraries(), _load_from(folder, load)
-    return [Unit(f"{folder}/{name}") for name in libraries() - before]
+    before, _module = mapped(), load()
+    new = mapped() - before
+    libraries = (Path(parent, name) for parent, _, names in os.walk(folder) for name in names)
+    return [library.parent for library in libraries if os.path.realpath(library) in new]
 
 
 class _Module:

@@ -1,19 +1,19 @@
 """Triton's kernels, the host library that launches each, and the one that talks to the driver."""
 
-import json
 import os
 import platform
 import sys
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from functools import cache, partial
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 from dgprecompile.core.stubs import Nothing, Stub
-from dgprecompile.jits.protocol import NEVER_RUNS, OtherJit, Unit, Workshop
+from dgprecompile.jits.protocol import NEVER_RUNS, Builds, OtherJit
 
 _DRIVER = "triton.backends.nvidia.driver"
+_GROUP = "__grp__"
 
 # The driver's folder is in a key, and a machine with no GPU cannot ask for it. Container runtimes use these.
 _DRIVER_FOLDERS = ("/usr/lib/{}-linux-gnu", "/lib/{}-linux-gnu", "/usr/local/nvidia/lib64", "/usr/lib64", "/lib64")
@@ -24,26 +24,33 @@ _UNFIT = ("CompileTimeAssertionFailure", "OutOfResources", "PTXASError")
 
 class Triton(OtherJit):
     name = package = "triton"
+    variable = "TRITON_CACHE_DIR"
+    must_be_named = True  # Inductor sets the variable to a folder of its own
 
-    def folder(self, variables: Mapping[str, str]) -> str:
-        return variables.get("TRITON_CACHE_DIR") or f"{variables.get('TRITON_HOME') or '~'}/.triton/cache"
+    def default(self, variables: Mapping[str, str]) -> str:
+        return f"{variables.get('TRITON_HOME') or '~'}/.triton/cache"
 
-    def held_in_place(self, folder: str) -> dict[str, str]:
-        """Inductor sets this to a folder of its own, for every later kernel, unless it is set already."""
-        return {"TRITON_CACHE_DIR": folder}
+    def is_sealed(self, name: str) -> bool:
+        return super().is_sealed(name) and not name.startswith(_GROUP)
 
-    def stubs(self, workshop: Workshop) -> list[Stub]:
-        requests = _Requests(workshop)
+    def pointers_to(self, folder: Path) -> dict[Path, object]:
+        """A kernel's group file lists its other files by their whole paths."""
+        files = sorted(folder.iterdir())
+        return {
+            folder / f"{_GROUP}{cubin.stem}.json": {
+                "child_paths": {f.name: str(f) for f in files if f.stem == cubin.stem}
+            }
+            for cubin in files
+            if cubin.suffix == ".cubin"
+        }
+
+    def stubs(self, builds: Builds) -> list[Stub]:
+        requests = _Requests(builds)
         return [
             Stub(f"{_DRIVER}:CudaUtils", requests.driver_library, "it would compile a library to ask the driver"),
             Stub("triton.runtime.jit:JITFunction.run", requests.launch, NEVER_RUNS),
             Stub("triton.runtime.autotuner:Autotuner.run", requests.candidates, "it would time kernels that never run"),
         ]
-
-    def on_import(self, files: dict[str, bytes], baked_in: str, folder: str, stamp: int) -> dict[str, bytes]:
-        """A kernel lists its files by their whole paths."""
-        old, new = (json.dumps(f"{root}/")[:-1].encode() for root in (baked_in, folder))
-        return {name: data.replace(old, new) if "/__grp__" in name else data for name, data in files.items()}
 
 
 def _properties(device: int) -> dict[str, int]:
@@ -53,8 +60,8 @@ def _properties(device: int) -> dict[str, int]:
 
 
 class _Requests:
-    def __init__(self, workshop: Workshop) -> None:
-        self._workshop, self._tuning = workshop, False
+    def __init__(self, builds: Builds) -> None:
+        self._builds, self._tuning = builds, False
         self._prepare = cache(self._first_request)
 
     def driver_library(self, original: Any) -> Any:
@@ -63,8 +70,8 @@ class _Requests:
 
     def launch(self, run: Any) -> Any:
         def request(function: Any, *args: Any, **kwargs: Any) -> Nothing:
-            if self._workshop.takes("triton"):
-                with self._workshop.asking("triton"):
+            if self._builds.takes("triton"):
+                with self._builds.asking("triton"):
                     self._prepare()
                     function._do_compile = partial(self._missed, function)
                     run(function, *args, **{**kwargs, "warmup": True})
@@ -76,15 +83,15 @@ class _Requests:
         """The server compiles every candidate in order to time it, so all are baked and none is chosen."""
 
         def request(tuner: Any, *args: Any, **kwargs: Any) -> Nothing:
-            if self._workshop.takes("triton"):
-                with self._workshop.asking("triton"):
+            if self._builds.takes("triton"):
+                with self._builds.asking("triton"):
                     tuner.nargs, self._tuning = dict(zip(tuner.arg_names, args, strict=False)), len(tuner.configs) > 1
                     for config in tuner.prune_configs(kwargs) if self._tuning else tuner.configs:
                         if config.pre_hook:
                             config.pre_hook({**tuner.nargs, **kwargs, **config.all_kwargs()})
                         tuner.fn.run(*args, **kwargs, **config.all_kwargs())
                     if self._tuning:
-                        self._workshop.leave("triton", f"timing the candidates of {tuner.base_fn.__name__}")
+                        self._builds.leave("triton", f"timing the candidates of {tuner.base_fn.__name__}")
                 self._tuning = False
             return Nothing()
 
@@ -92,13 +99,13 @@ class _Requests:
 
     def _first_request(self) -> None:
         triton = sys.modules["triton"]
-        self._folder = self._workshop.real_folder("triton", triton.knobs.cache.dir)
+        self._builds.check_cache("triton", triton.knobs.cache.dir)
         triton.runtime.cache.triton_key()  # a second of hashing, which the forks inherit
         try:
             self._drivers = [sys.modules[_DRIVER].libcuda_dirs()]
         except (AssertionError, OSError):
             self._drivers = [[folder.format(platform.machine())] for folder in _DRIVER_FOLDERS]
-        self._workshop.later("triton", "cuda_utils", partial(self._build, self._driver_libraries))
+        self._builds.later("triton", "cuda_utils", partial(self._build, self._driver_libraries))
 
     def _missed(self, function: Any, key: Any, signature: Any, device: int, *rest: Any) -> Nothing:
         optional = self._tuning
@@ -113,7 +120,7 @@ class _Requests:
             if hasattr(driver := sys.modules[_DRIVER], "make_launcher"):  # later releases have one for all kernels
                 driver.CudaLauncher(kernel.src, kernel.metadata)
 
-        self._workshop.later("triton", function.__name__, partial(self._build, compile_it))
+        self._builds.later("triton", function.__name__, partial(self._build, compile_it))
         function.device_caches[device][0][key] = Nothing()
         return Nothing()
 
@@ -124,7 +131,7 @@ class _Requests:
             _link_against(folders)
             driver.CudaUtils()
 
-    def _build(self, work: Callable[[], None]) -> list[Unit]:
+    def _build(self, work: Callable[[], None]) -> list[str]:
         triton, used = sys.modules["triton"], []
 
         class Noting(triton.runtime.cache.FileCacheManager):  # type: ignore[name-defined,misc]
@@ -132,13 +139,11 @@ class _Requests:
                 super().__init__(*args, **kwargs)
                 used.append(self.cache_dir)
 
-        triton.knobs.cache.dir, triton.knobs.cache.manager_class = self._folder, Noting
+        triton.knobs.cache.manager_class = Noting
         _link_against(self._drivers[0])
         work()
-        for folder in used:
-            with suppress(OSError):  # the folder of a candidate that was unfit
-                os.rmdir(folder)
-        return [Unit(folder) for folder in used if os.path.isdir(folder)]
+        # An unfit candidate leaves only its first stages.
+        return [folder for folder in used if any(name.endswith((".cubin", ".so")) for name in os.listdir(folder))]
 
 
 def _link_against(folders: list[str]) -> None:

@@ -1,45 +1,51 @@
 """vLLM's note of what a model's class supports. No compiler makes it, but a first start imports vLLM again for it."""
 
-import os
-import shutil
+import json
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from dgprecompile.core.stubs import Stub
-from dgprecompile.jits.protocol import OtherJit, Unit, Workshop
+from dgprecompile.jits.protocol import SEAL, Builds, OtherJit
 
 
 class VllmRegistry(OtherJit):
+    """vLLM keeps all its notes in one folder, so the artifact is a copy in a folder beside them."""
+
     name, package = "vllm_registry", "vllm"
+    variable, below = "VLLM_CACHE_ROOT", "modelinfos"
 
-    def folder(self, variables: Mapping[str, str]) -> str:
-        root = variables.get("VLLM_CACHE_ROOT") or f"{variables.get('XDG_CACHE_HOME') or '~/.cache'}/vllm"
-        return f"{root}/modelinfos"
+    def default(self, variables: Mapping[str, str]) -> str:
+        return f"{variables.get('XDG_CACHE_HOME') or '~/.cache'}/vllm"
 
-    def stubs(self, workshop: Workshop) -> list[Stub]:
-        target = "vllm.model_executor.models.registry:_LazyRegisteredModel._save_modelinfo_to_cache"
-        noting = Stub(target, partial(_noting, workshop), "the server needs a copy")
-        return [noting] if workshop.takes(self.name) else []
+    def is_input(self, name: str) -> bool:
+        return True
+
+    def pointers_to(self, folder: Path) -> dict[Path, object]:
+        notes = (note for note in folder.glob("*.json") if note.name != SEAL)
+        return {folder.parent / note.name: json.loads(note.read_bytes()) for note in notes}
+
+    def stubs(self, builds: Builds) -> list[Stub]:
+        target = "vllm.model_executor.models.registry:_LazyRegisteredModel.inspect_model_cls"
+        return [Stub(target, partial(_noting, builds), "the server needs its note")] if builds.takes(self.name) else []
 
 
-def _noting(workshop: Workshop, save: Any) -> Any:
-    def saved(model: Any, *args: Any) -> None:
-        save(model, *args)
-        with workshop.asking(VllmRegistry.name):
+def _noting(builds: Builds, inspect: Any) -> Any:
+    def inspected(model: Any) -> Any:
+        found = inspect(model)
+        with builds.asking(VllmRegistry.name):
             note = model._get_cache_dir() / model._get_cache_filename()
-            folder = Path(workshop.real_folder(VllmRegistry.name, note.parent))
-            workshop.later(VllmRegistry.name, note.stem, partial(_copy, note, folder))
+            builds.check_cache(VllmRegistry.name, note.parent)
+            if note.exists():  # it keeps none for a class whose file it cannot find
+                builds.later(VllmRegistry.name, note.stem, partial(_copy, note))
+        return found
 
-    return saved
+    return inspected
 
 
-def _copy(note: Path, folder: Path) -> list[Unit]:
-    """vLLM keeps all its notes in one folder, so each gets a folder beside it to hold its checksum."""
-    unit, real = folder / f"dgprecompile-{note.stem}", folder / note.name
-    unit.mkdir(parents=True, exist_ok=True)
-    for target in (unit / note.name, real):
-        if not target.exists() or target.read_bytes() != note.read_bytes():
-            os.replace(shutil.copyfile(note, unit / f".{os.getpid()}"), target)
-    return [Unit(str(unit), (str(real),))]
+def _copy(note: Path) -> list[Path]:
+    folder = note.with_name(f"dgprecompile-{note.stem}")
+    folder.mkdir(exist_ok=True)
+    (folder / note.name).write_bytes(note.read_bytes())
+    return [folder]

@@ -14,14 +14,18 @@ import time
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
+from functools import partial
 from typing import Any
 
+from dgprecompile.cache.local import Cache
 from dgprecompile.cache.remote import Remote
-from dgprecompile.cache.store import Cache
+from dgprecompile.cache.store import Store
 from dgprecompile.core.errors import BakeError, DgprecompileError, SetupError
 from dgprecompile.core.progress import Progress
 from dgprecompile.host.processes import nameless_file, python_path
-from dgprecompile.pipeline.completing import Baked, complete
+from dgprecompile.pipeline import sharing
+from dgprecompile.pipeline.builders.deep_gemm import complete
+from dgprecompile.pipeline.builders.entries import Baked
 from dgprecompile.pipeline.options import Options
 from dgprecompile.pipeline.targets import BakeTarget, inspect_cache
 
@@ -33,13 +37,14 @@ _CHILD = f"import sys; sys.path[:] = filter(None, sys.path); from {__name__} imp
 
 
 def complete_in_child(
-    cache: Cache, targets: list[BakeTarget], remote: Remote | None, progress: Progress, check: Callable[[], None]
+    cache: Cache, targets: list[BakeTarget], shared: Store | None, progress: Progress, check: Callable[[], None]
 ) -> Baked:
     """Add what the cache lacks. A complete cache starts no process. `check` is called often, and raises to stop."""
     inspections = [inspect_cache(cache, target) for target in targets]
     if not any(found.undiscovered() or not all(h.usable for h in found.health.values()) for found in inspections):
         return Baked(inspections)
-    store = remote and (remote.url, remote.readable, remote.writable)
+    remote = shared and shared.remote
+    store = remote and (remote.url, remote.readable, remote.writable, remote.timeout)
     with ExitStack() as undo:
         job, replies, errors = (undo.enter_context(open(nameless_file(), "r+b")) for _ in range(3))
         pickle.dump((os.getpid(), cache, targets, store), job)
@@ -150,12 +155,20 @@ def main() -> None:
     sender, logger = _Sender(), logging.getLogger("dgprecompile")
     logger.addHandler(sender)
     logger.setLevel(logging.DEBUG)
-    if remote := store and Remote(store[0], read_only=not store[2]):
+    if remote := store and Remote(store[0], not store[2], store[3]):
         remote.readable = store[1]
     outcome: tuple[str, object]
     try:
-        options = Options(progress=lambda *counts: sender.send("progress", *counts), remote=remote)
-        outcome = "baked", complete(cache, targets, options)
+        options = Options(
+            progress=partial(sender.send, "progress"), store=Store(remote) if remote else None, for_server=True
+        )
+        complete(cache, targets, options, baked := Baked())
+        if options.store:
+            options.store.warn_if_empty()
+            for found in baked.inspections:
+                for plan in found.target.plans:
+                    sharing.push(options, cache, plan, found, baked.pointers)
+        outcome = "baked", baked
     except DgprecompileError as error:
         outcome = "failed", error
     except Exception as error:

@@ -10,7 +10,6 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from enum import IntEnum, auto
-from functools import partial
 from typing import Any
 
 from dgprecompile.core.errors import InputError
@@ -27,7 +26,7 @@ from dgprecompile.launch import loader
 from dgprecompile.launch.hook import warm_up
 from dgprecompile.pipeline.folders import CacheDir
 from dgprecompile.pipeline.options import store_of_server
-from dgprecompile.pipeline.rehearsing import kept_for_server
+from dgprecompile.pipeline.rehearsing import answered_for_server
 from dgprecompile.planning.planner import plan
 
 
@@ -54,13 +53,12 @@ class Settings:
         """`options` are the planner's."""
         flags = replace(self.flags, model=model)
         options |= {"engine": self.engine.name, "mode": self.mode, "max_m": self.max_m}
-        if model:  # an earlier bake may have rehearsed this deployment
-            store = loader.point_at(self.cache_dir, self.engine.name)
-            options |= {
-                "from_engine": True,
-                "ask_engine": partial(kept_for_server, store=store, remote=store_of_server(None, False)),
-            }
-        return plan(None, flags, gpu=current_gpu(), allow_empty=True, **options)
+        made = plan(None, flags, gpu=current_gpu(), allow_empty=True, from_engine=bool(model), **options)
+        if not model:
+            return made
+        return answered_for_server(
+            made, loader.point_at(self.cache_dir, self.engine.name), store_of_server(None, False)
+        )
 
 
 def _find_num_sms() -> int:

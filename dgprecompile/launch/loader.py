@@ -10,9 +10,9 @@ from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple
 
-from dgprecompile.cache.entries import CHECKSUM_FILE
-from dgprecompile.cache.store import Cache
+from dgprecompile.cache.local import Cache
 from dgprecompile.core.warmup import DeepGemm, Executor, Form, MirrorUnavailableError, Shape, import_deep_gemm, zeros
+from dgprecompile.jits.protocol import SEAL
 from dgprecompile.pipeline.folders import CacheDir, open_cache
 from dgprecompile.pipeline.server_folders import nvcc_variables, real_root, with_safe_name
 from dgprecompile.pipeline.targets import Inspection
@@ -91,7 +91,7 @@ def load(baked: Inspection, cache: Cache, memory_budget: int | None) -> tuple[li
 
 def is_deep_gemms_own(cache: Cache, entry: str) -> bool:
     """A bake may be adding entries too; those have our checksum."""
-    return not (cache.locate(entry) / CHECKSUM_FILE).exists()
+    return not (cache.locate(entry).folder / SEAL).exists()
 
 
 def children_cpu() -> float:

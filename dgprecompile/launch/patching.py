@@ -1,6 +1,5 @@
 """Makes a plugin's patches as the engine's modules are imported. No failure of ours fails such an import."""
 
-import os
 from contextlib import suppress
 from functools import cache, partial
 from operator import attrgetter
@@ -13,7 +12,6 @@ from dgprecompile.engines.engine import Patch
 from dgprecompile.host.library import package_folder
 from dgprecompile.launch import board, report
 from dgprecompile.launch.launcher import Launcher
-from dgprecompile.pipeline.plugin_setup import jit_variables
 
 
 @cache  # engines load their plugins more than once
@@ -23,8 +21,6 @@ def patch_engine(name: str) -> None:
     board.join()
     report.log_through(name)
     launcher = Launcher(ENGINES[name])
-    with suppress(Exception):  # it only saves time
-        os.environ.update(jit_variables(name, os.environ))
     for patch in ENGINES[name].part("plugin").patches(launcher):
         if folder.joinpath(*patch.module.split(".")[1:]).with_suffix(".py").is_file():
             AfterImport([patch.module], partial(_apply, launcher, patch))

@@ -3,7 +3,7 @@
 import os
 from contextlib import suppress
 
-from dgprecompile.core.switches import MEND_VARIABLE, is_strict, plugin_is_on
+from dgprecompile.core.switches import MEND_VARIABLE, ROOT_VARIABLE, is_strict, plugin_is_on, plugin_is_refused
 
 
 def register_sglang() -> None:
@@ -18,11 +18,13 @@ def register_vllm() -> None:
 
 def _register(engine: str) -> None:
     on = plugin_is_on(os.environ)
-    if on is not False or os.environ.get(MEND_VARIABLE):
+    if not plugin_is_refused(os.environ) or os.environ.get(MEND_VARIABLE):
         with suppress(Exception):  # planning meets the same trouble, and reports it
-            from dgprecompile.pipeline.server_folders import mend_environment
+            from dgprecompile.pipeline import server_folders
 
-            mend_environment(engine)
+            server_folders.lead_to_other_jits(engine)
+            if on is not False or os.environ.get(MEND_VARIABLE) or os.environ.get(ROOT_VARIABLE):
+                server_folders.mend_environment(engine)
     if on is False:
         return
     try:
@@ -39,6 +41,8 @@ def _register(engine: str) -> None:
             raise SystemExit(
                 f"dgprecompile: the plugin cannot start, and DGPRECOMPILE_STRICT is set. {cause}"
             ) from error
-        os.environ["DGPRECOMPILE"] = "0"  # or each of the server's other processes would say the same
+        os.environ.update(
+            {"DGPRECOMPILE": "0", MEND_VARIABLE: "1"}
+        )  # or each of the server's other processes would say the same
         logger = logging.getLogger(f"{engine}.dgprecompile")
         logger.warning("dgprecompile: falling back to the engine's own warm-up. %s", cause)

@@ -5,15 +5,19 @@ import platform
 from collections.abc import Iterator, Sequence
 
 from dgprecompile.cache.files import can_write
-from dgprecompile.cache.store import Cache
+from dgprecompile.cache.local import Cache
+from dgprecompile.cache.placing import misplaced
 from dgprecompile.core.errors import SetupError
 from dgprecompile.core.plan import Plan
-from dgprecompile.core.switches import plugin_is_on
+from dgprecompile.core.switches import ROOT_VARIABLE, plugin_is_on, plugin_is_refused
 from dgprecompile.engines import choose_engine, find_library
 from dgprecompile.host.library import engine_version, package_folder
 from dgprecompile.host.processes import shell_safe
+from dgprecompile.jits import OTHER_JITS
 from dgprecompile.pipeline.folders import variables_of
 from dgprecompile.pipeline.plugin_setup import left_out
+from dgprecompile.pipeline.server_folders import is_writable
+from dgprecompile.pipeline.survey import Survey
 
 _OR_THE_PLUGIN = "or set DGPRECOMPILE=1 here and for the server, whose plugin then mends this"
 
@@ -37,12 +41,12 @@ def of_the_machine(plan: Plan, fills_store: bool = False) -> Iterator[str]:
             f"{engine.title} is not installed here, and loads a DeepGEMM of its own, whose kernels and keys differ "
             f"from those of this one ({find_library(engine.name).version}). Bake with the server's own Python."
         )
-    elif plan.question and not package_folder(engine.name):
+    elif plan.question and plan.question.wanted and not package_folder(engine.name):
         yield f"{engine.title} is not installed here, so it cannot be asked. Bake with the server's own Python."
     if not plan.gpu.arm_host or here == "aarch64":
         return
     remedy = f"{plan.gpu.name} has an aarch64 host, and this one is {here}. Bake on an aarch64 machine, with no GPU"
-    if any(rehearsal.others for rehearsal in plan.rehearsals):
+    if plan.all_jits:
         yield f"the other JITs build libraries for this host's CPU. {remedy}."
     elif plan.requests and find_library(plan.engine).jit.whole_version_in_key and not fills_store:
         yield (
@@ -51,12 +55,29 @@ def of_the_machine(plan: Plan, fills_store: bool = False) -> Iterator[str]:
         )
 
 
-def of_the_folder(plan: Plan, cache: Cache) -> Iterator[str]:
-    """What goes wrong for a server that opens this cache without the plugin or `run`."""
+def is_mended(plan: Plan) -> bool:
+    """Whether the plugin is on for a plan's server, and will put its caches in order."""
+    return bool(plugin_is_on(variables := variables_of(plan))) and not left_out(plan.engine, variables)
+
+
+def of_the_folders(plan: Plan, cache: Cache, others: Survey | None) -> Iterator[str]:
+    """What goes wrong for a server that opens these caches without the plugin or `run`."""
     engine, variables = choose_engine(plan.engine), variables_of(plan)
-    if plugin_is_on(variables) and not left_out(engine.name, variables):
+    if is_mended(plan):
         return
-    yield from unexpanded_tildes([plan], cache.setting)
+    absent = (others or variables.get(ROOT_VARIABLE)) and left_out(engine.name, variables)
+    artifacts = [artifact for artifact in others.health if artifact.folder.is_dir()] if others else []
+    if why := absent or (plugin_is_refused(variables) and "DGPRECOMPILE is 0. Unset it."):
+        if variables.get(ROOT_VARIABLE):
+            yield f"only the plugin or `run` leads a server to {ROOT_VARIABLE}, and {why}"
+        for jit in {found.jit for found in artifacts if OTHER_JITS[found.jit].needs_plugin(found.folder)}:
+            yield f"only the plugin leads {jit} to its baked modules, and {why}"
+    for jit, root in dict.fromkeys((artifact.jit, artifact.root) for artifact in artifacts):
+        own = [artifact for artifact in artifacts if artifact.root == root]
+        if not is_writable(root, own) and (OTHER_JITS[jit].always_writes or any(map(misplaced, own))):
+            trouble = "dies as it opens its log there" if OTHER_JITS[jit].always_writes else "has it under another path"
+            yield f"{root} is read-only, and {jit} {trouble}. Make it writable, {_OR_THE_PLUGIN}."
+    yield from _unexpanded_tildes(plan, cache.setting)
     if plan.requests and not shell_safe(cache.root):
         yield (
             f"the cache is {str(cache.root)!r}, and DeepGEMM hands its path to a shell unquoted whenever it compiles. "
@@ -71,12 +92,11 @@ def of_the_folder(plan: Plan, cache: Cache) -> Iterator[str]:
         )
 
 
-def unexpanded_tildes(plans: Sequence[Plan], setting: str) -> list[str]:
+def _unexpanded_tildes(plan: Plan, setting: str) -> list[str]:
     """Engines expand `~` in their root folders, but hand DeepGEMM's own to it as it is."""
     return [
         f"{name} is {value!r}, and {engine.title} does not expand `~`, so it will miss this cache. "
         f"Set {name}={setting}, {_OR_THE_PLUGIN}."
-        for plan in plans
         for name, value in variables_of(plan).items()
         # SGLang has two prefixes for one variable.
         if name.partition("_")[2] == (engine := choose_engine(plan.engine)).cache_variable.partition("_")[2]

@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterator
 from importlib.metadata import entry_points
 from typing import Literal, NamedTuple
 
-from dgprecompile.cache.store import Cache
+from dgprecompile.cache.local import Cache
 from dgprecompile.compiler.builder import Builder
+from dgprecompile.core.deep_gemm_layouts import OLD_JIT
 from dgprecompile.core.errors import DgprecompileError, SetupError
 from dgprecompile.core.gpus import Gpu
-from dgprecompile.core.jits import OLD_JIT
 from dgprecompile.core.switches import plugin_is_on
 from dgprecompile.core.variables import Variables
 from dgprecompile.core.warmup import MSet, Shape

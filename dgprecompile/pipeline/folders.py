@@ -1,14 +1,15 @@
 """Which cache is meant. Each entry point resolves that once, here."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from dgprecompile.cache.store import Cache
+from dgprecompile.cache.local import Cache
+from dgprecompile.cache.roots import under_one_root
+from dgprecompile.core.deep_gemm_layouts import OLD_JIT
 from dgprecompile.core.errors import InputError, SetupError
-from dgprecompile.core.jits import OLD_JIT
 from dgprecompile.core.plan import Plan
 from dgprecompile.core.variables import Changes, Variables, server_variables
 from dgprecompile.engines import ENGINES, choose_engine, find_library, installed_engines
@@ -32,18 +33,13 @@ def cache_of_server(engine: str, variables: Changes, cache_dir: CacheDir) -> Cac
     return _open(cache_dir, [(engine, variables)])
 
 
-def folders_of_other_jits(engine: Engine[Any], variables: Mapping[str, str]) -> dict[str, str]:
-    from dgprecompile.jits import folders_for
-
-    return folders_for({**engine.jit_defaults(Variables(variables)), **variables})
-
-
 def variables_of(plan: Plan) -> Variables:
     return server_variables(plan.cache_variables)
 
 
 def _folder(engine: Engine[Any], changes: Changes) -> str:
     variables = server_variables(changes)
+    variables.update(under_one_root(engine, variables))
     folder, home = engine.cache_folder(variables), os.path.expanduser("~")
     named = any(value and folder.startswith(value) for name, value in variables.items() if "CACHE_" in name)
     if (theirs := dict(changes).get("HOME")) and not named and Path(folder).is_relative_to(home):

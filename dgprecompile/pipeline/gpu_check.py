@@ -4,7 +4,7 @@ import json
 import sys
 from pathlib import Path
 
-from dgprecompile.cache.store import Cache
+from dgprecompile.cache.local import Cache
 from dgprecompile.core.errors import BakeError
 from dgprecompile.core.warmup import DeepGemm, Executor, Form, Shape, import_deep_gemm, relative_error, zeros
 from dgprecompile.host import stand_ins
@@ -23,7 +23,7 @@ def errors_on_gpu(children: ChildProcesses, cache: Cache, baked: Inspection) -> 
     links = children.folder / "jit" / "cache"
     links.mkdir(parents=True)
     for entry in baked.sources:
-        (links / entry).symlink_to(cache.locate(entry))
+        (links / entry).symlink_to(cache.locate(entry).folder)
     stack, job, answers = baked.target.stack, children.folder / "check.json", children.folder / "errors.json"
     listed = [(shape.to_json(), m, form) for shape, m, form in calls]
     job.write_text(json.dumps({"library": [stack.library.module, stack.library.folder], "calls": listed}))

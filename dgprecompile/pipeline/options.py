@@ -12,7 +12,7 @@ from dgprecompile.core.switches import store_is_read_only
 from dgprecompile.host.slots import Slots
 
 if TYPE_CHECKING:
-    from dgprecompile.cache.remote import Remote
+    from dgprecompile.cache.store import Store
 
 
 @dataclass(frozen=True)
@@ -22,26 +22,28 @@ class Options:
     shard: tuple[int, int] = (1, 1)
     progress: Progress | None = None
     slots: Slots | None = None  # where the jobs are shared with the other JITs
-    remote: Remote | None = None
-    fills_store: bool = False  # it also uploads what it has not had to look for
+    store: Store | None = None
     allow_partial: bool = False
-    for_run: bool = False  # `run` starts the server, and mends how it opens the cache
+    # A server is waiting. So what DeepGEMM compiled itself is trusted, and a store is used only for what is missing.
+    for_server: bool = False
 
     def owns(self, source_digest: str) -> bool:
         """Shards go by the source, so every machine divides the kernels alike before it knows them all."""
         return int(source_digest, 16) % self.shard[1] == self.shard[0] - 1
 
 
-def store_named(url: str | os.PathLike[str] | None = None, read_only: bool = False) -> Remote | None:
-    """Most bakes have none, and do not pay for its imports."""
+def store_named(url: str | os.PathLike[str] | None, read_only: bool, for_server: bool = False) -> Store | None:
+    """The store at `url`, or with None that of DGPRECOMPILE_REMOTE. Most bakes have none, and skip its imports."""
     if not (os.environ.get("DGPRECOMPILE_REMOTE") if url is None else url):
         return None
-    from dgprecompile.cache.remote import open_remote
+    from dgprecompile.cache.remote import BAKE_TIMEOUT, SERVER_TIMEOUT, open_remote
+    from dgprecompile.cache.store import Store
 
-    return open_remote(url, read_only)
+    remote = open_remote(url, read_only, SERVER_TIMEOUT if for_server else BAKE_TIMEOUT)
+    return Store(remote) if remote else None
 
 
 @cache
-def store_of_server(url: str | None, read_only: bool) -> Remote | None:
+def store_of_server(url: str | None, read_only: bool) -> Store | None:
     """A server has one for all its bakes, so that it waits only once for a store that is down."""
-    return store_named(url, read_only or store_is_read_only())
+    return store_named(url, read_only or store_is_read_only(), for_server=True)

@@ -4,16 +4,14 @@ import logging
 import os
 import shlex
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
-from dgprecompile.cache.entries import CHECKSUM_FILE
 from dgprecompile.core.errors import InputError
 from dgprecompile.core.plan import Plan
 from dgprecompile.core.variables import Variables
 from dgprecompile.engines import ENGINES
 from dgprecompile.host.library import engine_version
-from dgprecompile.pipeline.folders import folders_of_other_jits, open_cache
+from dgprecompile.pipeline.folders import open_cache
 from dgprecompile.pipeline.targets import group
 from dgprecompile.planning.extra_calls import parse_shape
 
@@ -55,18 +53,6 @@ def read_additions(variables: Variables) -> dict[str, Any]:
         "shapes": listed("DGPRECOMPILE_SHAPES", parse_shape),
         "replay": listed("DGPRECOMPILE_REPLAY", str),
     }
-
-
-def jit_variables(engine: str, variables: Mapping[str, str]) -> dict[str, str]:
-    """Those that keep a server reading what was baked for the other JITs. It will write there too."""
-    from dgprecompile.jits import JITS
-
-    added: dict[str, str] = {}
-    for name, folder in folders_of_other_jits(ENGINES[engine], variables).items():
-        needed = {key: value for key, value in JITS[name].held_in_place(folder).items() if key not in variables}
-        if needed and os.access(folder, os.W_OK) and any(Path(folder).glob(f"*/{CHECKSUM_FILE}")):
-            added |= needed
-    return added
 
 
 def left_out(engine: str, variables: Variables) -> str | None:

@@ -1,23 +1,28 @@
-"""Gives a server a cache folder that its DeepGEMM and its engine can use, whatever the real one is like.
+"""Gives a server cache folders that its JITs and its engine can use, whatever the real ones are like.
 
-DeepGEMM pastes the path into a shell command, and SGLang writes locks into the folder even when nothing is missing.
+DeepGEMM pastes the path into a shell command. SGLang writes locks, and FlashInfer a log, even when nothing is missing.
 """
 
 import os
 import stat
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
-from dgprecompile.cache.files import can_write, explained, make_folder
-from dgprecompile.cache.store import Cache, list_folder
+from dgprecompile.cache.artifacts import Artifact, scan
+from dgprecompile.cache.files import can_write, explained, list_folder, make_folder
+from dgprecompile.cache.local import RECORDS, Cache
+from dgprecompile.cache.placing import mend, mirror
+from dgprecompile.cache.roots import settings_for, under_one_root
 from dgprecompile.core.errors import SetupError
 from dgprecompile.core.fingerprint import digest
 from dgprecompile.engines import ENGINES
 from dgprecompile.host.processes import make_scratch_folder, scratch_parents, shell_safe
 from dgprecompile.host.toolchain import find_toolchain
+from dgprecompile.jits import OTHER_JITS
 from dgprecompile.pipeline.folders import cache_of_server, open_cache
 
 OLD_SGLANG_VARIABLE = "SGL_DG_CACHE_DIR"  # SGLang 0.5 copies it over the newer name
@@ -45,9 +50,49 @@ def writable(cache: Cache) -> Cache:
         return cache
     copy = Cache(_private_folder() / f"copy-{_name(cache.root)}", [other.root for other in cache.others])
     with explained(copy.root):
-        for part in ("entries", "manifests", "rehearsals", "inventories", "index", "outcomes"):
-            _link_each(getattr(cache, f"{part}_folder"), make_folder(getattr(copy, f"{part}_folder")))
+        for folder in (cache.entries_folder, cache.index_folder, *map(cache.folder_of, RECORDS)):
+            _link_each(folder, make_folder(copy.root / folder.relative_to(cache.root), copy.root))
     return copy
+
+
+def is_writable(root: Path, artifacts: Sequence[Artifact]) -> bool:
+    """Whether another JIT can work in its cache. Another user may have baked into a folder that is open to all."""
+    return all(map(can_write, (root, *(artifact.folder for artifact in artifacts))))
+
+
+def place_other_jits(engine: str, variables: Mapping[str, str]) -> tuple[dict[str, str], list[Artifact]]:
+    """Make the other JITs' baked caches work where they are. Returns the variables for that, and the artifacts.
+
+    A cache that this user cannot write to is replaced by a temporary one, with a link to each of its files.
+    """
+    rooted, every = under_one_root(ENGINES[engine], variables), []
+    added = dict(rooted)
+    for name, setting in settings_for(ENGINES[engine], variables).items():
+        jit = OTHER_JITS[name]
+        artifacts = list(scan(name, Path(setting, jit.below))) if jit.is_baked else []
+        if not jit.variable or not (artifacts or jit.variable in rooted):
+            continue
+        if not is_writable(Path(setting, jit.writes_below), artifacts):
+            copy = _private_folder() / f"copy-{digest([setting, sorted(found.key for found in artifacts)])[:16]}"
+            mirror(Path(setting, jit.writes_below), make_folder(copy / jit.writes_below, copy))
+            artifacts = [artifact._replace(root=copy / jit.below) for artifact in artifacts]
+            added[jit.variable] = str(copy)
+        elif jit.must_be_named and not variables.get(jit.variable):
+            added[jit.variable] = setting
+        for artifact in artifacts:
+            with suppress(OSError, ValueError):  # it is then compiled again
+                mend(artifact)
+        every += artifacts
+    return added, every
+
+
+@cache  # engines load their plugins more than once
+def lead_to_other_jits(engine: str) -> None:
+    """In a server: make the other JITs find what was baked for them. Where nothing was, this changes nothing."""
+    added, artifacts = place_other_jits(engine, os.environ)
+    os.environ.update(added)
+    for name in {found.jit for found in artifacts if OTHER_JITS[found.jit].needs_plugin(found.folder)}:
+        OTHER_JITS[name].patch_server()
 
 
 def real_root(cache: Cache) -> Path:
@@ -97,7 +142,7 @@ def _link_each(source: Path, target: Path) -> None:
         if not os.path.exists(link):  # the read-only cache has been replaced since
             link.unlink(missing_ok=True)
     with suppress(SetupError):  # what cannot be read is compiled again
-        for name in set(list_folder(source)) - set(list_folder(target)) - {"written"}:  # which only `prune` reads
+        for name in set(list_folder(source)) - set(list_folder(target)):
             with suppress(FileExistsError):
                 (target / name).symlink_to(source / name)
 

@@ -1,127 +1,227 @@
-"""What a bake takes from the store and gives to it. Each object is a small archive, and is checked as one.
+"""What a bake takes from the store and gives to it."""
 
-entries/ENTRY      one entry
-shapes/KEY         a manifest of one shape, so that deployments share what they have in common
-index/KEY          a pointer to an entry, by what decides its machine code
-rehearsals/KEY     a rehearsal, under its own key and under that of the live server
-jits/KEY           one deployment's caches of the other JITs
-"""
+from __future__ import annotations
 
-import io
-from collections.abc import Callable, Iterable
-from functools import partial
-from typing import TypeVar
+import json
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from functools import cached_property, partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from dgprecompile.cache import archive, entries
-from dgprecompile.cache.archive import Contents
+from dgprecompile.cache.artifacts import Artifact, Health, examine
+from dgprecompile.cache.files import size_of
 from dgprecompile.cache.index import Pointer
-from dgprecompile.cache.inventories import Inventory
-from dgprecompile.cache.manifests import Manifest, key_for
-from dgprecompile.cache.remote import Remote
-from dgprecompile.cache.store import Cache
+from dgprecompile.cache.inventories import INVENTORIES, Inventory
+from dgprecompile.cache.local import Cache
+from dgprecompile.cache.manifests import MANIFESTS, Manifest, key_for, sources_of
+from dgprecompile.cache.records import Kind
+from dgprecompile.cache.rehearsals import REHEARSALS
 from dgprecompile.cache.writer import Writer
-from dgprecompile.core.errors import InputError
-from dgprecompile.core.fingerprint import Fingerprint
+from dgprecompile.core.fingerprint import digest
 from dgprecompile.core.kernels import KernelMap
+from dgprecompile.core.plan import Plan
 from dgprecompile.core.rehearsal import Rehearsal
 from dgprecompile.core.warmup import MSet, Shape
-from dgprecompile.pipeline.targets import Inspection, inspect_cache
+from dgprecompile.engines import find_stack
+from dgprecompile.host.stack import Stack
+from dgprecompile.pipeline.options import Options
+from dgprecompile.pipeline.targets import Inspection
+
+if TYPE_CHECKING:
+    from dgprecompile.cache.archive import Contents
+    from dgprecompile.cache.store import Maker, Store
 
 _T = TypeVar("_T")
-Owns = Callable[[str], bool]  # whether a kernel with this source is the bake's to have
 
 
-def _get(remote: Remote, name: str, take: Callable[[Contents], list[_T]]) -> _T | None:
-    """`take` gives what the name promises, of which there must be exactly one."""
-
-    def parse(data: bytes) -> _T:
-        try:
-            [found] = take(archive.read(io.BytesIO(data)))
-        except InputError:
-            raise ValueError from None
-        return found
-
-    return remote.get(name, parse)
+def _only(found: Iterable[_T]) -> _T:
+    """Raises ValueError unless an object holds exactly one of what its name promises."""
+    [one] = found
+    return one
 
 
-def fetch_entry(remote: Remote, entry: str, source: str | None) -> dict[str, bytes] | None:
-    def take(contents: Contents) -> list[dict[str, bytes]]:
-        return [contents.entries[entry]] if entries.judge(entry, contents.entries[entry], source).usable else []
+def _files(contents: Contents, jit: str, key: str, expected: Mapping[str, str] = {}) -> dict[str, Path]:
+    found, health = _only((a, h) for a, h in contents.artifacts.items() if (a.jit, a.key) == (jit, key))
+    if health.state != "sound" or not expected.items() <= health.sums.items():
+        raise ValueError
+    return {name: found.folder / name for name in health.sums}
 
-    return _get(remote, f"entries/{entry}", take)
 
+class SharedEntries:
+    """The entries in a store that one stack would have compiled just so itself."""
 
-def _fetch_map(remote: Remote, fingerprint: Fingerprint, request: tuple[Shape, MSet]) -> KernelMap | None:
-    def take(contents: Contents) -> list[KernelMap]:
-        maps = (
-            found for manifest in contents.manifests if manifest.fingerprint == fingerprint for found in manifest.maps
+    def __init__(self, store: Store, stack: Stack) -> None:
+        from dgprecompile.compiler.identity import build_of
+
+        self.store, self._stack, self.build = store, stack, build_of(stack)
+
+    @cached_property
+    def _is_plain(self) -> bool:
+        from dgprecompile.compiler.identity import is_plain_build
+
+        return is_plain_build(self._stack)
+
+    def name(self, entry: str) -> str:
+        return f"entries/{entry}.{self.build}"
+
+    def accepts(self, health: Health) -> bool:
+        """Whether an entry that is here may be uploaded."""
+        return health.state == "sound" and (health.build == self.build or (not health.build and self._is_plain))
+
+    def has(self, entry: str) -> bool:
+        return self.store.has(self.name(entry)) or bool(
+            self._is_plain and self.store.remote.exists(f"v1/entries/{entry}")
         )
-        return [found for found in maps if (found.shape, found.ms) == request]
 
-    return _get(remote, f"shapes/{key_for(fingerprint, dict([request]))}", take)
+    def fetch(self, entry: str, source: str, take: Callable[[dict[str, Path]], object]) -> bool:
+        """Hand an entry's files to `take`, if the store has them."""
+
+        def checked(contents: Contents) -> bool:
+            take(_files(contents, "deep_gemm", f"cache/{entry}", {"kernel.cu": source}))
+            return True
+
+        return bool(self.store.fetch(self.name(entry), checked, older=f"entries/{entry}" if self._is_plain else None))
+
+    def cubin_for(self, key: str) -> bytes | None:
+        """Follow a pointer. Its key holds the flags and headers that matter, so the entry may be of any build."""
+        if pointer := self.store.read(f"index/{key}", lambda file: Pointer.from_bytes(key, file.read_bytes())):
+            entry = pointer.entry
+
+            def take(contents: Contents) -> bytes:
+                return _files(contents, "deep_gemm", f"cache/{entry}")["kernel.cubin"].read_bytes()
+
+            cubin = self.store.fetch(f"entries/{entry}.{pointer.build}", take, older=f"entries/{entry}")
+            if cubin and pointer.fits(cubin):
+                return cubin
+        self.store.distrust(f"index/{key}")  # a racing writer has replaced its entry, or a prune has deleted it
+        return None
 
 
-def _requests(found: Inspection) -> list[tuple[Shape, MSet]]:
-    return list(dict.fromkeys(request for plan in found.target.plans for request in plan.requests.items()))
+def fetch_maps(store: Store, found: Inspection) -> dict[Shape, KernelMap]:
+    """The target's maps, with what other nodes have discovered."""
+    fingerprint, maps = found.target.stack.fingerprint, dict(found.maps)
 
+    def fetch(request: tuple[Shape, MSet]) -> KernelMap | None:
+        def take(contents: Contents) -> KernelMap:
+            manifest = _only(each for each in contents.of(MANIFESTS) if each.fingerprint == fingerprint)
+            return _only(kernels for kernels in manifest.maps if (kernels.shape, kernels.ms) == request)
 
-def fetch(remote: Remote, writer: Writer, found: Inspection, owns: Owns) -> tuple[Inspection, set[str]]:
-    """Returns the target's new state, and the entries that were added."""
-    maps, unknown = dict(found.maps), [(s, ms) for s, ms in _requests(found) if ms - found.maps[s].ms]
-    for kernels in filter(None, remote.each(partial(_fetch_map, remote, found.target.stack.fingerprint), unknown)):
+        return store.fetch(f"shapes/{key_for(fingerprint, dict([request]))}", take)
+
+    requests = dict.fromkeys(request for plan in found.target.plans for request in plan.requests.items())
+    for kernels in filter(None, store.each(fetch, [(shape, ms) for shape, ms in requests if ms - maps[shape].ms])):
         maps[kernels.shape] |= kernels
-    known = inspect_cache(writer.cache, found.target, maps)
-    wanted = {e: source for e, source in known.sources.items() if owns(source) and not known.health[e].usable}
-
-    def add(entry: str) -> bool:
-        files = fetch_entry(remote, entry, wanted[entry])
-        return files is not None and writer.publish(entry, files)
-
-    added = {entry for entry, new in zip(wanted, remote.each(add, wanted), strict=True) if new}
-    return inspect_cache(writer.cache, found.target, maps), added
+    return maps
 
 
-def upload(remote: Remote, cache: Cache, inspections: list[Inspection], pointers: Iterable[Pointer], ask: bool) -> int:
-    """What the store was seen to lack and, with `ask`, whatever else it lacks. Returns the number of entries."""
-    sources = {e: source for found in inspections for e, source in found.sources.items() if found.health[e].usable}
+def fetch_rehearsal(store: Store | None, key: str) -> list[Rehearsal]:
+    def take(contents: Contents) -> list[Rehearsal]:
+        return [_only(found for found in contents.of(REHEARSALS) if key in (found.key, found.server))]
 
-    def packed(entry: str) -> bytes | None:
-        health, files = entries.examine(cache.locate(entry), sources[entry])
-        whole = files if health.state == "sound" else entries.with_checksum(entry, files)
-        return archive.pack(Contents({entry: whole})) if health.usable else None
-
-    uploaded = sum(remote.each(lambda entry: remote.offer(f"entries/{entry}", partial(packed, entry), ask), sources))
-    small: dict[str, Callable[[], bytes]] = {f"index/{pointer.key}": pointer.to_bytes for pointer in pointers}
-    for found in inspections:
-        fingerprint = found.target.stack.fingerprint
-        for shape, ms in _requests(found):
-            if shape in found.maps and found.maps[shape].exact:
-                manifest = Manifest(fingerprint, "", (found.maps[shape].within(ms),))
-                small[f"shapes/{key_for(fingerprint, {shape: ms})}"] = partial(archive.pack, Contents({}, [manifest]))
-    remote.each(lambda name: remote.offer(name, small[name], ask), small)
-    return uploaded
+    return (store and store.fetch(f"rehearsals/{key}", take)) or []
 
 
-def fetch_rehearsal(remote: Remote, key: str) -> Rehearsal | None:
-    return _get(remote, f"rehearsals/{key}", lambda stored: [r for r in stored.rehearsals if key in (r.key, r.server)])
+def _object_of(artifact: Artifact) -> str:
+    health = examine(artifact)
+    return f"artifacts/{digest([artifact.jit, artifact.key, health.state, health.sums])[:40]}"
 
 
-def upload_rehearsal(remote: Remote, rehearsal: Rehearsal, ask: bool) -> None:
-    packed = partial(archive.pack, Contents(rehearsals=[rehearsal]))
-    if remote.offer(f"rehearsals/{rehearsal.key}", packed, ask):
-        remote.distrust(f"rehearsals/{rehearsal.server}")
-        remote.offer(f"rehearsals/{rehearsal.server}", packed, ask)
+def fetch_inventory(store: Store, writer: Writer, key: str, roots: Mapping[str, Path]) -> Inventory | None:
+    """An inventory, once those of its artifacts that are lacking here have been fetched too."""
+
+    def take(contents: Contents) -> Inventory:
+        inventory = _only(found for found in contents.of(INVENTORIES) if found.key == key)
+        for artifact in inventory.artifacts(roots) if not inventory.objects else ():  # format 1 holds them itself
+            writer.publish(artifact, _files(contents, artifact.jit, artifact.key))
+        return inventory
+
+    def fetch(artifact: Artifact) -> None:
+        name, size = objects[f"{artifact.jit}/{artifact.key}"]
+        if name != _object_of(artifact):
+            files = partial(_files, jit=artifact.jit, key=artifact.key)
+            store.fetch(name, lambda contents: writer.publish(artifact, files(contents)), size + (1 << 20), None)
+
+    inventory = store.fetch(f"jits/{key}", take)
+    if inventory and (objects := inventory.objects):
+        store.each(fetch, inventory.artifacts(roots))
+    return inventory
 
 
-def fetch_units(remote: Remote, key: str) -> Contents | None:
-    return _get(remote, f"jits/{key}", lambda stored: [stored for listed in stored.inventories if listed.key == key])
+def _record(kind: Kind[Any], record: object) -> Contents:
+    from dgprecompile.cache.archive import Contents
+
+    return Contents(records=[(kind, record)])
 
 
-def upload_units(remote: Remote, inventory: Inventory, ask: bool) -> None:
-    def packed() -> bytes | None:
-        examined = {unit: unit.examine() for unit in inventory.units}
-        units = {unit: files for unit, (_, files) in examined.items()}
-        whole = all(health.usable for health, _ in examined.values())
-        return archive.pack(Contents(inventories=[inventory], units=units)) if whole else None
+def _artifact(artifact: Artifact, accepts: Callable[[Health], bool]) -> Contents | None:
+    from dgprecompile.cache.archive import Contents
 
-    remote.offer(f"jits/{inventory.key}", packed, ask)
+    return Contents({artifact: health}) if accepts(health := examine(artifact)) else None
+
+
+def shape_name(shape: Shape) -> str:
+    return json.dumps(shape.to_json(), sort_keys=True)
+
+
+def push(
+    options: Options,
+    cache: Cache,
+    plan: Plan,
+    found: Inspection | None,
+    pointers: Iterable[Pointer] = (),
+    inventory: Inventory | None = None,
+) -> set[str]:
+    """Put a deployment on record in the store, and upload what that lacks of it. Returns the entries that went."""
+    from dgprecompile.cache.store import Upload
+
+    store, ask = options.store, not options.for_server
+    if store is None or not store.remote.may_write:
+        return set()
+    stack = find_stack(plan.engine, plan.gpu, plan.stack_variables)
+    shared, known = SharedEntries(store, stack), found.maps if found else {}
+    maps = [known[shape].within(ms) for shape, ms in plan.requests.items() if shape in known]
+    sources = sources_of([*maps, *plan.fixed.values()])
+    objects: dict[str, Maker] = {
+        shared.name(entry): partial(_artifact, cache.locate(entry), shared.accepts)
+        for entry, source in sources.items()
+        if options.owns(source)
+    }
+    for kernels in (kernels for kernels in maps if kernels.exact):
+        manifest = Manifest(stack.fingerprint, "", plan.engine, (kernels,))
+        objects[f"shapes/{manifest.key}"] = partial(_record, MANIFESTS, manifest)
+    for rehearsal in (rehearsal for rehearsal in plan.rehearsals if not rehearsal.failure):
+        names = [f"rehearsals/{key}" for key in (rehearsal.key, rehearsal.server)]
+        objects |= dict.fromkeys(names, partial(_record, REHEARSALS, rehearsal))
+        if store.missed(names[0]):
+            store.distrust(names[1])
+    needed = {*objects, *map(shared.name, sources)}
+    if inventory:
+        needed |= _add_inventory(store, inventory, objects, ask)
+    objects |= {f"index/{pointer.key}": pointer.to_bytes for pointer in pointers if pointer.entry in sources}
+    shapes = {shape_name(shape): str(ms) for shape, ms in plan.requests.items()}
+    upload = Upload(plan.title, plan.engine, stack.fingerprint, shared.build, shapes, sorted(needed))
+    written = store.push(upload, objects, ask) if needed else set()
+    return {entry for entry in sources if shared.name(entry) in written}
+
+
+def _add_inventory(store: Store, inventory: Inventory, objects: dict[str, Maker], ask: bool) -> set[str]:
+    """Add our inventory and its artifacts, unless the store's is whole. Returns the objects of the one that stays."""
+    name = f"jits/{inventory.key}"
+    if not (ask or store.missed(name)):
+        return set()
+    if stored := store.fetch(name, lambda contents: _only(contents.of(INVENTORIES)), older=None):
+        theirs = [each for each, _ in stored.objects.values()]
+        if all(store.each(store.has, theirs)):
+            return {name, *theirs}
+    listed: dict[str, list[Any]] = {}
+    for artifact in inventory.artifacts():
+        own = _object_of(artifact)
+        listed[f"{artifact.jit}/{artifact.key}"] = [
+            own,
+            sum(size_of(artifact.folder / file) for file in examine(artifact).sums),
+        ]
+        objects[own] = partial(_artifact, artifact, lambda health: health.state == "sound")
+    store.distrust(name)
+    objects[name] = partial(_record, INVENTORIES, replace(inventory, objects=listed))
+    return {name, *(own for own, _ in listed.values())}

@@ -3,9 +3,9 @@
 from collections.abc import Collection, Container, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from dgprecompile.cache.entries import Health
+from dgprecompile.cache.artifacts import Health
+from dgprecompile.cache.local import Cache
 from dgprecompile.cache.manifests import Manifest, sources_of
-from dgprecompile.cache.store import Cache
 from dgprecompile.core.errors import InputError, SetupError
 from dgprecompile.core.fingerprint import Fingerprint
 from dgprecompile.core.gpus import KNOWN
@@ -50,12 +50,21 @@ class Inspection(NamedTuple):
         maps = {shape: kernels for shape, kernels in self.maps.items() if shape not in shapes}
         return self._replace(target=self.target._replace(requests=requests), maps=maps)
 
+    def loadable(self, memory_budget: int | None) -> set[str]:
+        """The entries whose smallest call fits. A server loads those that only the engine calls at their first use."""
+        return {
+            entry
+            for shape in self.target.requests
+            for entry, (m, _) in self.maps[shape].first_calls().items()
+            if memory_budget is None or self.target.plans[0].load_bytes(shape, m) <= memory_budget
+        }
+
     def manifests(self) -> list[Manifest]:
         manifests = []
         for plan in self.target.plans:
             maps = [self.maps[shape].within(ms) for shape, ms in plan.requests.items() if shape in self.maps]
             if maps := maps + list(plan.fixed.values()):
-                manifests.append(Manifest(self.target.stack.fingerprint, plan.deployment, tuple(maps)))
+                manifests.append(Manifest(self.target.stack.fingerprint, plan.title, plan.engine, tuple(maps)))
         return manifests
 
 

@@ -29,7 +29,7 @@ from dgprecompile.planning.coverage import Coverage
 from dgprecompile.planning.draft import add_draft
 from dgprecompile.planning.extra_calls import given_calls, parse_shape, read_recordings, recorded_calls, recorded_gpus
 from dgprecompile.planning.given_variables import for_the_cache, for_the_stack
-from dgprecompile.planning.question import RECORD_IT, AskEngine, Question
+from dgprecompile.planning.question import RECORD_IT, Question, no_calls
 from dgprecompile.planning.server import GivenFlags, Server, config_of, read_servers, refuse_unknown
 from dgprecompile.tracing.recording import Recording
 
@@ -86,7 +86,6 @@ def plan(
     folder: str | os.PathLike[str] | None = None,
     from_engine: bool | None = False,
     all_jits: bool = False,
-    ask_engine: AskEngine = lambda question: (),
     needs_gpu: bool = False,
     allow_partial: bool = False,
     entry_point: str | None = None,
@@ -94,8 +93,7 @@ def plan(
 ) -> Plan:
     """See `dgprecompile.plan`.
 
-    With `from_engine=None`, the engine is asked only about a model that the rules lack. If it could close other gaps,
-    the plan holds the `question` to ask.
+    This goes by the rules alone. The plan's `question` says whether the engine is to be asked too.
     """
     if mode not in mlists.MODES:
         raise InputError(f"the mode is {mode!r}; expected full or fast.")
@@ -132,16 +130,17 @@ def plan(
         revision,
         True if all_jits else from_engine,
         all_jits,
-        ask_engine,
+        allow_empty or all_jits or len(servers) > 1,
     )
     plans = [planner.plan(server) for server in servers]
     if not (engine or command or isinstance(flags, Mapping) or installed_engines()):
         plans = [(replace(made, engine_assumed=True), why) for made, why in plans]
-    if not (allow_empty or all_jits or any(made.requests or made.fixed or made.failures for made, _ in plans)):
-        raise InputError(f"{plans[0][1]}. There is nothing to bake; --allow-empty accepts that.")
+    if not (allow_empty or any(made.requests or (made.question and made.question.required) for made, _ in plans)):
+        raise no_calls(*plans[0])
     distinct: list[Plan] = []
     for made, _ in plans:  # a script's branches often differ only in what changes no kernel, such as a rank
-        if all(replace(other, ignored_flags=made.ignored_flags) != made for other in distinct):
+        asks = made.question and made.question.wanted  # and then any flag may matter
+        if asks or all(replace(other, ignored_flags=made.ignored_flags) != made for other in distinct):
             distinct.append(made)
     return replace(distinct[0], other_servers=tuple(distinct[1:]))
 
@@ -164,10 +163,10 @@ class _Planner:
     revision: str | None
     from_engine: bool | None
     all_jits: bool
-    ask_engine: AskEngine
+    allow_empty: bool
 
     def plan(self, server: Server) -> tuple[Plan, str]:
-        """The server's plan, and what to say if it is empty."""
+        """The server's plan, and why it is empty, if it is."""
         name, engine, flags, changes = server
         variables = server_variables(changes)
         config = None if name is None else config_of(name, self.revision or flags.revision, variables)
@@ -186,13 +185,9 @@ class _Planner:
         made = self._plan_of(server, config, by_rules, doubts, coverage)
         if name and config:
             settles = (*map(hide, by_rules.not_covered), *doubts)
-            asked = (name, config, flags, variables, self.gpu, self.folder, made, coverage, settles, refusal is None)
-            question = Question(engine, *asked, unasked=not self.from_engine, all_jits=self.all_jits)
-            if self.from_engine or refusal:
-                made = self._rehearsed(question, refusal)
-            elif self.from_engine is None and settles:
-                made = replace(made, question=question)
-        return made, f"{name or 'this'} makes no DeepGEMM calls: {_why_empty(model, made)}"
+            asked = (name, config, flags, tuple(dict(changes).items()), self.folder, coverage, settles, refusal)
+            made = replace(made, question=Question(engine, *asked, self.from_engine, self.all_jits, self.allow_empty))
+        return made, _why_empty(model, made)
 
     def _by_rules(self, server: Server, config: Config, variables: Variables) -> tuple[Model, CallSet]:
         engine, flags = server.engine, server.flags
@@ -228,13 +223,6 @@ class _Planner:
             gpu_assumed=self.gpu_assumed,
         )
 
-    def _rehearsed(self, question: Question, refusal: InputError | None) -> Plan:
-        rehearsals = self.ask_engine(question)
-        unknown = isinstance(refusal, UnknownArchitectureError)
-        if refusal and (not rehearsals or (not unknown and all(found.failure for found in rehearsals))):
-            raise refusal
-        return question.answered(question.by_rules, rehearsals) if rehearsals else question.by_rules
-
 
 def _encoders(config: Config | None, flags: Flags) -> list[str]:
     if config is None or {"--language-model-only", "--language-only"} & set(flags.ignored):
@@ -265,8 +253,6 @@ def each_server(plans: Iterable[Plan]) -> list[Plan]:
 
 
 def _why_empty(model: Model | None, made: Plan) -> str:
-    if made.rehearsals:
-        return "; ".join(["the engine made none in a rehearsal", *made.not_deep_gemm])
     if model is None:
         reason = "the recording holds no calls"
     elif not model.quantization.block:

@@ -1,43 +1,58 @@
-"""What the planner asks of a rehearsal, which is another stage's work, and what it makes of the answer."""
+"""What the planner leaves for a rehearsal, which is another stage's work, and what it makes of the answer."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from dgprecompile.core.gpus import Gpu
+from dgprecompile.core.errors import InputError
 from dgprecompile.core.plan import Plan
 from dgprecompile.core.rehearsal import Rehearsal
-from dgprecompile.core.variables import Variables
+from dgprecompile.core.variables import Changes
 from dgprecompile.engines.engine import Engine
 from dgprecompile.engines.flags import Flags
 from dgprecompile.models.config import Config
+from dgprecompile.models.families import UnknownArchitectureError
 from dgprecompile.planning.coverage import Coverage, with_rehearsals
 
 # Nothing shows that a recorded run reached every call, so the gap stays.
 RECORD_IT = "Record a run that uses it, and add --replay and --allow-partial."
 
 
-class Question(NamedTuple):
+@dataclass(frozen=True)
+class Question:
     """Which calls does the engine make for this deployment?"""
 
     engine: Engine[Any]
     model: str
     config: Config  # as the checkpoint has it
     flags: Flags
-    variables: Variables
-    gpu: Gpu
+    changes: Changes = field(repr=False)  # that the server's command makes to the environment
     folder: Path | None  # where the files that the flags name are looked for first
-    by_rules: Plan  # empty where they do not know the model
     coverage: Coverage
-    settles: tuple[str, ...]  # those of that plan's `not_covered` and `unchecked` that the engine can answer
-    known: bool  # whether the rules know the model
-    unasked: bool  # the user did not ask for a rehearsal, and none is run if the engine is not installed
-    all_jits: bool = False
+    settles: tuple[str, ...]  # those of the plan's `not_covered` and `unchecked` that the engine can answer
+    refusal: InputError | None  # of the rules, which then gave an empty plan. The engine has the last word
+    from_engine: bool | None  # None leaves it to whether the rules left anything open
+    all_jits: bool
+    allow_empty: bool
+
+    @property
+    def required(self) -> bool:
+        """Whether there is no plan without an answer."""
+        return bool(self.from_engine or self.refusal)
+
+    @property
+    def wanted(self) -> bool:
+        return self.required or (self.from_engine is None and bool(self.settles))
 
     def answered(self, plan: Plan, rehearsals: Sequence[Rehearsal]) -> Plan:
-        """The plan with the engine's calls, and without the gaps that they close."""
-        if not any(found.failure for found in rehearsals):
+        """The plan with the engine's calls, and without the gaps that they close. With none, it is asked no more."""
+        failed = [found for found in rehearsals if found.failure]
+        if self.refusal and (not rehearsals or (failed and not isinstance(self.refusal, UnknownArchitectureError))):
+            raise self.refusal
+        if not rehearsals:
+            return replace(plan, question=replace(self, from_engine=False))
+        if not failed:
             withheld = [
                 f"{flag} may change kernels, and a rehearsal has to leave it out. {RECORD_IT}"
                 for found in rehearsals
@@ -48,7 +63,12 @@ class Question(NamedTuple):
                 not_covered=tuple(line for line in plan.not_covered if line not in self.settles),
                 unchecked=(*(line for line in plan.unchecked if line not in self.settles), *withheld),
             )
-        return with_rehearsals(replace(plan, question=None), rehearsals, self.coverage, self.known)
+        plan = with_rehearsals(plan, rehearsals, self.coverage, self.refusal is None)
+        if not (self.allow_empty or plan.requests or plan.fixed or failed):
+            raise no_calls(plan, "; ".join(["the engine made none in a rehearsal", *plan.not_deep_gemm]))
+        return plan
 
 
-AskEngine = Callable[[Question], Sequence[Rehearsal]]
+def no_calls(plan: Plan, why: str) -> InputError:
+    name = plan.model or "this"
+    return InputError(f"{name} makes no DeepGEMM calls: {why}. There is nothing to bake; --allow-empty accepts that.")

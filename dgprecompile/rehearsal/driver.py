@@ -12,6 +12,7 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import psutil
@@ -28,7 +29,6 @@ from dgprecompile.dry_device.recorded_entry import read_kernel
 from dgprecompile.engines.player import Encore, Limits
 from dgprecompile.host import stand_ins
 from dgprecompile.host.processes import ChildProcesses, python_path
-from dgprecompile.jits import folders_for
 from dgprecompile.jits.cuda_libraries import build_variables
 from dgprecompile.rehearsal.building import Order
 from dgprecompile.rehearsal.request import Request
@@ -67,6 +67,11 @@ class Performance:
     log: bytes = b""
 
 
+def home_of(children: ChildProcesses) -> Path:
+    """The home folder of the engine that runs among these children."""
+    return children.folder / "home"
+
+
 def perform(children: ChildProcesses, request: Request, thorough: bool, order: Order | None) -> Performance:
     """Raises InputError if the engine refuses the flags. `thorough` drives all the sizes that other JITs tell apart."""
     folder, stack = children.folder, request.stack
@@ -99,7 +104,6 @@ def _play(
     """The first rank, and then each encore that it asks for."""
     folder, shown = children.folder, Performance()
     model = request.model.write(folder / "model", plain)
-    private = folders_for({**request.engine.jit_defaults(Variables()), "HOME": environment["HOME"]})
     job = {
         "engine": request.engine.name,
         "words": [word for flag in request.flags for word in flag],
@@ -107,7 +111,7 @@ def _play(
         "draft": request.draft and request.draft.write(folder / "draft", plain),
         "events": str(folder / "events"),
         "thorough": thorough,
-        "order": order and {"folders": order.folders, "private": private, "slots": order.slots},
+        "order": order and {"roots": {jit: str(root) for jit, root in order.roots.items()}, "slots": order.slots},
     }
     runs = [Encore()]
     for run in runs:
@@ -141,8 +145,7 @@ def _play(
 
 def _environment(children: ChildProcesses, request: Request) -> dict[str, str]:
     stack = request.stack
-    home = children.folder / "home"
-    home.mkdir()
+    (home := home_of(children)).mkdir(exist_ok=True)
     device = engine_environment(children, stack)
     inherited = {**request.variables, "TMPDIR": str(children.folder)}
     children.environment = {

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from dgprecompile.core.fingerprint import digest
+from dgprecompile.core.fingerprint import NVCC_FLAGS, digest
 from dgprecompile.core.secrets import is_secret
 from dgprecompile.engines.engine import Engine
 from dgprecompile.engines.flag_words import is_flag
@@ -26,7 +26,7 @@ from dgprecompile.models.config import Config
 REVISION = 1
 
 # Engines choose their kernels by which of these they find.
-_STEERING_PACKAGE = re.compile(
+_KERNEL_PACKAGE = re.compile(
     r"torch|triton|flash|deep_|sgl|vllm|transformers|cutlass|tilelang|quack|compressed|kernels|modelopt|tokenspeed|pplx",
     re.IGNORECASE,
 )
@@ -78,21 +78,23 @@ class Request:
 
     @property
     def key(self) -> str:
-        steering = self.engine.part("rehearsal").STEERING
-        variables = {n: v for n, v in self.variables.items() if steering.match(n) and not v.startswith(("/", "~"))}
+        matters = self.engine.part("rehearsal").VARIABLES
+        variables = {n: v for n, v in self.variables.items() if matters.match(n) and not v.startswith(("/", "~"))}
         flags = sorted(([name, *map(_contents, values)] for name, *values in self.flags), key=lambda flag: flag[0])
         models = [checkpoint and checkpoint.files for checkpoint in (self.model, self.draft)]
         machine = [self.stack.fingerprint.key, self.stack.gpu.cuda_name, self.stack.gpu.memory_gib, _packages()]
         return digest([REVISION, self.title, machine, models, flags, variables])[:32]
 
     @property
-    def key_for_other_jits(self) -> str:
-        """They also go by the host's tools, and by where things are installed."""
+    def keys_for_other_jits(self) -> list[str]:
+        """They also go by the host's tools. A second key, which holds paths too, is that of a format 1 inventory."""
         variables = {name: value for name, value in self.variables.items() if _JIT_VARIABLE.match(name)}
-        compiler = shutil.which(self.variables.get("CXX") or "c++")
-        tools = [self.stack.toolchain.home, self.stack.toolchain.version_text, compiler and os.stat(compiler).st_size]
-        python = [sys.version_info[:2], platform.machine(), str(package_folder(self.engine.name))]
-        return digest([self.key, variables, tools, python])[:32]
+        flags = {name: value for name in NVCC_FLAGS if (value := self.variables.get(name))}
+        compiler, toolchain = shutil.which(self.variables.get("CXX") or "c++"), self.stack.toolchain
+        tools = [toolchain.version_text, compiler and os.stat(compiler).st_size]
+        key, python = self.key, [sys.version_info[:2], platform.machine()]
+        older = [key, variables, [toolchain.home, *tools], [*python, str(package_folder(self.engine.name))]]
+        return [digest(parts)[:32] for parts in ([key, variables | flags, tools, python], *[older] * (not flags))]
 
 
 def passed_on(engine: Engine[Any], flags: Flags, folder: Path | None) -> list[list[str]]:
@@ -158,10 +160,16 @@ def server_key(engine: Engine[Any], stack: Stack, config: Config, flags: Mapping
     return digest([engine.name, engine_version(engine.name), stack.fingerprint.key, model, same])[:16]
 
 
+def installed() -> dict[str, str]:
+    """The versions of all that the other JITs' caches depend on."""
+    packages = dict(name.removesuffix(".dist-info").rpartition("-")[::2] for name in _packages())
+    return {**packages, "Python": "{}.{}".format(*sys.version_info), "the CPU": platform.machine()}
+
+
 def _packages() -> list[str]:
     """Their names and versions, from the names of their folders, which is far quicker than reading metadata."""
     found: set[str] = set()
     for folder in sys.path:
         with suppress(OSError):
             found.update(name for name in os.listdir(folder) if name.endswith(".dist-info"))
-    return sorted(filter(_STEERING_PACKAGE.search, found))
+    return sorted(filter(_KERNEL_PACKAGE.search, found))

@@ -11,7 +11,7 @@ import termios
 import pytest
 
 import dgprecompile
-from dgprecompile.cache.entries import CHECKSUM_FILE
+from dgprecompile.jits.protocol import SEAL
 from tests.dgprecompile.configs import TOY, write
 from tests.support import (
     MAX_M,
@@ -42,7 +42,7 @@ def test_a_plain_sweep_over_a_baked_cache_compiles_nothing(cache, dry, tmp_path)
 
 @pytest.mark.stack
 def test_entries_have_deep_gemms_own_layout(baked):
-    files = {"kernel.cu", "kernel.cubin", CHECKSUM_FILE} | ({"meta.json", ".committed"} if jit() == "new" else set())
+    files = {"kernel.cu", "kernel.cubin", SEAL} | ({"meta.json", ".committed"} if jit() == "new" else set())
     assert {frozenset(os.listdir(entry)) for entry in entries(baked)} == {frozenset(files)}
     for _, data in snapshot(baked).values():
         assert b"record-nvcc" not in data and b"placeholder" not in data and b"discovery-" not in data
@@ -102,8 +102,8 @@ def test_deep_gemms_own_entries_are_adopted_after_a_check(dry, tmp_path):
     own = (product / "kernel.cubin").read_bytes()
     os.truncate(layout / "kernel.cubin", 2000)
     report = cli(*TINY, "--cache-dir", tmp_path, "--json").ok().json
-    assert (report["adopted"], report["repaired"], report["compiled"]) == (1, 1, 1)
-    assert (product / CHECKSUM_FILE).exists() and (product / "kernel.cubin").read_bytes() == own
+    assert (report["adopted"], report["repaired"], report["compiled"]) == (1, 1, 2)
+    assert (product / SEAL).exists() and (product / "kernel.cubin").read_bytes() == own
 
 
 def test_no_batch_runs_deep_gemms_own_command(dry, tmp_path):
@@ -138,7 +138,8 @@ def test_odd_paths_and_a_strict_umask(tmp_path):
     env = {"TMPDIR": odd, "DGPRECOMPILE": 1}  # only the plugin makes such a path safe for a server
     cli(*options, env=env, cwd=tmp_path, preexec_fn=lambda: os.umask(0o077)).ok()
     assert not list(tmp_path.rglob("ran"))
-    for path in (odd / "deep", *(odd / "deep").rglob("*")):
+    assert (odd / "deep").stat().st_mode & 0o777 == 0o711, "another user can reach the cache, and no more"
+    for path in (odd / "deep").rglob("*"):
         wanted = 0o005 if path.is_dir() else 0o004
         assert path.stat().st_mode & wanted == wanted, path
     assert cli("verify", *options, "--json").failed(1, "hands its path to a shell").json["missing"] == 0

@@ -1,6 +1,5 @@
 """verify, status, doctor, prune, export and import."""
 
-import gzip
 import io
 import json
 import os
@@ -13,12 +12,24 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dgprecompile import InputError, plan, verify
-from dgprecompile.cache import archive
-from dgprecompile.cache import entries as entry_files
-from dgprecompile.cache.manifests import Manifest
-from dgprecompile.cache.store import Cache
+from dgprecompile.cache import archive, local
+from dgprecompile.cache.artifacts import examine
+from dgprecompile.cache.local import Cache
+from dgprecompile.cache.manifests import MANIFESTS
 from dgprecompile.cache.writer import Writer
-from tests.support import ROOT, SHAPES, SMALL, TINY, cli, entries, fake_nvcc, forbidden_nvcc, snapshot
+from tests.support import (
+    RELEASED,
+    ROOT,
+    SHAPES,
+    SMALL,
+    TINY,
+    archived,
+    cli,
+    entries,
+    fake_nvcc,
+    forbidden_nvcc,
+    snapshot,
+)
 
 
 @pytest.mark.stack
@@ -31,8 +42,8 @@ def test_verify_reads_only_and_needs_no_manifest(cache, tmp_path):
 
 
 def test_verify_reads_no_entry_outside_its_plan(baked, monkeypatch):
-    read, examine = set(), entry_files.examine
-    monkeypatch.setattr(entry_files, "examine", lambda folder, *rest: read.add(folder) or examine(folder, *rest))
+    read = set()
+    monkeypatch.setattr(local, "examine", lambda folder, *rest: read.add(folder) or examine(folder, *rest))
     result = verify(plan(shapes=SHAPES[:1], max_m=16, gpu="h200"), baked)
     assert result.ok and len(read) == result.kernels < len(entries(baked))
 
@@ -56,7 +67,7 @@ def test_verify_names_what_differs(options, env, phrases, baked, tmp_path):
 
 
 def test_another_deep_gemm_is_named_and_its_manifest_is_not_trusted(baked):
-    [manifest], _ = Cache(baked).manifests()
+    [manifest] = Cache(baked).kept(MANIFESTS)
     made, requests = manifest.fingerprint, {sweep.shape: sweep.ms for sweep in manifest.maps}
     upgraded = replace(made, deep_gemm="9.9", deep_gemm_digest="0" * 64)
     rebuilt = replace(made, deep_gemm_digest="0" * 64)
@@ -71,17 +82,20 @@ def test_verify_on_a_gpu_that_is_not_there(baked):
 
 
 @given(st.data())
-def test_any_change_to_an_entry_shows(baked, data):
-    entry = data.draw(st.sampled_from(entries(baked)))
-    _, files = entry_files.examine(entry)
-    name = data.draw(st.sampled_from(["kernel.cu", "kernel.cubin"]))
-    at = data.draw(st.integers(0, len(files[name]) - 1))
-    assert entry_files.judge(entry.name, files).state == "sound"
-    changed = files[name][:at] + bytes([files[name][at] ^ 1]) + files[name][at + 1 :]
-    assert entry_files.judge(entry.name, {**files, name: changed}).state == "corrupt"
+def test_any_change_to_an_entry_shows(baked, tmp_path_factory, data):
+    original = data.draw(st.sampled_from(entries(baked)))
+    entry = Cache(tmp_path_factory.mktemp("changed")).own(original.name)
+    file = shutil.copytree(original, entry.folder) / data.draw(st.sampled_from(["kernel.cu", "kernel.cubin"]))
+    at = data.draw(st.integers(0, len(whole := file.read_bytes()) - 1))
+    assert examine(entry).state == "sound"
+    file.write_bytes(whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :])
+    assert examine(entry).state == "corrupt"
     # Without a checksum, the ELF file alone gives away a cut.
-    del files[entry_files.CHECKSUM_FILE]
-    assert entry_files.judge(entry.name, {**files, "kernel.cubin": files["kernel.cubin"][:at]}).state == "corrupt"
+    (entry.folder / "dgprecompile.json").unlink()
+    file.write_bytes(whole)
+    assert examine(entry).state == "unsealed"
+    os.truncate(entry.folder / "kernel.cubin", at)
+    assert examine(entry).state == "corrupt"
 
 
 def test_status_draws_what_is_missing(cache):
@@ -90,7 +104,7 @@ def test_status_draws_what_is_missing(cache):
 
     whole = dense_row(cli("status", "--cache-dir", cache).ok())
     assert whole.startswith("aaaa") and "b" in whole and "!" not in whole
-    [manifest], _ = Cache(cache).manifests()
+    [manifest] = Cache(cache).kept(MANIFESTS)
     sweep = next(sweep for sweep in manifest.maps if sweep.shape.kind == "normal")
     shutil.rmtree(cache / "cache" / next(entry for entry, ms in sweep.forms["rows"].items() if ms.last == 16))
     assert dense_row(cli("status", "--cache-dir", cache).failed(1, "1 missing", "sm90:132")) == whole.replace("a", "!")
@@ -183,7 +197,7 @@ def link(name):
         (lambda members: members[:-2] + members[-1:], "was altered"),
         (lambda members: [(m, data + b" " * m.name.endswith("cubin")) for m, data in members], "was altered"),
         (lambda members: members[1:], "no readable dgprecompile-archive.json"),
-        (lambda members: [(members[0][0], b'{"format": 3}'), *members[1:]], "upgrade"),
+        (lambda members: [(members[0][0], b'{"format": 4}'), *members[1:]], "upgrade"),
         (lambda members: [(members[0][0], b'{"format": 1, "sha256": [[1, 1]]}'), *members[1:]], "no readable"),
     ],
 )
@@ -198,14 +212,13 @@ def test_a_cut_off_archive_is_refused(exported, part):
     cut = exported.with_name("cut")
     cut.write_bytes(exported.read_bytes()[: int(part * exported.stat().st_size)])
     with pytest.raises(InputError, match="cut off"):
-        archive.read(cut)
+        archived(cut)
 
 
 @pytest.mark.quick
 def test_an_archive_past_the_limit_is_refused(tmp_path):
-    (tmp_path / "large").write_bytes(gzip.compress(bytes(5 << 20)))
     with pytest.raises(InputError, match="more than the limit"):
-        archive.read(tmp_path / "large", limit=4 << 20)
+        archive.unpack(RELEASED / "cache.tar.gz", tmp_path, limit=4 << 10)
 
 
 def test_an_archive_for_another_environment(exported, tmp_path):
@@ -227,5 +240,5 @@ def test_a_damaged_cache_is_not_exported(cache, tmp_path):
 @pytest.mark.quick
 def test_a_manifest_of_format_1_still_opens():
     data = (ROOT / "tests" / "data" / "manifest-1.json").read_bytes()
-    manifest = Manifest.from_bytes(data)
-    assert (manifest.fingerprint.gpu, len(manifest.sources), manifest.to_bytes()) == ("sm90:132", 2, data)
+    manifest = MANIFESTS.decode(data)
+    assert (manifest.fingerprint.gpu, len(manifest.sources), MANIFESTS.encode(manifest)) == ("sm90:132", 2, data)

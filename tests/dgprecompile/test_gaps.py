@@ -9,10 +9,10 @@ import pytest
 
 import dgprecompile
 from dgprecompile import BakeError, InputError, plan
-from dgprecompile.cache.inventories import Inventory, Share
+from dgprecompile.cache.inventories import Inventory, Listing
 from dgprecompile.engines import ENGINES
 from dgprecompile.engines.flag_reader import parse_flags
-from dgprecompile.pipeline.other_jits import Survey
+from dgprecompile.pipeline.survey import Survey
 from dgprecompile.rehearsal.request import passed_on, withheld
 from dgprecompile.tracing.recorder import Recorder
 from dgprecompile.tracing.recording import prepare
@@ -221,18 +221,18 @@ def test_a_recording_remembers_what_it_could_not_hold(tmp_path):
 
 @quick
 def test_only_what_no_bake_can_do_is_left_to_the_server():
-    shares = {
-        "triton": Share(not_covered=["timing the candidates of fill"]),
-        "sglang": Share(not_covered=["the all-reduce kernels, which need the other GPUs"]),
-        "torch_compile": Share(not_covered=["the model, since Inductor times its kernels on the GPU"]),
-        "tilelang": Share(skipped="it is not installed"),
+    listings = {
+        "triton": Listing(not_covered=["timing the candidates of fill"]),
+        "sglang": Listing(not_covered=["the all-reduce kernels, which need the other GPUs"]),
+        "torch_compile": Listing(not_covered=["the model, since Inductor times its kernels on the GPU"]),
+        "tilelang": Listing(skipped="it is not installed"),
     }
 
     def survey(**more):
-        return Survey([Inventory("0" * 32, "sglang", "", {**shares, **more})], {}, [])
+        return Survey([Inventory("0" * 32, "sglang", "", {**listings, **more})], {}, [])
 
     assert (len(survey().left_to_server), survey().gaps) == (3, [])
-    beyond = survey(cute_dsl=Share(not_covered=["kernel, which is not among those that FlashInfer keeps on disk"]))
+    beyond = survey(cute_dsl=Listing(not_covered=["kernel, which is not among those that FlashInfer keeps on disk"]))
     assert (len(beyond.left_to_server), len(beyond.gaps), beyond.needs_a_bake) == (3, 1, False)
-    skipped = survey(flashinfer=Share(skipped="it does not work as expected (KeyError)"))
+    skipped = survey(flashinfer=Listing(skipped="it does not work as expected (KeyError)"))
     assert "flashinfer was skipped" in skipped.gaps[0] and skipped.needs_a_bake

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from dgprecompile.cache.entries import CHECKSUM_FILE
+from dgprecompile.jits.protocol import SEAL
 from scripts import workload
 from tests.support import SHAPES, SMALL, cli, entries, forbidden_nvcc, jit, stock_sweep
 
@@ -49,7 +49,7 @@ def test_a_kernel_that_computes_the_wrong_thing_is_caught(tmp_path):
     transposes = [entry for entry in entries(tmp_path) if "transpose" in entry.name]
     narrow, wide = sorted(transposes, key=lambda entry: "64, 8" in (entry / "kernel.cu").read_text())
     shutil.copy(narrow / "kernel.cubin", wide / "kernel.cubin")
-    (wide / CHECKSUM_FILE).unlink()
+    (wide / SEAL).unlink()
     assert cli("verify", "--on-gpu", *options).failed(1).json["wrong"] > 0
 
 

@@ -10,7 +10,7 @@ from dgprecompile.core import gpus
 from dgprecompile.dry_device.engine import engine_environment
 from dgprecompile.engines import find_stack
 from dgprecompile.host.processes import ChildProcesses
-from dgprecompile.pipeline.plugin_setup import jit_variables
+from dgprecompile.pipeline.server_folders import place_other_jits
 from scripts.live_server import compiled_between, products
 from tests.dgprecompile.configs import TOY, write
 from tests.support import cli, jit, paired_python, program, snapshot
@@ -27,17 +27,17 @@ def test_each_jit_hits_what_was_built_for_it(tmp_path):
         env = {**engine_environment(children, stack), "CUDA_HOME": stack.toolchain.home}
         env["PATH"] = f"{python.parent}:{children.environment['PATH']}"
         built = program("other_jits", "bake", tmp_path, python=python, env={**env, "HOME": tmp_path / "private"})
+        home = home.rename(tmp_path / "moved")
         before = products(home)
         # Triton asks where the driver is, and this is one of the usual places.
         env["TRITON_LIBCUDA_PATH"] = "/usr/lib64"
         program("other_jits", "serve", tmp_path, python=python, env={**env, "HOME": home})
     assert set(built) == {"triton", "sglang", "flashinfer", *["tilelang"] * (jit() == "new")}
     for outcome in built.values():
-        assert outcome["units"] and not outcome["failed"] and not outcome["skipped"]
+        assert outcome["keys"] and not outcome["failed"] and not outcome["skipped"]
     assert compiled_between({}, before)["triton"].count("fill") == 4
     assert built["triton"]["not_covered"] == ["timing the candidates of fill"]
     assert compiled_between(before, products(home)) == {}
-    assert products(tmp_path / "private") == {}
 
 
 @pytest.fixture(scope="module")
@@ -71,7 +71,7 @@ def kernels(home):
 
 def test_a_second_bake_does_nothing(vllm):
     triton, before = vllm.first["triton"], snapshot(vllm.home)
-    assert triton["compiled"] == triton["kernels"] == len(list(Path(triton["folder"]).iterdir()))
+    assert triton["compiled"] == triton["kernels"] == len(list(Path(triton["folder"]).glob("*/dgprecompile.json")))
     assert {"kernel_unified_attention"} <= {path.stem for path in kernels(vllm.home)}
     assert vllm.first["torch_compile"]["not_covered"] and vllm.first["sglang"]["skipped"] == "it is not installed"
     again = vllm(vllm.home, "bake").ok()
@@ -84,8 +84,8 @@ def test_imported_caches_are_whole_in_their_new_place(vllm, home):
     assert vllm(home, "bake").ok().json["jits"]["triton"]["compiled"] == 0
     [note] = (home / ".cache" / "vllm" / "modelinfos").glob("*Qwen3ForCausalLM.json")
     assert json.loads(note.read_text())["modelinfo"]["architecture"] == "Qwen3ForCausalLM"
-    assert jit_variables("vllm", {"HOME": str(home)}) == {"TRITON_CACHE_DIR": f"{home}/.triton/cache"}
-    assert jit_variables("vllm", {"HOME": str(home / "empty")}) == {}
+    assert place_other_jits("vllm", {"HOME": str(home)})[0] == {"TRITON_CACHE_DIR": f"{home}/.triton/cache"}
+    assert place_other_jits("vllm", {"HOME": str(home / "empty")}) == ({}, [])
 
 
 def test_a_second_node_fetches_the_rehearsal_and_every_cache(vllm, tmp_path):

@@ -11,7 +11,8 @@ from pathlib import Path
 
 import pytest
 
-from dgprecompile.cache.store import Cache
+from dgprecompile.cache.local import Cache
+from dgprecompile.cache.manifests import MANIFESTS
 from dgprecompile.host.toolchain import find_toolchain
 from scripts import stress_kills, stress_support
 from tests.support import SMALL, TINY, cli, entries, environment, in_a_mount, run, snapshot
@@ -75,7 +76,7 @@ cli.main(["prune", "--cache-dir", sys.argv[2]])
 @pytest.mark.quick
 @pytest.mark.parametrize("fate", ["replaced", "swallowed", "at exit"])
 def test_a_signal_ends_a_command_whatever_becomes_of_its_exception(fate, tmp_path):
-    (Cache(tmp_path).quarantine_folder / "entry").mkdir(parents=True)
+    (Cache(tmp_path).ours / "quarantine" / "entry").mkdir(parents=True)
     done = run(sys.executable, "-c", _SIGNALLED, fate, tmp_path).failed(-signal.SIGTERM)
     assert done.err == ("" if fate == "at exit" else "dgprecompile: stopped; finished kernels are kept\n")
 
@@ -99,8 +100,8 @@ def test_eight_bakes_at_once(locks, cache, tmp_path):
     assert [bake.returncode for bake in bakes] == [0] * 8
     assert sum(compiled) == 2 if locks == "work" else sum(compiled) > 2
     assert {entry.name: (entry / "kernel.cubin").read_bytes() for entry in entries(cache)} == good
-    [manifest], unusable = Cache(cache).manifests()
-    assert (set(manifest.sources), unusable) == (set(good), {})
+    [manifest] = Cache(cache).files(MANIFESTS).values()
+    assert set(manifest.sources) == set(good)
 
 
 BAKE = f'"$PYTHON" -m dgprecompile {" ".join(TINY)} --cache-dir "$CACHE"'

@@ -10,7 +10,9 @@ import json
 import os
 import sys
 import tarfile
+import tempfile
 from contextlib import suppress
+from pathlib import Path
 
 import pytest
 import yaml
@@ -19,7 +21,7 @@ from hypothesis import strategies as st
 
 from dgprecompile import InputError
 from dgprecompile.cache import archive
-from dgprecompile.cache.manifests import Manifest
+from dgprecompile.cache.manifests import MANIFESTS
 from dgprecompile.compiler import ptx
 from dgprecompile.core.fingerprint import digest
 from dgprecompile.core.text_files import yaml_documents
@@ -28,7 +30,7 @@ from dgprecompile.planning.fleet.entry import Budget
 from dgprecompile.planning.fleet.files import entries_in
 from dgprecompile.tracing.recording import read_recording
 from tests.dgprecompile.fleets import GPUS, QWEN, SERVER, env, pod, thing
-from tests.support import RELEASED, ROOT, run
+from tests.support import RELEASED, ROOT, archived, held_by, run
 
 pytestmark = pytest.mark.quick
 examples = int(os.environ.get("FUZZ_EXAMPLES", 0))
@@ -48,10 +50,6 @@ values = st.recursive(
 )
 
 
-def read(packed):
-    return archive.read(io.BytesIO(packed))
-
-
 def spliced(data, draw, pieces):
     for _ in range(draw(st.integers(1, 3))):
         at = draw(st.integers(0, len(data)))
@@ -64,7 +62,7 @@ def spliced(data, draw, pieces):
 def test_a_changed_archive_is_refused_or_still_the_same(data, inside):
     changed = spliced(TAR if inside else PACKED, data.draw, st.binary(max_size=8))
     with suppress(InputError):
-        assert read(gzip.compress(changed, 0) if inside else changed) == read(PACKED)
+        assert archived(gzip.compress(changed, 0) if inside else changed) == archived(PACKED)
 
 
 @fuzzable
@@ -80,7 +78,7 @@ def test_a_forged_tar_header_is_refused_or_harmless(header, field, value, kind):
     tar[header + 148 : header + 157] = b" " * 8 + bytes([kind])
     tar[header + 148 : header + 155] = b"%06o\0" % sum(tar[header : header + 512])
     with suppress(InputError):
-        assert read(gzip.compress(tar, 0)) == read(PACKED)
+        assert archived(gzip.compress(tar, 0)) == archived(PACKED)
 
 
 @fuzzable
@@ -106,12 +104,14 @@ def test_any_json_under_right_checksums_is_refused_or_can_be_written_again(data,
             member = tarfile.TarInfo(each)
             member.size = len(content)
             tar.addfile(member, io.BytesIO(content))
-    try:
-        contents = read(gzip.compress(plain.getvalue(), 0))
-    except InputError:
-        return
-    assert read(archive.pack(contents)).entries == contents.entries
-    assert contents.manifests[0].fingerprint.differences(read(PACKED).manifests[0].fingerprint) is not None
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            contents = archive.unpack(io.BytesIO(gzip.compress(plain.getvalue(), 0)), Path(folder))
+        except InputError:
+            return
+        archive.pack(contents, again := io.BytesIO())
+    assert archived(again.getvalue())[0] == held_by(contents)[0]
+    assert contents.of(MANIFESTS)[0].fingerprint.differences(archived(PACKED)[1][0][1].fingerprint) is not None
 
 
 @pytest.mark.parametrize("field", [{"groups": []}, {"template": "not JSON"}])
@@ -120,7 +120,7 @@ def test_a_manifest_with_a_senseless_shape_is_damaged(field):
     del body["sha256"]
     body["shapes"][0]["shape"].update(field)
     with pytest.raises(ValueError, match="is damaged"):
-        Manifest.from_bytes(json.dumps({**body, "sha256": digest(body)}).encode())
+        MANIFESTS.decode(json.dumps({**body, "sha256": digest(body)}).encode())
 
 
 statements = st.lists(st.sampled_from(["ret;", "{ mov.b32 r1, 0; }", "// note", "ld.shared.b8 r1, [smem];"]))

@@ -10,16 +10,20 @@ import sys
 import tarfile
 import time
 from dataclasses import replace
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from dgprecompile.cache import archive
-from dgprecompile.cache.store import Cache
+from dgprecompile.cache.local import Cache
+from dgprecompile.cache.manifests import MANIFESTS
 from dgprecompile.cache.writer import Writer
+from dgprecompile.core.deep_gemm_layouts import NEW_JIT
 from dgprecompile.core.fingerprint import digest
-from dgprecompile.core.jits import NEW_JIT
 from dgprecompile.host.library import Library
-from tests.support import RELEASED, ROOT, TINY, cli, entries, fake_nvcc, in_a_mount, jit, snapshot
+from dgprecompile.pipeline.transfer import collect
+from tests.support import RELEASED, ROOT, TINY, archived, cli, entries, fake_nvcc, held_by, in_a_mount, jit, snapshot
 
 ARCHIVE = RELEASED / "cache.tar.gz"
 SECRETS = {"DG_API_KEY": "hunter2", "DJ_JIT_TOKEN": "hunter2"}
@@ -83,9 +87,9 @@ def test_a_later_builds_variables_are_found_in_its_code(tmp_path):
 
 @pytest.mark.quick
 def test_a_later_builds_variable_survives_where_that_build_is_missing():
-    [manifest] = archive.read(ARCHIVE).manifests
+    [(_, manifest)] = archived(ARCHIVE)[1]
     later = replace(manifest, fingerprint=replace(manifest.fingerprint, variables={"DG_TILE": "8"}))
-    assert later.from_bytes(later.to_bytes()) == later
+    assert MANIFESTS.decode(MANIFESTS.encode(later)) == later
 
 
 @pytest.mark.quick
@@ -96,9 +100,9 @@ def test_a_stored_secret_is_neither_shown_nor_shipped(tiny, tmp_path):
         assert "hunter2" not in done.out + done.err and "DG_API_KEY" in done.out
     cli("export", tmp_path / "out", "--cache-dir", tiny).ok()
     assert b"hunter2" not in gzip.decompress((tmp_path / "out").read_bytes())
-    assert archive.read(tmp_path / "out") == archive.read(ARCHIVE)
+    assert archived(tmp_path / "out") == archived(ARCHIVE)
     assert "hunter2" not in cli("prune", "--unused", "--cache-dir", tiny).ok().out
-    assert not has_secret(tiny) and archive.collect(Cache(tiny)) == archive.read(ARCHIVE)
+    assert not has_secret(tiny) and held_by(collect(Cache(tiny))) == archived(ARCHIVE)
 
 
 def test_a_manifest_with_a_secret_saves_discovery_and_is_then_cleaned(baked_here, tmp_path):
@@ -108,9 +112,10 @@ def test_a_manifest_with_a_secret_saves_discovery_and_is_then_cleaned(baked_here
     script = f'mount -o remount,ro,bind "$CACHE" && "$PYTHON" -m dgprecompile {" ".join(TINY)} --cache-dir "$CACHE"'
     assert "0 compiled, 2 cached" in in_a_mount(cache, '--bind "$CACHE"', script, no_discovery).ok().out
 
-    contents = archive.collect(Cache(cache))
-    contents.manifests = [type("Stored", (), {"file_name": stored.name, "to_bytes": stored.read_bytes})]
-    (tmp_path / "old.tar.gz").write_bytes(archive.pack(contents))
+    contents = collect(Cache(cache))
+    as_stored = SimpleNamespace(folder="manifests", file_name=lambda path: path.name, encode=Path.read_bytes)
+    with (tmp_path / "old.tar.gz").open("wb") as file:
+        archive.pack(replace(contents, records=[(as_stored, stored)]), file)
     cli("import", tmp_path / "old.tar.gz", "--cache-dir", tmp_path / "imported").ok()
     assert not has_secret(tmp_path / "imported")
 
@@ -128,7 +133,7 @@ def test_a_damaged_manifest_fails_status_and_keeps_its_kernels(tiny):
     cli("prune", "--unused", "--cache-dir", tiny).failed(1, f"{path}.damaged", "Bake its deployment again")
     cli("import", "--force", ARCHIVE, "--cache-dir", tiny).ok()
     cli("prune", "--unused", "--cache-dir", tiny).ok()
-    assert (len(entries(tiny)), os.listdir(path.parent)) == (2, [path.name])
+    assert (len(entries(tiny)), list(path.parent.iterdir())) == (2, [manifest_of(tiny)])
 
 
 PRUNE_FOR_EVER = """
@@ -142,9 +147,9 @@ while True:
 
 @pytest.mark.parametrize("options", [[], ["--unused"]])
 @pytest.mark.quick
-def test_prune_spares_running_writers(options, tiny):
+def test_prune_spares_running_writers(options, tiny, tmp_path):
     """Each round starts with kernels that no manifest names, as a killed bake leaves them."""
-    contents, cache, chance = archive.read(ARCHIVE), Cache(tiny), random.Random(0)
+    contents, cache, chance = archive.unpack(ARCHIVE, tmp_path / "unpacked"), Cache(tiny), random.Random(0)
     command = [sys.executable, "-c", PRUNE_FOR_EVER, tiny, *options]
     with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as pruner:
         try:
@@ -153,10 +158,10 @@ def test_prune_spares_running_writers(options, tiny):
                 manifest_of(tiny).unlink()
                 time.sleep(chance.uniform(0, 0.003))
                 with Writer(cache) as writer:
-                    for entry, files in contents.entries.items():
-                        writer.publish(entry, files)
+                    for entry, health in contents.artifacts.items():
+                        writer.copy(entry, health, cache.own(entry.name))
                     time.sleep(0.003)
-                    writer.save(contents.manifests[0])
+                    writer.save(*contents.records[0])
                 assert os.read(pruner.stdout.fileno(), 1 << 16)
                 assert len(entries(tiny)) == 2
         finally:

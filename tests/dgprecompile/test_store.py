@@ -75,7 +75,7 @@ def test_run_and_the_hook_fetch(baked, filled, no_tools, dry, tmp_path):
 def test_damaged_objects_are_compiled_with_one_warning_and_replaced(no_tools, tmp_path):
     store = tmp_path / "store"
     assert counts(bake(tmp_path / "first", store, *TINY)) == [2, 0, 2]
-    cut, swapped = sorted((store / "v1" / "entries").iterdir())
+    cut, swapped = sorted((store / "v2" / "entries").iterdir())
     swapped.write_bytes(cut.read_bytes())
     cut.write_bytes(cut.read_bytes()[:-9])
     done = bake(tmp_path / "second", store, *TINY)

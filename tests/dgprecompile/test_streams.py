@@ -1,14 +1,14 @@
 """Links, pipes and devices in place of files, and streams that are closed or full."""
 
 import gzip
+import io
 import stat
 import sys
 import tarfile
 
 import pytest
 
-from dgprecompile.cache import archive
-from tests.support import RELEASED, ROOT, cli, run
+from tests.support import RELEASED, ROOT, archived, cli, run
 
 ARCHIVE = RELEASED / "cache.tar.gz"
 
@@ -43,7 +43,7 @@ def shell(script, cache):
 @pytest.mark.quick
 def test_export_writes_through(script, tiny, tmp_path):
     shell(script, tiny).ok()
-    assert archive.read(tmp_path / "out") == archive.read(ARCHIVE)
+    assert archived(tmp_path / "out") == archived(ARCHIVE)
 
 
 @pytest.mark.quick
@@ -80,6 +80,15 @@ def test_streams_that_are_closed_or_full(script, status, phrase, tiny):
 
 
 @pytest.mark.quick
-def test_running_out_of_memory(tiny, tmp_path):
+def test_an_archive_is_refused_without_being_held_in_memory(tiny, tmp_path):
     (tmp_path / "large").write_bytes(gzip.compress(bytes(10 << 20)) * 50)
+    shell("ulimit -v 200000; dg import large", tiny).failed(2, "more data than its members account for")
+
+
+@pytest.mark.quick
+def test_running_out_of_memory(tiny, tmp_path):
+    with tarfile.open(tmp_path / "large", "w:gz", compresslevel=1) as tar:
+        index = tarfile.TarInfo("dgprecompile-archive.json")
+        index.size = len(lists := b"[" + b"[]," * (5 << 20) + b"[]]")
+        tar.addfile(index, io.BytesIO(lists))
     shell("ulimit -v 200000; dg import large", tiny).failed(3, "ran out of memory (ulimit -v is 200000)")

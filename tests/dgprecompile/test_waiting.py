@@ -15,7 +15,7 @@ from tests.support import ROOT, cli, environment, fake_nvcc, run
 HOLD = """
 import sys
 from dgprecompile.cache.lock import bake_lock
-from dgprecompile.cache.store import Cache
+from dgprecompile.cache.local import Cache
 from dgprecompile.cli.output import start_logging
 start_logging()
 with bake_lock(Cache(sys.argv[1])):

@@ -7,11 +7,12 @@ import json
 import os
 import sys
 
+from dgprecompile.rehearsal.stage.workshop import Forks
+
 from dgprecompile.engines import ENGINES
 from dgprecompile.jits import JITS
 from dgprecompile.rehearsal.stage import peers
 from dgprecompile.rehearsal.stage.patching import Patches
-from dgprecompile.rehearsal.stage.workshop import Forks
 
 ENGINE, MODEL, KEYWORDS = sys.argv[1:]
 

@@ -1,7 +1,6 @@
 """A tiny request to each of the other JITs that is installed. Usage: other_jits bake|serve FOLDER
 
-`bake` makes them under a rehearsal's stubs, which build into FOLDER/home. `serve` makes them as a server does, with
-that as its home.
+`bake` makes them under a rehearsal's stubs, and publishes into FOLDER/home. `serve` makes them as a server does.
 """
 
 import json
@@ -12,16 +11,19 @@ from pathlib import Path
 
 import torch
 
+from dgprecompile.cache.local import Cache
+from dgprecompile.cache.roots import roots_for
+from dgprecompile.cache.writer import Writer
 from dgprecompile.engines import ENGINES
 from dgprecompile.host.processes import ChildProcesses
-from dgprecompile.host.slots import Slots
 from dgprecompile.host.toolchain import find_toolchain
-from dgprecompile.jits import JITS
+from dgprecompile.jits import OTHER_JITS
 from dgprecompile.jits.cuda_libraries import build_variables
-from dgprecompile.pipeline.folders import folders_of_other_jits
-from dgprecompile.rehearsal.building import Order
+from dgprecompile.launch.plugins import register_sglang
+from dgprecompile.pipeline.builders.rehearsed import Collector
+from dgprecompile.pipeline.options import Options
+from dgprecompile.rehearsal.stage.builds import Forks
 from dgprecompile.rehearsal.stage.patching import Patches
-from dgprecompile.rehearsal.stage.workshop import Forks
 
 MODE, FOLDER = sys.argv[1], Path(sys.argv[2])
 
@@ -54,7 +56,9 @@ def ask_triton():
 
 def ask_sglang():
     recent = "sglang.kernels.jit.utils"
-    utils = __import__(recent if "jit" in JITS["sglang"].folder({}) else "sglang.jit_kernel.utils", fromlist=["*"])
+    utils = __import__(
+        recent if "jit" in OTHER_JITS["sglang"].default({}) else "sglang.jit_kernel.utils", fromlist=["*"]
+    )
     module = utils.load_jit("tiny", cpp_files=[str(FOLDER / "tiny.h")], cpp_wrappers=[("answer", "answer")])
     assert module.answer() == 42, "a module whose answer is used is really loaded"
 
@@ -93,20 +97,28 @@ def bake(children):
     os.environ.update(build_variables(children, find_toolchain(), os.environ))  # which a server does without
     (FOLDER / "tiny.h").write_text("inline int answer() { return 42; }\n")
     (FOLDER / "tiny.cu").write_text(WITH_LIBRARIES)
-    real, private = (folders_of_other_jits(ENGINES["sglang"], {"HOME": str(FOLDER / n)}) for n in ("home", "private"))
-    order = Order(real, Slots(str(FOLDER / "slots"), 2).create())
-    with (FOLDER / "events").open("ab", buffering=0) as events:
-        job = {"folders": order.folders, "private": private, "slots": order.slots}
-        workshop = Forks(job, lambda **event: events.write(json.dumps(event).encode() + b"\n"))
-        Patches(print).add(stub for jit in JITS.values() for stub in jit.stubs(workshop))
+    roots = roots_for(ENGINES["sglang"], {"HOME": str(FOLDER / "home")})
+    with Writer(Cache(FOLDER / "jit")) as writer, (children.folder / "events").open("ab", buffering=0) as events:
+        collector = Collector(writer, "sglang", Path.home(), roots, Options(jobs=2))
+        job = {"roots": collector.order.roots, "slots": collector.order.slots}
+        builds = Forks(job, lambda **event: events.write(json.dumps(event).encode() + b"\n"))
+        Patches(print).add(stub for jit in OTHER_JITS.values() for stub in jit.stubs(builds))
         ask()
-        workshop.finish()
-    for line in (FOLDER / "events").read_text().splitlines():
-        order.hear(json.loads(line))
-    order.close()
-    return {name: vars(outcome) for name, outcome in order.outcomes.items()}
+        builds.finish()
+        for line in (children.folder / "events").read_text().splitlines():
+            collector.order.hear(json.loads(line))
+        collector.order.close()
+    return {
+        name: {**vars(outcome), "keys": sorted(outcome.keys), "new": sum(new.jit == name for new in collector.compiled)}
+        for name, outcome in collector.order.outcomes.items()
+    }
+
+
+def serve():
+    register_sglang()
+    ask()
 
 
 del os.environ["LD_PRELOAD"]  # not for the compilers
 with ChildProcesses() as children:
-    print(json.dumps(bake(children) if MODE == "bake" else ask()))
+    print(json.dumps(bake(children) if MODE == "bake" else serve()))

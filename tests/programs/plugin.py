@@ -20,7 +20,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from dgprecompile.cache.store import Cache
+from dgprecompile.cache.local import Cache
 from dgprecompile.host.toolchain import find_toolchain
 from tests.programs.in_sglang import launches
 from tests.programs.servers import ENGINES, TOP

@@ -125,7 +125,7 @@ def test_prune_knows_which_folders_of_other_jits_the_release_wrote(you):
     [inventory] = you.home.glob(".cache/vllm/deep_gemm/dgprecompile/jits/*.json")
     inventory.unlink()
     you("prune", "--unused").ok()
-    assert list(theirs.parent.iterdir()) == [theirs]
+    assert [cubin.parent for cubin in theirs.parent.rglob("*.cubin")] == [theirs]
 
 
 @pytest.mark.quick

@@ -19,7 +19,7 @@ from dgprecompile.engines.sglang.flags import SglangFlags
 from dgprecompile.engines.sglang.plugin import flags_of
 from dgprecompile.host.library import engine_version
 
-STEERING = re.compile(r"SGL(ANG)?_(?!.*(_KEY|_PORT|_IP\b|_HOST\b|LOG|TIMEOUT|RUN_ID|DEEPGEMM_PRECOMPILE))")
+VARIABLES = re.compile(r"SGL(ANG)?_(?!.*(_KEY|_PORT|_IP\b|_HOST\b|LOG|TIMEOUT|RUN_ID|DEEPGEMM_PRECOMPILE))")
 
 # These name addresses, files to write, code to import, or other processes. None changes a DeepGEMM call.
 LEFT_OUT = re.compile(
@@ -94,7 +94,7 @@ class Player:
         self._values = dict(args.resolved_dict() if self._recent else vars(args))
         # A real rank is a new process, so its modules see at import the variables that were set just now.
         changed = {
-            name: value for name, value in os.environ.items() if STEERING.match(name) and earlier.get(name) != value
+            name: value for name, value in os.environ.items() if VARIABLES.match(name) and earlier.get(name) != value
         }
         return Encore(variables=changed) if changed else None
 

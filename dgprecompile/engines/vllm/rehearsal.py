@@ -15,7 +15,7 @@ from dgprecompile.engines.vllm.flags import VllmFlags
 from dgprecompile.engines.vllm.plugin import flags_of
 from dgprecompile.host.library import engine_version
 
-STEERING = re.compile(r"VLLM_(?!.*(_KEY|_PORT|_IP|_HOST|LOGGING|USAGE|TIMEOUT))")
+VARIABLES = re.compile(r"VLLM_(?!.*(_KEY|_PORT|_IP|_HOST|LOGGING|USAGE|TIMEOUT))")
 
 # These name addresses, files to write, code to import, or other processes. None changes a DeepGEMM call.
 LEFT_OUT = re.compile(

@@ -18,11 +18,11 @@ from typing import Any
 
 from dgprecompile.engines import ENGINES
 from dgprecompile.engines.player import Batch, Limits, Player
-from dgprecompile.jits import JITS
+from dgprecompile.jits import OTHER_JITS
 from dgprecompile.rehearsal.stage import confinement, deep_ep, peers, traffic
+from dgprecompile.rehearsal.stage.builds import Forks
 from dgprecompile.rehearsal.stage.patching import Patches
 from dgprecompile.rehearsal.stage.watcher import Watcher
-from dgprecompile.rehearsal.stage.workshop import Forks
 
 
 def _said(error: BaseException) -> str:
@@ -35,7 +35,7 @@ class Stage:
         self.job, self.started = job, time.monotonic()
         self.player: Player = ENGINES[job["engine"]].part("rehearsal").Player()
         self._events = os.open(job["events"], os.O_WRONLY | os.O_APPEND | os.O_CREAT)
-        self.workshop = Forks(job["order"], self.report)
+        self.builds = Forks(job["order"], self.report)
 
     def report(self, **event: Any) -> None:
         os.write(self._events, json.dumps(event).encode() + b"\n")
@@ -49,7 +49,7 @@ class Stage:
         self.step("importing the engine")
         gc.disable()  # a fifth of the imports' time is collections that free nothing
         watcher = Watcher(self.report)
-        silencers = [stub for jit in JITS.values() for stub in jit.stubs(self.workshop)]
+        silencers = [stub for jit in OTHER_JITS.values() for stub in jit.stubs(self.builds)]
         patches = Patches(lambda problem: self.report(failed=problem))
         patches.add([*player.stubs(job["thorough"]), *peers.STUBS, *silencers])
         deep_ep.install(job["words"])
@@ -70,7 +70,7 @@ class Stage:
         flags = player.flags()
         self.report(limits=limits, flags={name: getattr(flags, name) for name in flags.table()})
         for what in player.hidden_from_jits():
-            self.workshop.leave(*what)
+            self.builds.leave(*what)
         for batch in self._requests(limits, watcher):
             self.step(f"serving {batch.name}")
             player.serve(batch)
@@ -108,8 +108,7 @@ def main() -> None:
     faulthandler.enable()
     job = json.loads(Path(sys.argv[1]).read_text())
     del os.environ["LD_PRELOAD"]  # not for the compilers that the engine starts
-    os.umask(0o022)  # the server may be another user
-    confinement.confine([os.environ["TMPDIR"], *(job["order"]["folders"].values() if job["order"] else ())])
+    confinement.confine([os.environ["TMPDIR"]])
     stage = Stage(job)
     try:
         stage.run()
@@ -117,7 +116,7 @@ def main() -> None:
         traceback.print_exc()
         stage.report(failed=f"{type(error).__name__}: {_said(error)}")
     stage.report(building=True)
-    stage.workshop.finish()
+    stage.builds.finish()
     sys.stdout.flush()
     sys.stderr.flush()
     os._exit(0)  # the engine's threads and exit handlers expect a real server

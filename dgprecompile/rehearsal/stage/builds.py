@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from dgprecompile.host.slots import Slots
-from dgprecompile.jits import JITS
+from dgprecompile.jits import OTHER_JITS
 from dgprecompile.jits.protocol import Build
 
 
@@ -22,11 +22,11 @@ class _Job(NamedTuple):
 
 
 class Forks:
-    """A `Workshop`. `order` is None where only DeepGEMM's calls are wanted."""
+    """Implements `Builds`. `order` is None where only DeepGEMM's calls are wanted."""
 
     def __init__(self, order: Mapping[str, Any] | None, report: Callable[..., None]) -> None:
         self._order, self._report, self.in_a_build = order or {}, report, False
-        self._skipped: set[str] = set() if order else set(JITS)
+        self._skipped: set[str] = set() if order else set(OTHER_JITS)
         self._left: set[tuple[str, str]] = set()
         self._numbers = count()
         self._waiting: list[_Job] = []
@@ -44,11 +44,9 @@ class Forks:
             self._skipped.add(jit)
             self._report(jit=jit, skipped=f"it does not work as expected ({type(error).__name__}: {error})")
 
-    def real_folder(self, jit: str, private: str | Path) -> str:
-        foreseen, real = self._order["private"][jit], self._order["folders"][jit]
-        if Path(private) != Path(foreseen):
-            raise LookupError(f"its cache is {private}, and not {foreseen}".replace(os.environ["HOME"], "~"))
-        return str(real)
+    def check_cache(self, jit: str, chosen: str | Path) -> None:
+        if Path(chosen) != Path(foreseen := self._order["roots"][jit]):
+            raise LookupError(f"its cache is {chosen}, and not {foreseen}".replace(os.environ["HOME"], "~"))
 
     def leave(self, jit: str, what: str) -> None:
         if self.takes(jit) and (jit, what) not in self._left:
@@ -99,7 +97,7 @@ class Forks:
         os.environ["MAX_JOBS"] = str(min(job.cores, slots.jobs))
         try:
             with slots.held(job.cores):
-                self._report(ended=job.number, units=list(job.build()))
+                self._report(ended=job.number, folders=list(map(str, job.build())))
         except Exception as error:
             traceback.print_exc()
             said = [line for line in str(error).splitlines() if "error" in line.lower() and len(line) < 400]

@@ -12,7 +12,7 @@ from itertools import zip_longest
 from pathlib import Path
 from typing import NamedTuple
 
-from dgprecompile.cache.store import Cache
+from dgprecompile.cache.local import Cache
 from dgprecompile.core.errors import SetupError
 from dgprecompile.core.plan import Plan
 from dgprecompile.core.switches import MEND_VARIABLE

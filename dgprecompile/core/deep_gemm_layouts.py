@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 
-class Jit(NamedTuple):
+class Layout(NamedTuple):
     name: str
     markers: tuple[str, ...]  # empty files without which an entry does not count
     several_roots: bool  # it reads `A:B` as two caches, and writes to the first
@@ -13,10 +13,10 @@ class Jit(NamedTuple):
     least_nvcc: tuple[int, int]
 
 
-OLD_JIT = Jit("old", (), False, True, False, True, (12, 3))
-NEW_JIT = Jit("new", (".committed",), True, False, True, False, (12, 9))
+OLD_JIT = Layout("old", (), False, True, False, True, (12, 3))
+NEW_JIT = Layout("new", (".committed",), True, False, True, False, (12, 9))
 
 
-def jit_of(entry: str) -> Jit:
+def layout_of(entry: str) -> Layout:
     """An entry is `kernel.NAME.HASH` under the old JIT, and `NAME.HASH` under the new."""
     return OLD_JIT if entry.count(".") == 2 else NEW_JIT

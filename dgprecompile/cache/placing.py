@@ -1,0 +1,54 @@
+"""Makes artifacts work where they now are. Some JITs need files that hold their own paths, and most need to write."""
+
+import json
+import os
+import shutil
+from contextlib import suppress
+from pathlib import Path
+
+from dgprecompile.cache.artifacts import OURS, Artifact
+from dgprecompile.cache.files import replacing
+from dgprecompile.jits import JITS
+
+
+def misplaced(artifact: Artifact) -> dict[Path, object]:
+    """The files that the JIT needs in order to find it here, and that are absent or say something else."""
+    wrong = {}
+    for path, wanted in JITS[artifact.jit].pointers_to(artifact.folder).items():
+        with suppress(OSError, ValueError):
+            if (found := json.loads(path.read_bytes())) == wanted or _resolved(found) == _resolved(wanted):
+                continue
+        wrong[path] = wanted
+    return wrong
+
+
+def _resolved(value: object) -> object:
+    """One folder may have several names."""
+    if isinstance(value, dict):
+        return {name: _resolved(inner) for name, inner in value.items()}
+    return os.path.realpath(value) if isinstance(value, str) and os.path.isabs(value) else value
+
+
+def mend(artifact: Artifact) -> None:
+    """Write those files. Raises OSError."""
+    for path, wanted in misplaced(artifact).items():
+        if path.is_symlink():  # into the cache that this one mirrors
+            path.unlink(missing_ok=True)
+        with replacing(path) as stream:
+            stream.write(json.dumps(wanted).encode())
+
+
+def mirror(source: Path, target: Path) -> None:
+    """Fill a writable folder with links to the files of another. Processes may do so at once."""
+    ignored = shutil.ignore_patterns(OURS, "*.lock", "*.log")
+    for parent, folders, names in os.walk(source):
+        skipped, place = ignored(parent, folders + names), target / os.path.relpath(parent, source)
+        folders[:] = set(folders) - skipped
+        place.mkdir(parents=True, exist_ok=True)
+        for name in set(names) - skipped - set(os.listdir(place)):
+            with suppress(FileExistsError, PermissionError):
+                if name.endswith(".json"):  # a JIT rewrites these, which it could not do through a link
+                    with open(Path(parent, name), "rb") as original, replacing(place / name) as copy:
+                        shutil.copyfileobj(original, copy)
+                else:
+                    (place / name).symlink_to(Path(parent, name))

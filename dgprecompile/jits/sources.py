@@ -1,0 +1,29 @@
+"""Checks that the files from which a module was built are still as they were."""
+
+import hashlib
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cache
+from pathlib import Path
+
+
+def checksum(path: str | Path) -> str | None:
+    """None if the file cannot be read. Modules share most of their headers, so each is read once."""
+    try:
+        return _checksum(os.fspath(path), (stat := os.stat(path)).st_size, stat.st_ctime_ns)
+    except OSError:
+        return None
+
+
+@cache
+def _checksum(path: str, size: int, changed: int) -> str:
+    with open(path, "rb") as stream:
+        return hashlib.sha256(stream.read()).hexdigest()
+
+
+def first_change(sources: Iterable[Sequence[str]], roots: Mapping[str, Path | None]) -> str | None:
+    """Each source is the name of a root, a path from there, and a SHA-256. Those in other roots are passed over."""
+    for root, path, expected in sources:
+        if (folder := roots.get(root)) and checksum(file := os.path.join(folder, path)) != expected:
+            return f"it was built from another {file}"
+    return None

@@ -1,0 +1,105 @@
+"""Adds the other JITs' artifacts that a cache lacks: from the store, or from a rehearsal that builds them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from dgprecompile.cache import placing, users
+from dgprecompile.cache.artifacts import Artifact, examine, files_in, inspect, scan
+from dgprecompile.cache.inventories import INVENTORIES, Inventory, Listing
+from dgprecompile.cache.local import Cache
+from dgprecompile.cache.roots import roots_for
+from dgprecompile.cache.writer import Writer
+from dgprecompile.core.errors import SetupError
+from dgprecompile.core.plan import Plan
+from dgprecompile.engines import ENGINES
+from dgprecompile.host.library import package_folder
+from dgprecompile.host.slots import Slots
+from dgprecompile.jits import OTHER_JITS
+from dgprecompile.pipeline import sharing
+from dgprecompile.pipeline.options import Options
+from dgprecompile.pipeline.rehearsing import request_for
+from dgprecompile.pipeline.survey import NOT_INSTALLED, Survey, survey
+from dgprecompile.rehearsal.request import installed
+
+if TYPE_CHECKING:
+    from dgprecompile.cache.store import Store
+    from dgprecompile.rehearsal.building import Order
+
+
+def look_up(cache: Cache, plan: Plan, roots: Mapping[str, Path], store: Store | None) -> Survey:
+    """Survey a plan's artifacts, after fetching what the store has of those that are lacking."""
+    found = survey(cache, plan, roots)
+    if store and found.needs_a_bake:
+        with Writer(cache) as writer:
+            for key in request_for(plan).keys_for_other_jits:
+                if fetched := sharing.fetch_inventory(store, writer, key, roots):
+                    writer.save(INVENTORIES, _as_baked_here(fetched, plan).moved_to(roots))
+                    return survey(cache, plan, roots)
+    return found
+
+
+def _as_baked_here(inventory: Inventory, plan: Plan) -> Inventory:
+    key = request_for(plan).keys_for_other_jits[0]
+    return replace(inventory, key=key, deployment=plan.title, installed=installed())
+
+
+def settle_in(cache: Cache, plan: Plan, found: Survey) -> Survey:
+    """Mend artifacts that have been moved, and put them on record for this plan. A read-only cache works without."""
+    for artifact in (artifact for artifact, health in found.health.items() if health.usable):
+        with suppress(OSError):
+            placing.mend(artifact)
+    inventories = [_as_baked_here(inventory, plan) for inventory in found.inventories]
+    for inventory in inventories:
+        on_record = all(cache.root.resolve() in users.users_of(root) for root in {a.root for a in found.health})
+        if not on_record or inventory not in cache.kept(INVENTORIES, inventory.key):
+            with suppress(SetupError), Writer(cache) as writer:
+                writer.save(INVENTORIES, inventory)
+    return found._replace(inventories=inventories)
+
+
+class Collector:
+    """Has a rehearsal build in the caches of its own `home`, and publishes each artifact from there as it is done.
+
+    Those caches start with links to the sound artifacts of the real ones. So nothing is built twice, and nothing is
+    sealed that we did not see built.
+    """
+
+    def __init__(self, writer: Writer, engine: str, home: Path, roots: Mapping[str, Path], options: Options) -> None:
+        from dgprecompile.host.resources import default_jobs
+        from dgprecompile.rehearsal.building import Order
+
+        self._writer, self._roots = writer, roots
+        self._own = roots_for(ENGINES[engine], {"HOME": str(home)})
+        self.compiled: set[Artifact] = set()
+        for jit, root in roots.items():
+            for artifact in scan(jit, root):
+                if inspect(artifact).usable:
+                    placing.mirror(artifact.folder, (link := artifact._replace(root=self._own[jit])).folder)
+                    placing.mend(link)
+        slots = Slots(str(home / "slots"), options.jobs or default_jobs())
+        self.order: Order = Order(self._own, slots, self._publish, options.progress)
+
+    def _publish(self, jit: str, key: str) -> None:
+        built, real = Artifact(jit, self._own[jit], key), Artifact(jit, self._roots[jit], key)
+        files, present = files_in(jit, built.folder), examine(real)
+        is_linked = examine(built).state == present.state == "sound" and files.keys() <= present.sums.keys()
+        if not is_linked and self._writer.publish(real, files):
+            self.compiled.add(real)
+
+    def save(self, plan: Plan) -> None:
+        """List what the rehearsal needed."""
+        listings = {}
+        for name, jit in OTHER_JITS.items():
+            if outcome := self.order.outcomes.get(name):
+                listings[name] = Listing(
+                    None, sorted(outcome.keys), outcome.not_covered, outcome.failed, outcome.skipped
+                )
+            else:
+                listings[name] = Listing(skipped=None if package_folder(jit.package) else NOT_INSTALLED)
+        inventory = Inventory("", plan.engine, "", listings)
+        self._writer.save(INVENTORIES, _as_baked_here(inventory, plan).moved_to(self._roots))

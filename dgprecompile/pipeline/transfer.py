@@ -1,0 +1,128 @@
+"""`export` and `import`: move a cache's artifacts and records through an archive."""
+
+import logging
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from dgprecompile.cache.archive import Contents, roots_in
+from dgprecompile.cache.artifacts import Artifact, examine
+from dgprecompile.cache.holdings import Holdings
+from dgprecompile.cache.inventories import INVENTORIES, Inventory
+from dgprecompile.cache.local import RECORDS, Cache
+from dgprecompile.cache.manifests import MANIFESTS, sources_of
+from dgprecompile.cache.outcomes import OUTCOMES, set_by_command
+from dgprecompile.cache.roots import roots_for
+from dgprecompile.cache.writer import Writer
+from dgprecompile.core.errors import BakeError, SetupError
+from dgprecompile.engines import ENGINES
+from dgprecompile.jits import JITS
+from dgprecompile.pipeline.survey import Survey, differences
+from dgprecompile.pipeline.targets import reasons_to_miss
+
+log = logging.getLogger(__name__)
+
+
+def collect(cache: Cache) -> Contents:
+    """Every artifact and record, with the entries that DeepGEMM wrote itself. A damaged cache is refused."""
+    held, contents = Holdings.of(cache), Contents()
+    for path, problem in held.unusable.items():
+        raise BakeError(f"{path} {problem}. Bake its deployment again, or run `dgprecompile prune`.")
+    # An inventory of other packages is for folders that this machine does not know.
+    stale = [found for found in held.each(Inventory) if differences(found) and not _is_whole(found)]
+    contents.records = [(kind, record) for kind in RECORDS for record in cache.kept(kind) if record not in stale]
+    optional = held.needs(*stale).keys() - held.needs(*contents.of(INVENTORIES)).keys()
+    for artifact, expected in held.everything().items():
+        health = examine(artifact, expected)
+        if artifact in optional or (health.state == "missing" and artifact.jit == "deep_gemm"):
+            continue  # a shard rightly lacks the others' entries
+        if health.state != "sound" and not (health.usable and artifact.jit == "deep_gemm"):
+            state = f"is damaged: {health.reason}" if health.reason else "is missing"
+            raise BakeError(f"{artifact.folder} {state}. Bake again to repair it.")
+        contents.artifacts[artifact] = health
+    if not contents.artifacts and not contents.of(MANIFESTS):
+        raise BakeError(f"{cache.root} holds no kernels. Bake first, or name the cache with --cache-dir.")
+    return contents
+
+
+def _is_whole(inventory: Inventory) -> bool:
+    return all(examine(artifact).state == "sound" for artifact in inventory.artifacts())
+
+
+def lacking(contents: Contents) -> int:
+    """How many of the manifests' kernels are not there."""
+    return len(sources_of(contents.of(MANIFESTS)).keys() - contents.entries)
+
+
+def faults(contents: Contents) -> list[str]:
+    """Why the contents are not what their bakes were asked for: one has failed, or a whole one has lost kernels."""
+    outcomes, entries = contents.of(OUTCOMES), contents.entries
+    found = [str(outcome).rstrip(".") for outcome in outcomes if outcome.state == "failed"]
+    whole = {outcome.manifest for outcome in outcomes if outcome.shard[1] == 1 and outcome.state != "failed"}
+    for manifest in contents.of(MANIFESTS):
+        if manifest.key in whole and (lost := len(manifest.sources.keys() - entries)):
+            found.append(f"the bake of {manifest.deployment} has lost {lost} of its kernels")
+    return found
+
+
+def check_compatible(contents: Contents, name: str, unpacked: Path) -> None:
+    """Any GPU is fine, since one cache serves several. A stage that only unpacks may lack the tools to compare."""
+    manifests, inventories = contents.of(MANIFESTS), contents.of(INVENTORIES)
+    if not manifests and not inventories:
+        log.warning("%s has no manifest, so nothing says which DeepGEMM and nvcc it is for", name)
+    try:
+        outcomes = contents.of(OUTCOMES)
+        each = [reasons_to_miss(None, m.fingerprint, set_by_command(outcomes, m.deployment)) for m in manifests]
+    except SetupError as error:
+        cause = str(error).partition(". ")[0]
+        log.warning("%s is not checked against DeepGEMM and nvcc (%s); run `verify` where they are", name, cause)
+        return
+    others = [differences(found) or _missed(found, unpacked) for found in inventories]
+    if nearest := min(each, key=len, default=[]) or min(others, key=len, default=[]):
+        raise SetupError(
+            f"{name} would not be hit here ({'; '.join(nearest[:5])}). Nothing was imported. "
+            "Bake it in the server's own environment, or pass --force if the cache is for another one."
+        )
+
+
+def _missed(inventory: Inventory, unpacked: Path) -> list[str]:
+    """An inventory of format 1 does not name its packages, so its artifacts have to tell."""
+    artifacts = [] if inventory.installed else inventory.artifacts(roots_in(unpacked))
+    return [f"{a.name}: {why}" for a in artifacts if (why := JITS[a.jit].why_missed(a.folder))][:1]
+
+
+class Imported(NamedTuple):
+    kernels: int
+    imported: int
+    cached: int
+    manifests: int
+    other_kernels: int
+    other_imported: int
+
+
+def publish(cache: Cache, archives: Sequence[tuple[Contents, Path]]) -> Imported:
+    """Add archives, each with the folder that it is unpacked in, to the caches that a server would read here."""
+    new: dict[Artifact, bool] = {}
+    records, inventories = [], []
+    with Writer(cache) as writer:
+        for contents, unpacked in archives:
+            pairs = [(found, cache.own(found.name)) for found in contents.artifacts if found.jit == "deep_gemm"]
+            for kind, record in contents.records:
+                if kind is INVENTORIES and record.objects:  # from a store, which keeps its artifacts apart
+                    continue
+                if kind is INVENTORIES:
+                    inventories.append(record := record.moved_to(roots_for(ENGINES[record.engine], os.environ)))
+                    pairs += zip(record.artifacts(roots_in(unpacked)), record.artifacts(), strict=True)
+                records.append((kind, record))
+            for source, target in pairs:
+                new[target] = new.get(target) or writer.copy(source, contents.artifacts[source], target)
+        for kind, record in sorted(records, key=lambda pair: RECORDS.index(pair[0])):  # last, as in a bake
+            writer.save(kind, record)
+    for problem in Survey.of(found for found in inventories if not differences(found)).problems[:1]:
+        log.warning("%s. Run `dgprecompile bake --all-jits` here.", problem)
+    entries, others = (
+        [is_new for found, is_new in new.items() if (found.jit == "deep_gemm") is own] for own in (True, False)
+    )
+    manifests = {MANIFESTS.name_of(record) for kind, record in records if kind is MANIFESTS}
+    return Imported(len(entries), sum(entries), entries.count(False), len(manifests), len(others), sum(others))
