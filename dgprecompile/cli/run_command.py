@@ -75,7 +75,7 @@ def run(command: Sequence[str], keep_going: bool | None, dry_run: bool, as_json:
     flags, store["remote_read_only"] = given.pop("flags"), store["remote_read_only"] or store_is_read_only()
     going = not dry_run and (on_miss != "error" if keep_going is None else keep_going)
 
-    report: dict[str, Any] = {"kernels": 0, "compiled": 0, "cached": 0, "seconds": 0.0, "cache_dir": None}
+    report = _nothing_baked()
     added: dict[str, str] = {}
     if record is not None and not dry_run:
         with _survived(going, report, "nothing is recorded"):
@@ -161,6 +161,13 @@ def _bake(
         baked += job.plans
     counts = {name: sum(getattr(result, name) for result in results) for name in ("kernels", "compiled", "cached")}
     return asdict(results[0]) | counts | notes(baked) | {"gaps": [gap for result in results for gap in result.gaps]}
+
+
+def _nothing_baked() -> dict[str, Any]:
+    """A report that has every documented key."""
+    counts = ("shapes", "kernels", "compiled", "cached", "repaired", "adopted", "fetched", "reused", "uploaded")
+    empty: dict[str, Any] = {"jits": {}, "gaps": [], "left_to_server": [], "skipped": []}
+    return {**dict.fromkeys(counts, 0), "loadable": 0, "seconds": 0.0, "cache_dir": None, **empty, **notes([])}
 
 
 def _split(command: Sequence[str]) -> tuple[dict[str, str], list[str]]:
