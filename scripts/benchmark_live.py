@@ -10,6 +10,8 @@ bake            `dgprecompile bake --all-jits` into an empty home, with the GPU 
 bake-deep-gemm  the same with --from-engine, which leaves the other JITs out
 first           a start with the plugin, on a home that holds only the last bake
 second          a start with the plugin, on the home that the row before left
+fetch           the same bake by a user with another home, from a store that the last bake filled, into one root folder
+moved           a start with the plugin on that folder, renamed and read-only, by a third user; this needs root
 no-plugin       a start without the plugin, on a home that holds only the last bake
 own             a start on an empty home, with no plugin and no sweep, which compiles only what it calls
 stock           a start on an empty home, with no plugin
@@ -34,15 +36,16 @@ from scripts.live_server import OFFLINE, compiled_between, products, serving
 from scripts.measure import measure
 
 _BAKES = {"bake": "--all-jits", "bake-deep-gemm": "--from-engine"}
+_NOBODY = 65534
 _PLUGIN = {"DGPRECOMPILE": "1", "DGPRECOMPILE_STRICT": "1"}
 _NO_SWEEP = {"SGLANG_JIT_DEEPGEMM_PRECOMPILE": "0", "VLLM_DEEP_GEMM_WARMUP": "skip"}
-_STARTS = {"first": _PLUGIN, "second": _PLUGIN, "no-plugin": {}, "own": _NO_SWEEP, "stock": {}}
+_STARTS = {"first": _PLUGIN, "second": _PLUGIN, "moved": _PLUGIN, "no-plugin": {}, "own": _NO_SWEEP, "stock": {}}
 
 
 class Bench:
     def __init__(self, folder: Path, engine: str, command: list[str], limit: float) -> None:
         self.folder, self.engine, self.command, self.limit = folder, engine, command, limit
-        self.home, self.baked = folder / "home", folder / "baked"
+        self.home, self.baked, self.volume = folder / "home", folder / "baked", folder / "volume"
         # Inductor's cache is in the temporary folder.
         self.environment = {**OFFLINE, "HOME": str(self.home), "TMPDIR": str(self.home / "tmp")}
 
@@ -52,11 +55,23 @@ class Bench:
             shutil.copytree(self.baked, self.home)
         (self.home / "tmp").mkdir(parents=True, exist_ok=True)
 
+    def _bake(self, option: str, gpu: str, **variables: str) -> dict[str, Any]:
+        words = [sys.executable, "-m", "dgprecompile", "bake", option, "--json", "--gpu", gpu, "--", *self.command]
+        return measure(words, {**self.environment, "CUDA_VISIBLE_DEVICES": "", **variables})
+
+    def fetch(self, gpu: str) -> dict[str, Any]:
+        self._fresh_home(baked=True)
+        store = {"DGPRECOMPILE_REMOTE": str(self.folder / "store")}
+        self._bake("--all-jits", gpu, **store)
+        self._fresh_home(baked=False)
+        shutil.rmtree(self.volume, ignore_errors=True)
+        elsewhere = {"HOME": str(self.folder / "another-home"), "DGPRECOMPILE_CACHE_ROOT": str(self.volume)}
+        done = self._bake("--all-jits", gpu, **store, **elsewhere)
+        return {"seconds": done["wall_seconds"], "compiled": sum(jit["compiled"] for jit in done["jits"].values())}
+
     def bake(self, row: str, gpu: str) -> dict[str, Any]:
         self._fresh_home(baked=False)
-        words = [sys.executable, "-m", "dgprecompile", "bake", _BAKES[row], "--json", "--gpu", gpu, "--", *self.command]
-        hidden = {**self.environment, "CUDA_VISIBLE_DEVICES": ""}
-        done, again = measure(words, hidden), measure(words, hidden)
+        done, again = self._bake(_BAKES[row], gpu), self._bake(_BAKES[row], gpu)
         shutil.rmtree(self.baked, ignore_errors=True)
         shutil.copytree(self.home, self.baked)
         jits = {name: {"kernels": jit["kernels"], "left": jit.get("not_covered")} for name, jit in done["jits"].items()}
@@ -67,7 +82,17 @@ class Bench:
             self._fresh_home(baked=row in ("first", "no-plugin"))
         before, log = products(self.home), self.folder / f"{row}-{time.time():.0f}.log"
         environment = {**os.environ, **self.environment, **_STARTS[row]}
-        with serving(self.engine, self.command, environment, log, self.limit) as server:
+        command = self.command
+        if row == "moved":  # whatever it compiles goes to its temporary folder
+            environment |= {
+                "DGPRECOMPILE_CACHE_ROOT": str(self.volume.rename(self.folder / f"{log.stem}-volume")),
+                "USER": "nobody",
+            }
+            for folder in (self.home, self.home / "tmp"):
+                shutil.chown(folder, _NOBODY)
+            self.folder.chmod(0o755)
+            command = ["setpriv", f"--reuid={_NOBODY}", f"--regid={_NOBODY}", "--clear-groups", *command]
+        with serving(self.engine, command, environment, log, self.limit) as server:
             ready = products(self.home)
             result: dict[str, Any] = {"seconds": server.seconds, "at_start": compiled_between(before, ready)}
             if server.seconds is None:
@@ -85,7 +110,7 @@ class Bench:
 @click.option("--limit", default=1200.0, help="The seconds after which a start is given up.")
 @click.option("--folder", type=click.Path(path_type=Path), help="Keep the homes and logs here.")
 def main(results: Path, words: tuple[str, ...], name: str | None, limit: float, folder: Path | None) -> None:
-    rows = list(takewhile(lambda word: word in (*_BAKES, *_STARTS), words))
+    rows = list(takewhile(lambda word: word in (*_BAKES, "fetch", *_STARTS), words))
     command, gpu = list(words[len(rows) :]), present_gpu()
     engine = read_command(command).engine if command else None
     if not rows or engine is None or gpu is None:
@@ -93,7 +118,13 @@ def main(results: Path, words: tuple[str, ...], name: str | None, limit: float, 
     with tempfile.TemporaryDirectory() as scratch:
         bench = Bench(Path(folder or scratch).absolute(), engine, command, limit)
         for row in rows:
-            result = bench.bake(row, gpu.name) if row in _BAKES else bench.start(row)
+            result = (
+                bench.bake(row, gpu.name)
+                if row in _BAKES
+                else bench.fetch(gpu.name)
+                if row == "fetch"
+                else bench.start(row)
+            )
             data = json.loads(results.read_text()) if results.exists() else {}
             data["machine"] = {"gpu": gpu.name, "cores": len(os.sched_getaffinity(0))}
             data.setdefault("deployments", {}).setdefault(name or engine, {}).setdefault(row, []).append(result)

@@ -49,7 +49,8 @@ install_engine() {
             *) ln -s "$package" "$folder/shared/" ;;
         esac
     done
-    echo "$folder/shared" >"$(site_packages "$1")/shared.pth"
+    # The second line starts coverage in the engine's processes.
+    { echo "$folder/shared"; cat "$(site_packages $stack)"/*coverage.pth; } >"$(site_packages "$1")/shared.pth"
     "$folder/bin/python" -m pip install -q --no-deps -r "$ROOT/tests/requirements/$1.txt"
     "$folder/bin/python" -m pip install -q --no-deps -e "$ROOT"
 }

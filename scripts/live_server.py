@@ -29,8 +29,8 @@ _TRAFFIC = [*((1, n) for n in (1, 7, 50, 333, 1000, 4100, 9000)), (2, 20), (7, 1
 # The first that matches a file's path names its JIT, and the kernel.
 _PRODUCTS = {
     "torch_compile": r".*/(triton_(?:(?:poi|red|per|tem|for)_\w+)?)\.cubin",
-    "deep_gemm": r".*deep_gemm/cache/(?:kernel\.)?(\w+)\.\w+/kernel\.cubin",
-    "flashinfer": r".*/cached_ops/.*/([^/]+)\.so",
+    "deep_gemm": r".*(?:deep_gemm|copy-\w+)/cache/(?:kernel\.)?(\w+)\.\w+/kernel\.cubin",
+    "flashinfer": r".*/(?:cached_ops|prebuilt)/.*/([^/]+)\.so",
     "sglang": r".*/(?:tvm-ffi|sglang/jit)/.*/([^/]+)\.so",
     "tilelang": r".*tilelang/.*/(\w+)/[^/]+\.so",
     "triton": r".*(?:triton|inductor).*/([^/.]+)[^/]*\.(?:cubin|so)",
@@ -39,12 +39,12 @@ _PRODUCTS = {
 
 
 def products(home: Path) -> dict[Path, int]:
-    """Every compiled file under `home`, with its time."""
+    """Every compiled file under `home`, with its time. A link into a read-only cache is none."""
     times = {}
     for folder, _, names in os.walk(home):
         for path in (Path(folder, name) for name in names if name.endswith((".cubin", ".so"))):
             with suppress(FileNotFoundError):
-                times[path] = path.stat().st_mtime_ns
+                times |= {} if path.is_symlink() else {path: path.stat().st_mtime_ns}
     return times
 
 

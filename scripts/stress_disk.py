@@ -49,13 +49,13 @@ def _stages(folder: Path) -> list[str]:
     disk.mkdir()
     cache = disk / "jit"
 
-    def filling(start: Callable[[], Command]) -> Callable[[int], tuple[Command, list[str]]]:
+    def filling(start: Callable[[], Command], only_baked: bool = False) -> Callable[[int], tuple[Command, list[str]]]:
         def attempt(size: int) -> tuple[Command, list[str]]:
             _leave_room(disk, size)
             command = start()
             problems = command.problems(3) + damage_in(cache)
-            problems += [f"left behind: {path}" for path in cache.glob("dgprecompile/staging/*")]
-            return command, problems + (reference.lost(cache) if command.status == 0 else [])
+            problems += [f"left behind: {path}" for path in cache.glob("**/dgprecompile/staging/*")]
+            return command, problems + (reference.lost(cache, only_baked) if command.status == 0 else [])
 
         return attempt
 
@@ -81,17 +81,18 @@ def _stages(folder: Path) -> list[str]:
         with tempfile.TemporaryDirectory(dir=folder) as name:
             command = Command(Path(name), "bake", *PLAN, env={"TMPDIR": str(scratch)})
             problems = command.problems(3) + damage_in(Path(name)) + strays(scratch)
-            return command, problems + (reference.lost(Path(name)) if command.status == 0 else [])
+            return command, problems + (reference.lost(Path(name), True) if command.status == 0 else [])
 
     pages = range(0, 1 << 20, _PAGE)
     # The first write, the first kernel, a later kernel, the manifest, and enough.
-    needed = sum(-(-file.stat().st_size // _PAGE) for file in reference.cache.glob("cache/*/*")) + 1
-    bake_sizes = [_PAGE * count for count in (0, 2, needed // 2, needed, needed + 8)]
+    baked = (file for entry in reference.entries for file in (reference.cache / "cache" / entry).iterdir())
+    needed = sum(-(-file.stat().st_size // _PAGE) for file in baked) + 1
+    bake_sizes = [_PAGE * count for count in (0, 2, needed // 2, needed, needed + 12)]
     return [
         *_climb("import", disk, pages, filling(lambda: Command(cache, "import", reference.archive))),
         *_climb("export", disk, pages, export),
         *_climb("prune", disk, pages, prune),
-        *_climb("bake", disk, bake_sizes, filling(lambda: reference.copying_bake(cache))),
+        *_climb("bake", disk, bake_sizes, filling(lambda: reference.copying_bake(cache), True)),
         *_climb("bake's TMPDIR", disk, [0, *(_PAGE << power for power in range(0, 20, 2))], small_scratch),
     ]
 

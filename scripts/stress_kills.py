@@ -3,7 +3,8 @@
 python -m scripts.stress_kills [--kills 1000] [--compiling 30] [--seed 0]
 
 `--compiling` of the kills hit a bake that discovers and compiles, with the real DeepGEMM and nvcc. The rest go
-evenly to import, export, prune --unused, and a bake that only adopts entries and replaces a manifest.
+evenly to import, export, prune --unused, and a bake that only adds a manifest. All but the first kind have
+artifacts of the other JITs too.
 """
 
 import os
@@ -20,16 +21,18 @@ from pathlib import Path
 import click
 
 from dgprecompile.cache import archive
+from dgprecompile.cache.artifacts import OURS, examine, seal_for
 from dgprecompile.core.errors import InputError
+from dgprecompile.core.fingerprint import digest
 from dgprecompile.jits.protocol import SEAL
-from scripts.stress_support import PLAN, Command, Reference, cpu_seconds, damage_in, strays
+from scripts.stress_support import PLAN, Command, Reference, artifacts_in, cpu_seconds, damage_in, strays
 
 SIGNALS = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT)
-CHEAP = ("import", "export", "prune", "adopting bake")
+CHEAP = ("import", "export", "prune", "listing bake")
 
 
 def _entries(cache: Path) -> dict[str, int]:
-    return {entry.name: entry.stat().st_ino for entry in cache.glob("cache/*") if "spare" not in entry.name}
+    return {found.key: found.folder.stat().st_ino for found in artifacts_in(cache) if "spare" not in found.key}
 
 
 def kill_once(
@@ -60,13 +63,14 @@ def _prepare(kind: str, cache: Path, reference: Reference) -> list[str | Path]:
     shutil.copytree(reference.cache, cache)
     if kind == "export":
         return ["export", shutil.copy(reference.archive, cache / "out.tar.gz")]
-    for entry in reference.entries:
-        (cache / "cache" / entry / SEAL).unlink()
-    if kind == "adopting bake":
+    if kind == "listing bake":
         return ["bake", *PLAN, "--max-m=31"]
-    for index in range(8):
-        for place in (cache / "cache", cache / "dgprecompile" / "quarantine"):
-            shutil.copytree(cache / "cache" / min(reference.entries), place / f"spare.{index:032x}")
+    for original in artifacts_in(cache)[::2]:
+        sums = examine(original).sums
+        for index in range(4):
+            name = f"spare.{index}{digest(original.key)[:31]}"
+            for place in (original.folder.parent, original.root / OURS / "quarantine"):
+                (shutil.copytree(original.folder, place / name) / SEAL).write_bytes(seal_for(name, sums, ""))
     return ["prune", "--unused"]
 
 
@@ -76,8 +80,9 @@ def _aftermath(kind: str, cache: Path, reference: Reference) -> list[str]:
             archive.unpack(cache / "out.tar.gz", cache / "unpacked")
         except InputError as error:
             return [str(error)]
+    listed = kind in CHEAP[1:] or any(cache.glob("dgprecompile/manifests/*"))
     # A manifest is written last, so with one there all kernels must be.
-    return reference.lost(cache) if kind in CHEAP[1:] or any(cache.glob("dgprecompile/manifests/*")) else []
+    return reference.lost(cache, kind not in CHEAP) if listed else []
 
 
 def _trial(

@@ -18,13 +18,17 @@ import click
 import psutil
 
 from dgprecompile import cli
-from dgprecompile.cache.artifacts import examine
+from dgprecompile.cache.artifacts import OURS, Artifact, examine
 from dgprecompile.cache.holdings import Holdings
 from dgprecompile.cache.local import Cache
 from dgprecompile.cache.manifests import MANIFESTS
+from dgprecompile.core.switches import ROOT_VARIABLE
 from dgprecompile.host.toolchain import find_toolchain
 
 PLAN = ("--shape=normal:256x512", "--max-m=32", "--gpu=h200", "--engine=sglang")
+# Real artifacts of two other JITs, with their inventory, and three more of DeepGEMM's entries.
+_OTHER_JITS = Path(__file__).parent.parent / "tests" / "data" / "2487569" / "archive-2.tar.gz"
+OTHERS = "others"  # the folder, in each cache, of the other JITs' caches
 
 
 class Command:
@@ -39,7 +43,9 @@ class Command:
         handler = signal.signal(signal.SIGINT, signal.SIG_DFL)  # background jobs inherit it ignored
         self.pid = os.fork()
         if self.pid == 0:
-            self._become([*map(str, arguments), f"--cache-dir={cache}"], env or {})
+            self._become(
+                [*map(str, arguments), f"--cache-dir={cache}"], {ROOT_VARIABLE: str(cache / OTHERS), **(env or {})}
+            )
         signal.signal(signal.SIGINT, handler)
         with suppress(OSError):
             os.setpgid(self.pid, self.pid)
@@ -76,13 +82,14 @@ class Command:
 
 
 class Reference:
-    """One real bake of PLAN and its archive, in `folder`."""
+    """One real bake of PLAN with the other JITs' artifacts beside it, and its archive, in `folder`."""
 
     def __init__(self, folder: Path) -> None:
         self.cache, self.archive = folder / "reference", folder / "reference.tar.gz"
         self._nvcc = folder / "nvcc"
         if not self.archive.exists():
             failures = Command(self.cache, "bake", *PLAN).problems()
+            failures += Command(self.cache, "import", "--force", _OTHER_JITS).problems()
             if failures := failures or Command(self.cache, "export", self.archive).problems():
                 raise click.ClickException(failures[0])
             for entry in self.cache.glob("cache/*"):
@@ -93,24 +100,31 @@ class Reference:
                 f'exec cp "{folder}/$(sha256sum <kernel.cu | cut -c 1-64)" kernel.cubin\n'
             )
             self._nvcc.chmod(0o755)
-        self.entries = set(Cache(self.cache).entry_names())
+        [manifest] = (found for found in Cache(self.cache).kept(MANIFESTS) if found.engine == "sglang")
+        self.entries, self.artifacts = set(manifest.sources), {found[::2] for found in artifacts_in(self.cache)}
 
     def copying_bake(self, cache: Path) -> Command:
         """Real discovery, with a stand-in for nvcc that copies the reference's cubins."""
         return Command(cache, "bake", *PLAN, "--no-batch", env={"DG_JIT_NVCC_COMPILER": str(self._nvcc)})
 
-    def lost(self, cache: Path) -> list[str]:
-        found = Cache(cache)
-        missing = [f"{entry} was lost" for entry in self.entries - set(found.entry_names())]
-        return missing + ([] if found.kept(MANIFESTS) else ["the manifest was lost"])
+    def lost(self, cache: Path, only_baked: bool = False) -> list[str]:
+        """What the cache lacks of the archive, or with `only_baked`, of PLAN."""
+        wanted = {("deep_gemm", f"cache/{entry}") for entry in self.entries} if only_baked else self.artifacts
+        missing = [f"{key} was lost" for _, key in wanted - {found[::2] for found in artifacts_in(cache)}]
+        return missing + ([] if Cache(cache).kept(MANIFESTS) else ["the manifest was lost"])
+
+
+def artifacts_in(cache: Path) -> list[Artifact]:
+    """Every folder that a JIT could take, with a seal or without."""
+    roots = {"triton": cache / OTHERS / "triton", "vllm_registry": cache / OTHERS / "vllm" / "modelinfos"}
+    others = [Artifact(jit, root, path.name) for jit, root in roots.items() for path in root.glob("*") if path.is_dir()]
+    return [*map(Cache(cache).own, Cache(cache).entry_names()), *(found for found in others if found.key != OURS)]
 
 
 def damage_in(cache: Path) -> list[str]:
-    found = Cache(cache)
-    held = Holdings.of(found)
-    health = {entry: examine(found.own(entry)) for entry in found.entry_names()}
-    problems = [f"{entry} is {each.state}: {each.reason}" for entry, each in health.items() if not each.usable]
-    return problems + [f"{path} {problem}" for path, problem in held.unusable.items()]
+    health = {found.key: examine(found) for found in artifacts_in(cache)}
+    problems = [f"{key} is {each.state}: {each.reason}" for key, each in health.items() if each.state != "sound"]
+    return problems + [f"{path} {problem}" for path, problem in Holdings.of(Cache(cache)).unusable.items()]
 
 
 def processes_under(scratch: Path) -> list[str]:

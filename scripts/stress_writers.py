@@ -15,7 +15,7 @@ from pathlib import Path
 
 import click
 
-from scripts.stress_support import Command, Reference, again, cpu_seconds, damage_in, strays
+from scripts.stress_support import OTHERS, Command, Reference, again, cpu_seconds, damage_in, strays
 
 FLOCKS = {"work": None, "do nothing": "return 0;", "give ENOSYS": "errno = ENOSYS; return -1;"}
 
@@ -37,7 +37,7 @@ def race(cache: Path, reference: Reference, writers: int, bakes: int) -> tuple[i
         time.sleep(0.1 if bakes else 0.002)
     problems += [problem for pruner in pruners for problem in _of_pruner(pruner)]
     problems += [problem for writer in running for problem in writer.problems()]
-    problems += [f"left behind: {path}" for path in cache.glob("dgprecompile/staging/*")]
+    problems += [f"left behind: {path}" for path in cache.glob("**/dgprecompile/staging/*")]
     return prunes, problems + damage_in(cache) + reference.lost(cache)
 
 
@@ -50,7 +50,8 @@ def _rounds(folder: Path, locks: str, writers: int, bakes: int, rounds: int) -> 
     reference, cache, prunes, failures = Reference(folder), folder / "cache", 0, 0
     for index in range(rounds):
         if index % 2:
-            shutil.copytree(reference.cache / "cache", cache / "cache")
+            for part in ("cache", OTHERS):
+                shutil.copytree(reference.cache / part, cache / part)
         count, problems = race(cache, reference, writers, 0 if index else bakes)
         prunes, failures = prunes + count, failures + bool(problems)
         for problem in problems:

@@ -32,8 +32,10 @@ environment sglang
 environment vllm
 seaweedfs
 "$bin/mypy" --cache-dir "$ENVS/mypy-cache"
-export COVERAGE_FILE=$(mktemp -d)/coverage
-trap 'rm -rf "${COVERAGE_FILE%/*}"' EXIT
+scratch=$(mktemp -d)
+trap 'rm -rf "$scratch"' EXIT
+# A rehearsal writes to no folder but its own, and those of this name.
+mkdir "$scratch/__pycache__" && export COVERAGE_FILE=$scratch/__pycache__/coverage
 "$bin/coverage" run -m pytest "${two_at_once[@]}" "$@"
 "$bin/coverage" combine --quiet
 "$bin/coverage" report
