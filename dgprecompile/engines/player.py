@@ -4,7 +4,6 @@ Player            see below
 LEFT_OUT          a pattern for the arguments that are not passed on to it
 VARIABLES         a pattern for the variables that can change its calls
 SAME_WHEN_LIVE    the fields of its flags by which a live server finds a kept rehearsal
-draft_of(flags)   the name of a separate draft model, or None
 """
 
 import re

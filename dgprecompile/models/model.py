@@ -26,7 +26,7 @@ class Model(NamedTuple):
         """What no engine's rules describe."""
         found, quantization = list(self.layers.not_covered), self.quantization
         if "mxfp8" in quantization.description.lower():
-            found.append("MXFP8 GEMMs, where the engine gives them to DeepGEMM; record them")
+            found.append("MXFP8 GEMMs, where the engine gives them to DeepGEMM")
         return found
 
     def computes_in_bf16(self, dtype_flag: str) -> bool:

@@ -139,7 +139,7 @@ def _on_deep_gemm(found: CallSet, mixture: Mixture, width: int) -> list[str]:
         elif quantization.method == "fp8_per_tensor" and width % 128 == 0:
             planned.append("fp8")  # it repeats the one scale for every block
         elif precision == "other" and (named or "fp8" in quantization.method.removeprefix("w4afp8")):
-            found.not_covered.append(f"the routed experts of a model that is {quantization.description}; record them")
+            found.not_covered.append(f"the routed experts of a model that is {quantization.description}")
         elif precision == "other":
             found.elsewhere.append("the routed experts: they are not block FP8")
         elif quantization.block != 128 or (precision == "fp4" and found.gpu.hopper):

@@ -39,10 +39,6 @@ _LAYOUT = "SGLANG_DEEPGEMM_STANDARD_LAYOUT"
 _RECEIVES = "logits_with_pp_recv"
 
 
-def draft_of(flags: SglangFlags) -> str | None:
-    return flags.draft_model
-
-
 class _IdleError(Exception):
     """Leaves the event loop, which has no other way out in some modes."""
 

@@ -65,13 +65,13 @@ class _Rules:
     def _unknowns(self) -> None:
         flags, layers, left = self.flags, self.model.layers, self.found.not_covered
         if flags.deterministic:
-            left.append("the BF16 GEMMs of --enable-deterministic-inference; add --from-engine")
+            left.append("the BF16 GEMMs of --enable-deterministic-inference")
         if flags.dcp > 1 and layers.latent:
-            left.append("a query projection that --dcp-size replicates; record it")
+            left.append("a query projection that --dcp-size replicates")
         if flags.fp4_indexer and layers.indexer:
-            left.append("the FP4 indexer's kernels; record them")
+            left.append("the FP4 indexer's kernels")
         if flags.speculative and flags.adaptive and layers.indexer:
-            left.append("the indexer's kernels for other draft lengths of --speculative-adaptive; record them")
+            left.append("the indexer's kernels for other draft lengths of --speculative-adaptive")
 
     def _linears(self) -> Iterator[Linear]:
         """Those that SGLang builds, but for the shared expert's."""
@@ -150,7 +150,7 @@ class _Rules:
                 shape = Shape("bf16_normal", experts.count, self.model.layers.hidden)
                 self.found.add("mlp.gate", shape, self.layout.gathered, True)
             if self.family == "deepseek_v4":
-                self.found.not_covered.append("the KV compressor's BF16 GEMMs; record them")
+                self.found.not_covered.append("the KV compressor's BF16 GEMMs")
 
     def _indexer(self) -> None:
         indexer, layout, v4 = self.model.layers.indexer, self.layout, self.family == "deepseek_v4"

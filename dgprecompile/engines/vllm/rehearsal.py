@@ -29,11 +29,6 @@ LEFT_OUT = re.compile(
 SAME_WHEN_LIVE = ("tp", "dp", "pcp", "expert_parallel", "a2a", "moe_backend", "dual_batch", "tokens", "requests")
 
 
-def draft_of(flags: VllmFlags) -> str | None:
-    name = flags.draft_model or (flags.speculative or {}).get("model")
-    return str(name) if name and name not in ("ngram", "[ngram]", "suffix") else None
-
-
 class Player:
     reads_values = False
 

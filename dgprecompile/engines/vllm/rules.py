@@ -85,7 +85,7 @@ class _Rules:
             left = self.gpu.num_sms - self.env.number("VLLM_DBO_COMM_SMS", 20)
             self.found.again_with_sms(left, "dual-batch overlap", lambda call: True)
         if flags.dcp > 1 and self.model.layers.latent:
-            self.found.not_covered.append("a query projection that decode context parallelism replicates; record it")
+            self.found.not_covered.append("a query projection that decode context parallelism replicates")
         if not switched_on:
             self.found.switch_off("VLLM_USE_DEEP_GEMM", _ALWAYS_CALLED)
         return self.found
@@ -174,7 +174,7 @@ class _Rules:
         for precision in self.model.quantization.expert_precisions(experts):
             if precision == "other" and "deep_gemm" in self._backend(self.flags.moe_backend, "moe_backend"):
                 description = self.model.quantization.description
-                self.found.not_covered.append(f"the routed experts of a model that is {description}; record them")
+                self.found.not_covered.append(f"the routed experts of a model that is {description}")
             elif (
                 precision in ("bf16", "other")
                 or self.model.quantization.block != 128
@@ -212,7 +212,7 @@ class _Rules:
             return
         options = self.flags.attention or {}
         if "fp4" in str(options.get("indexer_kv_dtype")) or str(options.get("use_fp4_indexer_cache")) in ("True", "1"):
-            self.found.not_covered.append("the FP4 indexer's kernels; record them")
+            self.found.not_covered.append("the FP4 indexer's kernels")
         dtype = options.get("indexer_logits_dtype", "auto")
         bf16 = dtype == "bfloat16" or (dtype == "auto" and self.gpu.blackwell and self.family != "glm_moe_dsa")
         style, layer = "vllm-older" if self.older else "vllm-bf16" if bf16 else "vllm", "self_attn.indexer"
