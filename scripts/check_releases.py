@@ -50,8 +50,8 @@ _MODEL = {
 
 # Short steps, and none of FlashInfer's modules, each of which takes minutes to build.
 _FLAGS = {
-    "sglang": "--attention-backend=triton --sampling-backend=pytorch --disable-cuda-graph --chunked-prefill-size=32 "
-    "--max-running-requests=2 --context-length=256",
+    "sglang": "--attention-backend=triton --sampling-backend=pytorch --cuda-graph-backend-decode=disabled "
+    "--cuda-graph-backend-prefill=disabled --chunked-prefill-size=32 --max-running-requests=2 --context-length=256",
     "vllm": "--attention-backend=TRITON_ATTN --max-num-batched-tokens=32 --max-num-seqs=2 --max-model-len=256",
 }
 _MAX_M = "32"

@@ -18,6 +18,7 @@ _UNMET = re.compile(
     r"(?:No matching distribution found for |The user requested (?:\(constraint\) )?"
     r"|satisfies the requirement .*\(from (?!versions:)(?:\S+->)?)([\w.-]+)"
 )
+_PIN = re.compile(r"^([^;]*?)==")
 
 
 class Installed(NamedTuple):
@@ -45,7 +46,7 @@ def loosened(requirements: list[str], pip_said: str) -> list[str]:
     """Where pip names a requirement, a pin becomes an upper bound. If none is a pin, the first named is left out."""
     named = set(map(_name, _UNMET.findall(pip_said)))
     unmet = [requirement for requirement in requirements if _name(requirement) in named]
-    bounds = {pin: re.sub(r"^([^;]*?)==", r"\1<=", pin) for pin in unmet}
+    bounds = {pin: _PIN.sub(r"\1<=", pin) for pin in unmet}
     changed = [bounds.get(requirement, requirement) for requirement in requirements]
     return changed if changed != requirements else [other for other in requirements if other not in unmet[:1]]
 
@@ -68,17 +69,29 @@ def install(wanted: str, folder: Path) -> Installed:
     return Installed(version, python, json.loads(note.read_text()))
 
 
-def _install_requirements(python: Path, wheel: Path) -> dict[str, str | None]:
-    with zipfile.ZipFile(wheel) as archive:
-        [metadata] = (name for name in archive.namelist() if re.fullmatch(r"[^/]+\.dist-info/METADATA", name))
-        listed = BytesParser().parsebytes(archive.read(metadata)).get_all("Requires-Dist", [])
-    own = requirements = [requirement for requirement in listed if not re.search(r"\bextra *==", requirement)]
-    # Most of these packages are never imported, so compiling them all would be wasted.
-    while (done := _pip(python, "install", "--no-compile", *requirements)).returncode:
+def _nearest(python: Path, requirements: list[str], *options: str) -> list[str]:
+    """Loosens the requirements until `pip install` takes them."""
+    while requirements and (done := _pip(python, "install", *options, *requirements)).returncode:
         if (nearer := loosened(requirements, done.stdout)) == requirements:
             _must(done)
         click.echo(f"  does not install: {', '.join(pin for pin in requirements if pin not in nearer)}")
         requirements = nearer
+    return requirements
+
+
+def _install_requirements(python: Path, wheel: Path) -> dict[str, str | None]:
+    with zipfile.ZipFile(wheel) as archive:
+        [metadata] = (name for name in archive.namelist() if re.fullmatch(r"[^/]+\.dist-info/METADATA", name))
+        listed = BytesParser().parsebytes(archive.read(metadata)).get_all("Requires-Dist", [])
+    own = [requirement for requirement in listed if not re.search(r"\bextra *==", requirement)]
+    # pip stops at the first pin that is not to be had, and takes a minute to get there. So each is first tried alone.
+    requirements = [
+        nearest
+        for wanted in own
+        for nearest in (_nearest(python, [wanted], "--dry-run", "--no-deps") if _PIN.match(wanted) else [wanted])
+    ]
+    # Most of these packages are never imported, so compiling them all would be wasted.
+    requirements = _nearest(python, requirements, "--no-compile")
     _must(_pip(python, "install", "--no-compile", "--no-deps", wheel))
     frozen = _must(_pip(python, "list", "--format=freeze")).split()
     found = {_name(line): line.partition("==")[2] for line in frozen}

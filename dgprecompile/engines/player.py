@@ -14,6 +14,8 @@ from typing import NamedTuple, Protocol
 from dgprecompile.core.stubs import Stub
 from dgprecompile.engines.flags import Flags
 
+ALL_REDUCE = "the all-reduce kernels, which need the other GPUs"
+
 
 class Limits(NamedTuple):
     """How far serving can go, as the engine has resolved it."""

@@ -56,4 +56,6 @@ def test_the_tables_agree_with_the_engines_own_parser(name):
         assert {counts[spelling] == "none" for spelling in flag.spellings if spelling in counts} <= {
             flag.kind == "bool"
         }
+        offered = {choice for spelling in flag.spellings for choice in seen["choices"].get(spelling, ())}
+        assert not flag.choices or offered <= set(flag.choices)
     assert known.unchecked <= known.values.keys()

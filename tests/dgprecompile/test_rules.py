@@ -264,3 +264,36 @@ def test_capability_12_under_vllm(tmp_path):
 def test_what_the_rules_do_not_know_is_listed(engine, flags, phrase):
     [line] = calls(engine, GLM, f"-tp 8 {flags}", B200).not_covered
     assert phrase in line
+
+
+def test_sglangs_bf16_logits_are_listed():
+    [line] = calls("sglang", GLM, "--tp 8", B200, SGLANG_DSA_INDEXER_BF16_LOGITS="1").not_covered
+    assert "BF16 logits" in line
+
+
+@pytest.mark.parametrize(
+    ("flags", "same"),
+    [
+        ("--enable-waterfill", "--enable-waterfill --moe-a2a-backend deepep"),
+        ("--moe-runner-backend megamoe", "--moe-a2a-backend megamoe"),
+        (
+            "--moe-runner-backend deep_gemm --moe-a2a-backend flashinfer_nvlink_one_sided",
+            "--moe-runner-backend deep_gemm --moe-a2a-backend flashinfer",
+        ),
+    ],
+)
+def test_other_ways_to_choose_sglangs_all_to_all(flags, same):
+    found, expected, plain = (calls("sglang", V3, f"--tp 8 {more}", B200) for more in (flags, same, ""))
+    assert (found.calls, found.not_covered) == (expected.calls, expected.not_covered)
+    assert found.calls != plain.calls
+
+
+@pytest.mark.parametrize(
+    ("engine", "flags"),
+    [
+        ("sglang", "--speculative-draft-model-path org/draft --speculative-draft-model-revision v2"),
+        ("vllm", "--speculative-config.model org/draft --speculative-config.revision v2"),
+    ],
+)
+def test_a_draft_model_keeps_its_revision(engine, flags):
+    assert ENGINES[engine].draft(parse_flags(ENGINES[engine], flags))[:2] == ("org/draft", "v2")

@@ -1,4 +1,4 @@
-"""Prints each flag of an installed engine's own parser, with its `nargs`. Usage: engine_flags ENGINE"""
+"""Prints each flag of an installed engine's own parser, with its `nargs` and choices. Usage: engine_flags ENGINE"""
 
 import argparse
 import json
@@ -33,4 +33,5 @@ def vllm():
 if __name__ == "__main__":
     actions = {"sglang": sglang, "vllm": vllm}[sys.argv[1]]()._actions
     flags = {spelling: action.nargs for action in actions for spelling in action.option_strings}
-    print(json.dumps({"version": engine_version(sys.argv[1]), "flags": flags}))
+    choices = {name: list(map(str, action.choices or ())) for action in actions for name in action.option_strings}
+    print(json.dumps({"version": engine_version(sys.argv[1]), "flags": flags, "choices": choices}))

@@ -79,7 +79,7 @@ class Sglang(Engine[SglangFlags]):
             return None
         alone = replace(flags, draft_model=None, pp=1, quantization=flags.draft_quantization or flags.quantization)
         alone = replace(alone, a2a=flags.draft_a2a or flags.a2a, runner=flags.draft_runner or flags.runner)
-        return Draft(flags.draft_model, None, alone, str(flags.speculative).upper() == "STANDALONE")
+        return Draft(flags.draft_model, flags.draft_revision, alone, str(flags.speculative).upper() == "STANDALONE")
 
     def sweep_writes(self, version: str | None, variables: Variables) -> str | None:
         name = "SGLANG_JIT_DEEPGEMM_PRECOMPILE"

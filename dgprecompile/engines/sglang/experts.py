@@ -156,7 +156,7 @@ def _max_ms(
     flags, variables, a2a = deployment.flags, deployment.variables, mixture.a2a
     top_k, tokens, slots = experts.top_k + mixture.fused, layout.gathered, experts.count + flags.redundant
     max_ms = {"contiguous": sharding.contiguous_max_m(tokens, top_k, groups), "masked": -(-tokens * top_k // slots)}
-    if a2a not in LOCAL and a2a != "flashinfer":
+    if a2a not in LOCAL and not a2a.startswith("flashinfer"):
         capacity = variables.number("SGLANG_DEEPEP_NUM_MAX_DISPATCH_TOKENS_PER_RANK", 128)
         max_ms["masked"] = capacity * layout.ep * top_k // slots + 1
         mode = "low_latency" if a2a == "pplx" else "auto" if a2a == "deepep_v2" else flags.deepep_mode

@@ -10,16 +10,17 @@ from dgprecompile.engines.flags import Flags, flag
 
 _ALL_TO_ALL = (
     "none deepep deepep_v2 mooncake nixl pplx mori flashinfer megamoe flashinfer_megamoe "
-    "ascend_fuseep ascend_tp customized"
+    "flashinfer_nvlink_one_sided ascend_fuseep ascend_ops ascend_tp customized"
 )
 _RUNNERS = (
     "auto deep_gemm triton triton_kernel cutlass marlin humming aiter ascend hpc_ops intel_xpu flashinfer_trtllm "
     "flashinfer_trtllm_routed flashinfer_cutlass flashinfer_cutedsl flashinfer_mxfp4 flashinfer_megamoe "
-    "experimental_sgl_trtllm experimental_sgl_marlin lora_triton lora_cutedsl lora_marlin"
+    "experimental_sgl_trtllm experimental_sgl_marlin lora_triton lora_cutedsl lora_marlin gluon megamoe"
 )
 _CP_MODES = "in-seq-split round-robin-split"
 _DENSE_BACKENDS = (
-    "auto deep_gemm triton cutlass aiter flashinfer_trtllm flashinfer_cutlass flashinfer_deepgemm flashinfer_cutedsl"
+    "auto deep_gemm triton cutlass aiter flashinfer_trtllm flashinfer_cutlass flashinfer_deepgemm flashinfer_cutedsl "
+    "halops xpu_scaled_mm"
 )
 
 
@@ -63,6 +64,7 @@ class SglangFlags(Flags):
     draft_top_k: int | None = flag("--speculative-eagle-topk")
     adaptive: bool = flag("--speculative-adaptive", False)
     draft_model: str | None = flag("--speculative-draft-model-path --speculative-draft-model")
+    draft_revision: str | None = flag("--speculative-draft-model-revision")
     draft_quantization: str | None = flag("--speculative-draft-model-quantization")
     draft_a2a: str | None = flag("--speculative-moe-a2a-backend", choices=_ALL_TO_ALL)
     draft_runner: str | None = flag("--speculative-moe-runner-backend", choices=_RUNNERS)
@@ -76,6 +78,12 @@ class SglangFlags(Flags):
     def replicas(self) -> int:
         """Of attention."""
         return self.attn_dp or (self.dp if self.dp_attention else 1)
+
+    @property
+    def all_to_all(self) -> str:
+        """The backend that SGLang ends up with."""
+        named = "megamoe" if self.runner == "megamoe" else self.a2a or ("deepep" if self.deepep_moe else "none")
+        return "deepep" if self.waterfill and named != "megamoe" else named
 
     @property
     def prefill_strategy(self) -> str | None:

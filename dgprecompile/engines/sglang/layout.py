@@ -82,7 +82,7 @@ def _layout(deployment: Deployment[SglangFlags], flags: SglangFlags) -> Layout:
     model, attn_dp = deployment.model, flags.replicas
     remedy = "Make --tp a multiple of the data- and context-parallel sizes."
     attn_tp = sharding.divide(flags.tp, attn_dp * flags.attn_cp, "--tp", remedy)
-    a2a = flags.a2a or ("deepep" if flags.deepep_moe else "none")
+    a2a = flags.all_to_all
     ep = flags.ep if a2a in LOCAL else flags.tp
     moe_tp = sharding.divide(flags.tp, ep * flags.moe_dp, "--tp", "Make --tp a multiple of --ep times --moe-dp-size.")
     if flags.dense_tp not in (None, 1, flags.tp):

@@ -13,7 +13,7 @@ from typing import Any
 
 from dgprecompile.core.stubs import Stub
 from dgprecompile.engines.engine import before
-from dgprecompile.engines.player import Batch, Encore, Limits, reset
+from dgprecompile.engines.player import ALL_REDUCE, Batch, Encore, Limits, reset
 from dgprecompile.engines.sglang import stubs
 from dgprecompile.engines.sglang.flags import SglangFlags
 from dgprecompile.engines.sglang.plugin import flags_of
@@ -56,6 +56,8 @@ class Player:
             SGLANG_NCCL_SO_PATH=os.environ["DGPRECOMPILE_DRY_NCCL"],
             SGLANG_DG_CACHE_DIR=os.environ["DG_JIT_CACHE_DIR"],
             SGLANG_USE_MESSAGE_QUEUE_BROADCASTER="0",  # the queue waits for its readers
+            SGLANG_OPT_SCHEDULER_SHM_SYNC="0",  # so does this table
+            SGLANG_OPT_FREEZE_ENV_READS="0",  # `serve` changes a variable between batches
             SGLANG_RUST_SERVER="0",
             SGLANG_SET_CPU_AFFINITY="0",
         )
@@ -141,7 +143,7 @@ class Player:
         return flags_of(self._values)
 
     def hidden_from_jits(self) -> list[tuple[str, str]]:
-        return [("sglang", "the all-reduce kernels, which need the other GPUs")] if self.flags().tp > 1 else []
+        return [("sglang", ALL_REDUCE)] if self.flags().tp > 1 else []
 
     def serve(self, batch: Batch) -> None:
         self._live = batch.live

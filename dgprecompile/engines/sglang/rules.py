@@ -70,6 +70,8 @@ class _Rules:
             left.append("a query projection that --dcp-size replicates")
         if flags.fp4_indexer and layers.indexer:
             left.append("the FP4 indexer's kernels")
+        if layers.indexer and self.env.switch("SGLANG_DSA_INDEXER_BF16_LOGITS", False):
+            left.append("the indexer's BF16 logits, which SGLANG_DSA_INDEXER_BF16_LOGITS turns on")
         if flags.speculative and flags.adaptive and layers.indexer:
             left.append("the indexer's kernels for other draft lengths of --speculative-adaptive")
 

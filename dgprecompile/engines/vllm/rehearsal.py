@@ -9,11 +9,11 @@ from typing import Any
 
 from dgprecompile.core.stubs import Stub
 from dgprecompile.engines.engine import before
-from dgprecompile.engines.player import Batch, Encore, Limits, reset
+from dgprecompile.engines.player import ALL_REDUCE, Batch, Encore, Limits, reset
 from dgprecompile.engines.vllm import stubs
 from dgprecompile.engines.vllm.flags import VllmFlags
 from dgprecompile.engines.vllm.plugin import flags_of
-from dgprecompile.host.library import engine_version
+from dgprecompile.host.library import engine_version, package_folder
 
 VARIABLES = re.compile(r"VLLM_(?!.*(_KEY|_PORT|_IP|_HOST|LOGGING|USAGE|TIMEOUT))")
 
@@ -44,6 +44,7 @@ class Player:
             # These all-reduces map the memory of other GPUs.
             VLLM_ALLREDUCE_USE_SYMM_MEM="0",
             VLLM_ALLREDUCE_USE_FLASHINFER="0",
+            VLLM_ALLREDUCE_USE_FLASHINFER_PCIE_IPC="0",
         )
         return stubs.for_release(self._recent)
 
@@ -133,8 +134,12 @@ class Player:
         return self._flags
 
     def hidden_from_jits(self) -> list[tuple[str, str]]:
-        eager = self._config.model_config.enforce_eager
-        return [] if eager else [("torch_compile", "the model, since Inductor times its kernels on the GPU")]
+        hidden = []
+        if not self._config.model_config.enforce_eager:
+            hidden.append(("torch_compile", "the model, since Inductor times its kernels on the GPU"))
+        if self._flags.tp > 1 and package_folder("flashinfer"):  # vLLM's own all-reduce is built into its wheel
+            hidden.append(("flashinfer", ALL_REDUCE))
+        return hidden
 
     def serve(self, batch: Batch) -> None:
         from vllm.sampling_params import SamplingParams
