@@ -64,6 +64,8 @@ def install(wanted: str, folder: Path) -> Installed:
     python, note = home / "bin" / "python", home / "replaced.json"
     if not note.exists():
         subprocess.run([sys.executable, "-m", "venv", "--clear", home], check=True)
+        # An old pip backtracks without end where torch pins a package that the engine asks for with other extras.
+        _must(_pip(python, "install", "--upgrade", "pip"))
         note.write_text(json.dumps(_install_requirements(python, wheel)))
     _must(_pip(python, "install", "--editable", ROOT))
     return Installed(version, python, json.loads(note.read_text()))

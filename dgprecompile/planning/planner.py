@@ -225,7 +225,7 @@ class _Planner:
 
 
 def _encoders(config: Config | None, flags: Flags) -> list[str]:
-    if config is None or {"--language-model-only", "--language-only"} & set(flags.ignored):
+    if config is None or {"--language-model-only", "--language-only", "--disable-multimodal"} & set(flags.ignored):
         return []
     overridden = config.overridden(flags.overrides or {})
     if not (overridden.data.get("vision_config") or overridden.data.get("audio_config")):

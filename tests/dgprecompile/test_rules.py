@@ -266,6 +266,11 @@ def test_what_the_rules_do_not_know_is_listed(engine, flags, phrase):
     assert phrase in line
 
 
+def test_two_batch_overlap_leaves_deepep_20_sms_on_blackwell_too():
+    found = calls("sglang", V3, f"{DEEPEP} --enable-two-batch-overlap", B200, "1.0.1").calls
+    assert {call.shape.num_sms for call in found} == {0, 128}
+
+
 def test_sglangs_bf16_logits_are_listed():
     [line] = calls("sglang", GLM, "--tp 8", B200, SGLANG_DSA_INDEXER_BF16_LOGITS="1").not_covered
     assert "BF16 logits" in line

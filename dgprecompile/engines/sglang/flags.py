@@ -41,7 +41,6 @@ class SglangFlags(Flags):
     dp_attention: bool = flag("--enable-dp-attention", False)
     moe_dp: int = flag("--moe-dp-size --moe-data-parallel-size", 1)
     dense_tp: int | None = flag("--moe-dense-tp-size")
-    nodes: int = flag("--nnodes", 1)
     redundant: int = flag("--ep-num-redundant-experts", 0, least=0)
     no_fusion: bool = flag("--disable-shared-experts-fusion", False)
     force_fusion: bool = flag("--enforce-shared-experts-fusion", False)

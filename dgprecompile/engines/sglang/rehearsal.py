@@ -28,6 +28,7 @@ LEFT_OUT = re.compile(
     r"|hicache|hierarchical_cache|lmcache|^kv_events|^remote_instance|^weight_cache|^model_(loader|checksum)|revision$"
     r"|^(file_storage_path|base_gpu_id|gpu_id_step|enable_memory_saver|enable_torch_compile|sleep_on_idle|use_ray)$"
     r"|_ib_device$|watchdog|^init_expert_location$|^speculative_token_map$|^elastic_ep|^disaggregation_transfer"
+    r"|^cuda_graph_persistence|^checkpoint_prepare|hi_engram|^paged_experts_(enable_disk|host)"
 )
 
 SAME_WHEN_LIVE = ("tp", "dp", "ep", "attn_dp", "attn_cp", "a2a", "runner", "speculative", "chunk", "requests")

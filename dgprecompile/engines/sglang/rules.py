@@ -17,6 +17,7 @@ from dgprecompile.models.quantization import BLOCK_FP8
 
 _SLICED_IN_DECODE = ("self_attn.q_b_proj", "self_attn.o_proj", "self_attn.wq_b", "self_attn.wo_b")
 _ALWAYS_CALLED = ("logits", "paged_logits", "paged_metadata", "prenorm")  # whatever the master switch says
+_DEEPEP_SMS = 20  # SGLang 1.0 gives it more on a single B200 host, but not under two-batch overlap
 _MOST_SCHEDULED_ROWS = 11673  # above this, DeepSeek-V4's schedule is always SGLang's own kernel
 
 
@@ -183,15 +184,13 @@ class _Rules:
     def _overlap(self) -> None:
         total, blackwell = self.gpu.num_sms, not self.gpu.hopper  # SGLang counts capability 12 in
         if self.flags.two_batch:
-            # DeepEP takes 20 SMs; SGLang 1.0 gives it 64 on a single Blackwell host.
-            usual = (20, 64) if blackwell and self.flags.nodes == 1 else (20,)
             dispatch = (self.flags.deepep_config or {}).get("normal_dispatch")
+            taken = count_in(dispatch, "num_sms", _DEEPEP_SMS, "--deepep-config")
 
             def in_prefill(call: GemmCall) -> bool:
                 return call.role != "mlp" and not call.shape.kind.endswith(("masked", "paged_logits", "paged_metadata"))
 
-            for taken in sorted({count_in(dispatch, "num_sms", count, "--deepep-config") for count in usual}):
-                self.found.again_with_sms(total - taken, "two-batch overlap", in_prefill)
+            self.found.again_with_sms(total - taken, "two-batch overlap", in_prefill)
         if self.flags.single_batch:
             taken = self.env.number("SGLANG_DEEPEP_LL_COMBINE_SEND_NUM_SMS", 32 if blackwell else 3)
 
