@@ -130,13 +130,14 @@ class Vllm:
 
     def layer(self, n, k):
         weight, scales = fp8_weight(n, k), torch.empty(n // 128, k // 128, device="cuda")
-        kernel = object.__new__(self.warmup.DeepGemmFp8BlockScaledMMKernel)
         if hasattr(self.warmup, "_deep_gemm_linear_data"):
+            kernel = object.__new__(self.warmup.DeepGemmFp8BlockLinearKernel)
             module, kernel.get_deep_gemm_warmup_weights = torch.nn.Module(), lambda module: (weight, scales)
             module.deep_gemm_warmup_provider, module.weight_block_size = kernel, [128, 128]
             return module
         module, method = object.__new__(self.warmup.LinearBase), object.__new__(self.warmup.Fp8LinearMethod)
         torch.nn.Module.__init__(module)
+        kernel = object.__new__(self.warmup.DeepGemmFp8BlockScaledMMKernel)
         vars(method).update(block_quant=True, use_marlin=False, fp8_linear=kernel)
         method.quant_config = SimpleNamespace(weight_block_size=[128, 128])
         module.quant_method, module.weight, module.weight_scale_inv = method, weight, scales
