@@ -90,6 +90,8 @@ def check(engine: str, installed: Installed, folder: Path) -> Release:
     (folder / "model").mkdir()
     (folder / "model" / "config.json").write_text(json.dumps(_MODEL))
     variables = {**os.environ, **OFFLINE, **_VARIABLES, "HOME": str(folder), "DGPRECOMPILE_MAX_M": _MAX_M}
+    # The engine was installed without bytecode, and each step would compile all its Python again.
+    variables.pop("PYTHONDONTWRITEBYTECODE", None)
 
     def run(*arguments: str) -> subprocess.CompletedProcess[str]:
         command = [str(installed.python), *arguments]

@@ -88,7 +88,9 @@ def for_release(version: str | None, thorough: bool, live: Callable[[], bool]) -
             Stub(f"{_GRAPHS}.base_cuda_graph_runner:get_batch_sizes_to_capture", _ends_only, fewer),
             Stub(f"{_GRAPHS}.prefill_cuda_graph_runner:PrefillCudaGraphRunner.capture", _prefill_ends_only, fewer),
         ]
+    copy = "torch must make these copies, so that their values can be read back"
     if not before(version, 0, 5, 21):
-        copy = "torch must make these copies, so that their values can be read back"
         stubs.append(Stub("sglang.kernels.ops.memory.small_copy:try_small_copy", _declined, copy))
+    if not before(version, 1):  # its kernel is asked for at start-up
+        stubs.append(Stub("sglang.kernels.ops.memory.small_field_copy:_run_host_desc", returning(False), copy))
     return stubs
