@@ -48,14 +48,18 @@ _MODEL = {
     "quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128], "activation_scheme": "dynamic"},
 }
 
-# Short steps, and none of FlashInfer's modules, each of which takes minutes to build.
+# Short steps, and as few as can be of FlashInfer's modules, each of which takes minutes to build.
 _FLAGS = {
     "sglang": "--attention-backend=triton --sampling-backend=pytorch --cuda-graph-backend-decode=disabled "
     "--cuda-graph-backend-prefill=disabled --chunked-prefill-size=32 --max-running-requests=2 --context-length=256",
     "vllm": "--attention-backend=TRITON_ATTN --max-num-batched-tokens=32 --max-num-seqs=2 --max-model-len=256",
 }
 _MAX_M = "32"
-_VARIABLES = {"VLLM_USE_FLASHINFER_SAMPLER": "0", "VLLM_BLOCKSCALE_FP8_GEMM_FLASHINFER": "0"}
+_VARIABLES = {
+    "VLLM_USE_FLASHINFER_SAMPLER": "0",
+    "VLLM_BLOCKSCALE_FP8_GEMM_FLASHINFER": "0",
+    "FLASHINFER_USE_CUDA_NORM": "1",  # SGLang's norms are otherwise in CuTe DSL, which no bake can keep
+}
 
 
 def describe_stack() -> None:

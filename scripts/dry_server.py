@@ -16,6 +16,7 @@ from typing import Any
 from dgprecompile.core import gpus
 from dgprecompile.dry_device.engine import engine_environment
 from dgprecompile.engines import choose_engine, find_stack
+from dgprecompile.engines.player import Encore
 from dgprecompile.host.processes import ChildProcesses, python_path
 
 
@@ -40,7 +41,14 @@ def serve(children: ChildProcesses, cache: Path, model: Path, gpu: str, flags: l
         "PATH": os.pathsep.join([os.environ["PATH"], os.path.dirname(sys.executable)]),
         "PYTHONPATH": python_path(),
     }
-    return children.run([sys.executable, "-m", "dgprecompile.rehearsal.stage", folder / "job"], env=variables)[1]
+    command: list[str | Path] = [sys.executable, "-m", "dgprecompile.rehearsal.stage", folder / "job"]
+    log = children.run(command, env=variables)[1]
+    # SGLang sets variables as it resolves its flags, and starts its ranks with them.
+    encores = [Encore(*step["encore"]) for step in _events(folder / "steps") if "encore" in step]
+    if encores and encores[0].variables:
+        (folder / "steps").unlink()
+        log = children.run(command, env={**variables, **encores[0].variables})[1]
+    return log
 
 
 def main() -> None:
