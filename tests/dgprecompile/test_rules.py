@@ -1,6 +1,8 @@
 """Calls that the real engines were seen to make, or that their source shows."""
 
+import re
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
@@ -302,3 +304,11 @@ def test_other_ways_to_choose_sglangs_all_to_all(flags, same):
 )
 def test_a_draft_model_keeps_its_revision(engine, flags):
     assert ENGINES[engine].draft(parse_flags(ENGINES[engine], flags))[:2] == ("org/draft", "v2")
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_a_kept_rehearsal_goes_by_every_variable_that_the_rules_read(engine):
+    files = Path(ENGINES[engine].part("rules").__file__).parent.glob("*.py")
+    source = "".join(file.read_text() for file in files if file.stem in ("rules", "experts", "layout"))
+    names = set(re.findall(rf'"({engine.upper()}_[A-Z0-9_]+)"', source))
+    assert names and set(filter(ENGINES[engine].part("rehearsal").VARIABLES.match, names)) == names

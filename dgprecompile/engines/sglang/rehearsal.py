@@ -19,7 +19,7 @@ from dgprecompile.engines.sglang.flags import SglangFlags
 from dgprecompile.engines.sglang.plugin import flags_of
 from dgprecompile.host.library import engine_version
 
-VARIABLES = re.compile(r"SGL(ANG)?_(?!.*(_KEY|_PORT|_IP\b|_HOST\b|LOG|TIMEOUT|RUN_ID|DEEPGEMM_PRECOMPILE))")
+VARIABLES = re.compile(r"SGL(ANG)?_(?!.*(_KEY|_PORT|_IP\b|_HOST\b|LOG(_|G|\b)|TIMEOUT|RUN_ID|DEEPGEMM_PRECOMPILE))")
 
 # These name addresses, files to write, code to import, or other processes. None changes a DeepGEMM call.
 LEFT_OUT = re.compile(
