@@ -48,6 +48,14 @@ def _declined(try_small_copy: Any) -> Any:
     return lambda *args, **kwargs: try_small_copy(*args, **kwargs) and False
 
 
+def _without_length_hint(prepare: Any) -> Any:
+    def prepared(batch: Any, *args: Any, **kwargs: Any) -> Any:
+        batch.max_seq_len_host = None
+        return prepare(batch, *args, **kwargs)
+
+    return prepared
+
+
 def for_release(version: str | None, thorough: bool, live: Callable[[], bool]) -> list[Stub]:
     def only_when_live(can_run_graph: Any) -> Any:
         return lambda *args, **kwargs: live() and can_run_graph(*args, **kwargs)
@@ -91,6 +99,14 @@ def for_release(version: str | None, thorough: bool, live: Callable[[], bool]) -
     copy = "torch must make these copies, so that their values can be read back"
     if not before(version, 0, 5, 21):
         stubs.append(Stub("sglang.kernels.ops.memory.small_copy:try_small_copy", _declined, copy))
-    if not before(version, 1):  # its kernel is asked for at start-up
-        stubs.append(Stub("sglang.kernels.ops.memory.small_field_copy:_run_host_desc", returning(False), copy))
+    if not before(version, 1):
+        stubs += [
+            # Its kernel is asked for at start-up.
+            Stub("sglang.kernels.ops.memory.small_field_copy:_run_host_desc", returning(False), copy),
+            Stub(
+                f"{_SRT}.batch_overlap.two_batch_overlap:TboForwardBatchPreparer.prepare_raw",
+                _without_length_hint,
+                "outside a graph it cannot split a speculative batch that has this hint, which only Ascend reads",
+            ),
+        ]
     return stubs
