@@ -10,6 +10,9 @@ from dgprecompile.cache.artifacts import OURS, Artifact
 from dgprecompile.cache.files import replacing
 from dgprecompile.jits import JITS
 
+# A JIT replaces these whole. It may rewrite any other file in place, which it could not do through a link.
+_LINKED = (".so", ".o", ".cubin", ".source", ".ttir", ".ttgir", ".llir", ".ptx")
+
 
 def misplaced(artifact: Artifact) -> dict[Path, object]:
     """The files that the JIT needs in order to find it here, and that are absent or say something else."""
@@ -32,23 +35,23 @@ def _resolved(value: object) -> object:
 def mend(artifact: Artifact) -> None:
     """Write those files. Raises OSError."""
     for path, wanted in misplaced(artifact).items():
-        if path.is_symlink():  # into the cache that this one mirrors
+        if path.is_symlink():  # as `cp -rs` leaves it, and the original is not ours to change
             path.unlink(missing_ok=True)
         with replacing(path) as stream:
             stream.write(json.dumps(wanted).encode())
 
 
 def mirror(source: Path, target: Path) -> None:
-    """Fill a writable folder with links to the files of another. Processes may do so at once."""
+    """Fill a writable folder with the files of another, and link to the compiled ones. Processes may do so at once."""
     ignored = shutil.ignore_patterns(OURS, "*.lock", "*.log")
     for parent, folders, names in os.walk(source):
         skipped, place = ignored(parent, folders + names), target / os.path.relpath(parent, source)
         folders[:] = set(folders) - skipped
         place.mkdir(parents=True, exist_ok=True)
         for name in set(names) - skipped - set(os.listdir(place)):
-            with suppress(FileExistsError, PermissionError):
-                if name.endswith(".json"):  # a JIT rewrites these, which it could not do through a link
-                    with open(Path(parent, name), "rb") as original, replacing(place / name) as copy:
-                        shutil.copyfileobj(original, copy)
-                else:
+            with suppress(FileExistsError, FileNotFoundError, PermissionError):
+                if name.endswith(_LINKED):
                     (place / name).symlink_to(Path(parent, name))
+                else:
+                    shutil.copyfile(Path(parent, name), partial := place / f".{os.urandom(8).hex()}")
+                    partial.replace(place / name)

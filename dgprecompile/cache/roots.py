@@ -22,8 +22,11 @@ def under_one_root(engine: Engine[Any], variables: Mapping[str, str]) -> dict[st
         return {}
     folders = {engine.cache_variable: "deep_gemm"}
     folders |= {jit.variable: jit.name.removesuffix("_registry") for jit in OTHER_JITS.values() if jit.variable}
-    # An engine may have put its own defaults into the environment already.
+    # An engine or a JIT may have put its own defaults into the environment already.
     defaults = {name: _whole(path, variables) for name, path in engine.jit_defaults(Variables(variables)).items()}
+    for jit in OTHER_JITS.values():
+        if jit.variable and jit.sets_by_itself(setting := variables.get(jit.variable, "")):
+            defaults[jit.variable] = _whole(setting, variables)
     return {
         name: os.path.join(_whole(root, variables), folder)
         for name, folder in folders.items()

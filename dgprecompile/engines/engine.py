@@ -116,6 +116,10 @@ class Engine(Protocol[F]):
         """The variables with which it moves the caches of other JITs, unless they are set."""
         return {}
 
+    def imports_before_plugins(self, version: str | None) -> tuple[str, ...]:
+        """The other JITs that its own command imports before it loads any plugin."""
+        return ()
+
     def chunk_size(self, flags: F, variables: Variables, gpu: Gpu) -> int:
         """The tokens of one step, which its start-up sweep goes by."""
 

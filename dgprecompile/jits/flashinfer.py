@@ -54,6 +54,14 @@ class FlashInfer(OtherJit):
 
         AfterImport(["flashinfer.jit.core"], load_baked)
 
+    def follow(self, setting: str) -> None:
+        if paths := sys.modules.get("flashinfer.jit.env"):
+            old = paths.FLASHINFER_CACHE_DIR
+            for name, path in list(vars(paths).items()):
+                if isinstance(path, Path) and path.is_relative_to(old):
+                    setattr(paths, name, Path(setting, self.below, path.relative_to(old)))
+            paths.FLASHINFER_WORKSPACE_DIR.mkdir(parents=True, exist_ok=True)
+
     def stubs(self, builds: Builds) -> list[Stub]:
         requests = _Requests(builds)
         recent = (package_folder("flashinfer") or Path()).joinpath("fused_moe", "shared", "inputs.py").exists()

@@ -12,6 +12,9 @@ class Inductor(OtherJit):
     name, package = "torch_compile", "torch"
     is_baked, variable = False, "TORCHINDUCTOR_CACHE_DIR"
 
+    def sets_by_itself(self, setting: str) -> bool:
+        return setting.rpartition("/")[2].startswith("torchinductor_")
+
     def stubs(self, builds: Builds) -> list[Stub]:
         """A rehearsal has it switched off, so this only names what the server would compile."""
         noting = Stub("torch:compile", lambda original: partial(_compile, builds, original), "its uses are listed")

@@ -87,6 +87,10 @@ class OtherJit(Jit, Protocol):
         """The folder that stands in where `variable` is not set. `~` is the server's home."""
         return None
 
+    def sets_by_itself(self, setting: str) -> bool:
+        """Whether this value of `variable` is one that it puts into the environment as it is imported."""
+        return False
+
     def stubs(self, builds: Builds) -> list[Stub]:
         """The patches that keep it from compiling in the engine's process, and hand its requests to `builds`."""
 
@@ -96,4 +100,8 @@ class OtherJit(Jit, Protocol):
 
     def patch_server(self) -> None:
         """In each process of a server whose cache holds such an artifact."""
+        return
+
+    def follow(self, setting: str) -> None:
+        """In a server whose `variable` has just been set: move a JIT that has read it already."""
         return

@@ -7,7 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from dgprecompile.core.stubs import Stub
+from dgprecompile.host.library import engine_version
 from dgprecompile.jits.protocol import SEAL, Builds, OtherJit
+
+_RELEASE = "release.txt"
 
 
 class VllmRegistry(OtherJit):
@@ -22,8 +25,13 @@ class VllmRegistry(OtherJit):
     def is_input(self, name: str) -> bool:
         return True
 
+    def why_missed(self, folder: Path) -> str | None:
+        baked = (folder / _RELEASE).exists() and (folder / _RELEASE).read_text()
+        return f"it is for vLLM {baked}" if baked and engine_version("vllm") not in (None, baked) else None
+
     def pointers_to(self, folder: Path) -> dict[Path, object]:
-        notes = (note for note in folder.glob("*.json") if note.name != SEAL)
+        """After an upgrade, vLLM's own note must not be replaced by ours at each start."""
+        notes = (note for note in folder.glob("*.json") if note.name != SEAL and not self.why_missed(folder))
         return {folder.parent / note.name: json.loads(note.read_bytes()) for note in notes}
 
     def stubs(self, builds: Builds) -> list[Stub]:
@@ -48,4 +56,5 @@ def _copy(note: Path) -> list[Path]:
     folder = note.with_name(f"dgprecompile-{note.stem}")
     folder.mkdir(exist_ok=True)
     (folder / note.name).write_bytes(note.read_bytes())
+    (folder / _RELEASE).write_text(engine_version("vllm") or "")
     return [folder]

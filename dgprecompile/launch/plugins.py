@@ -16,15 +16,22 @@ def register_vllm() -> None:
     _register("vllm")
 
 
+def _find_caches(engine: str, asked: bool) -> None:
+    """Planning meets any trouble here too, and reports it. DeepGEMM's cache goes first, since vLLM's may hold it."""
+    with suppress(Exception):
+        from dgprecompile.pipeline import server_folders
+
+        with suppress(Exception):
+            if asked:
+                server_folders.mend_environment(engine)
+        server_folders.lead_to_other_jits(engine, asked)
+
+
 def _register(engine: str) -> None:
     on = plugin_is_on(os.environ)
-    if not plugin_is_refused(os.environ) or os.environ.get(MEND_VARIABLE):
-        with suppress(Exception):  # planning meets the same trouble, and reports it
-            from dgprecompile.pipeline import server_folders
-
-            server_folders.lead_to_other_jits(engine)
-            if on is not False or os.environ.get(MEND_VARIABLE) or os.environ.get(ROOT_VARIABLE):
-                server_folders.mend_environment(engine)
+    asked = on is not False or bool(os.environ.get(MEND_VARIABLE))
+    if asked or not plugin_is_refused(os.environ):
+        _find_caches(engine, asked or bool(os.environ.get(ROOT_VARIABLE)))
     if on is False:
         return
     try:

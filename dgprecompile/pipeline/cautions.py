@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from dgprecompile.cache.files import can_write
 from dgprecompile.cache.local import Cache
 from dgprecompile.cache.placing import misplaced
+from dgprecompile.cache.roots import under_one_root
 from dgprecompile.core.errors import SetupError
 from dgprecompile.core.plan import Plan
 from dgprecompile.core.switches import ROOT_VARIABLE, plugin_is_on, plugin_is_refused
@@ -55,28 +56,51 @@ def of_the_machine(plan: Plan, fills_store: bool = False) -> Iterator[str]:
         )
 
 
+def _why_no_entry_point(plan: Plan) -> str | None:
+    """Why a plan's server will not call our entry point, or will find it turned off."""
+    from importlib.metadata import entry_points
+
+    engine, variables = choose_engine(plan.engine), variables_of(plan)
+    if plugin_is_refused(variables):
+        return "DGPRECOMPILE is 0. Unset it."
+    if package_folder(engine.name) and not entry_points(group=engine.part("plugin").ENTRY_POINTS, name="dgprecompile"):
+        return "dgprecompile is on the path, but its entry points are not. Install it with pip."
+    return left_out(engine.name, variables)
+
+
 def is_mended(plan: Plan) -> bool:
     """Whether the plugin is on for a plan's server, and will put its caches in order."""
-    return bool(plugin_is_on(variables := variables_of(plan))) and not left_out(plan.engine, variables)
+    return bool(plugin_is_on(variables_of(plan))) and not _why_no_entry_point(plan)
+
+
+def _of_other_jits(plan: Plan, others: Survey | None) -> Iterator[str]:
+    engine, variables = choose_engine(plan.engine), variables_of(plan)
+    if variables.get(ROOT_VARIABLE) and (why := _why_no_entry_point(plan)):
+        yield f"only the plugin or `run` leads a server to {ROOT_VARIABLE}, and {why}"
+    artifacts = [artifact for artifact in others.health if artifact.folder.is_dir()] if others else []
+    for name, root in dict.fromkeys((artifact.jit, artifact.root) for artifact in artifacts):
+        jit, own = OTHER_JITS[name], [artifact for artifact in artifacts if artifact.root == root]
+        is_moved = jit.variable in under_one_root(engine, variables)
+        if any(jit.needs_plugin(artifact.folder) for artifact in own) and (why := _why_no_entry_point(plan)):
+            yield f"only the plugin leads {name} to its baked modules, and {why}"
+        if is_writable(root, own) or not (jit.always_writes or any(map(misplaced, own))):
+            continue
+        trouble = "dies as it opens its log there" if jit.always_writes else "has it under another path"
+        if name in engine.imports_before_plugins(engine_version(engine.name)) and not is_moved:
+            yield (
+                f"{root} is read-only, and {name} {trouble}, before this {engine.title} loads any plugin. Make it "
+                f"writable, bake under {ROOT_VARIABLE}, or start the server under `dgprecompile run`."
+            )
+        elif not is_mended(plan):
+            yield f"{root} is read-only, and {name} {trouble}. Make it writable, {_OR_THE_PLUGIN}."
 
 
 def of_the_folders(plan: Plan, cache: Cache, others: Survey | None) -> Iterator[str]:
-    """What goes wrong for a server that opens these caches without the plugin or `run`."""
+    """What goes wrong for a server that opens these caches without `run`."""
     engine, variables = choose_engine(plan.engine), variables_of(plan)
-    if is_mended(plan):
+    yield from _of_other_jits(plan, others)
+    if plugin_is_on(variables) and not left_out(plan.engine, variables):
         return
-    absent = (others or variables.get(ROOT_VARIABLE)) and left_out(engine.name, variables)
-    artifacts = [artifact for artifact in others.health if artifact.folder.is_dir()] if others else []
-    if why := absent or (plugin_is_refused(variables) and "DGPRECOMPILE is 0. Unset it."):
-        if variables.get(ROOT_VARIABLE):
-            yield f"only the plugin or `run` leads a server to {ROOT_VARIABLE}, and {why}"
-        for jit in {found.jit for found in artifacts if OTHER_JITS[found.jit].needs_plugin(found.folder)}:
-            yield f"only the plugin leads {jit} to its baked modules, and {why}"
-    for jit, root in dict.fromkeys((artifact.jit, artifact.root) for artifact in artifacts):
-        own = [artifact for artifact in artifacts if artifact.root == root]
-        if not is_writable(root, own) and (OTHER_JITS[jit].always_writes or any(map(misplaced, own))):
-            trouble = "dies as it opens its log there" if OTHER_JITS[jit].always_writes else "has it under another path"
-            yield f"{root} is read-only, and {jit} {trouble}. Make it writable, {_OR_THE_PLUGIN}."
     yield from _unexpanded_tildes(plan, cache.setting)
     if plan.requests and not shell_safe(cache.root):
         yield (

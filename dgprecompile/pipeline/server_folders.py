@@ -12,13 +12,14 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from dgprecompile.cache.artifacts import Artifact, scan
+from dgprecompile.cache.artifacts import OURS, Artifact, scan
 from dgprecompile.cache.files import can_write, explained, list_folder, make_folder
 from dgprecompile.cache.local import RECORDS, Cache
 from dgprecompile.cache.placing import mend, mirror
 from dgprecompile.cache.roots import settings_for, under_one_root
 from dgprecompile.core.errors import SetupError
 from dgprecompile.core.fingerprint import digest
+from dgprecompile.core.switches import ROOT_VARIABLE
 from dgprecompile.engines import ENGINES
 from dgprecompile.host.processes import make_scratch_folder, scratch_parents, shell_safe
 from dgprecompile.host.toolchain import find_toolchain
@@ -60,16 +61,20 @@ def is_writable(root: Path, artifacts: Sequence[Artifact]) -> bool:
     return all(map(can_write, (root, *(artifact.folder for artifact in artifacts))))
 
 
-def place_other_jits(engine: str, variables: Mapping[str, str]) -> tuple[dict[str, str], list[Artifact]]:
+def place_other_jits(
+    engine: str, variables: Mapping[str, str], thorough: bool = True
+) -> tuple[dict[str, str], list[Artifact]]:
     """Make the other JITs' baked caches work where they are. Returns the variables for that, and the artifacts.
 
-    A cache that this user cannot write to is replaced by a temporary one, with a link to each of its files.
+    A cache that this user cannot write to is replaced by a temporary one, with a link to each compiled file.
+    Unless it is `thorough`, a cache with no folder of ours is not searched: Triton's may hold many thousands.
     """
     rooted, every = under_one_root(ENGINES[engine], variables), []
     added = dict(rooted)
     for name, setting in settings_for(ENGINES[engine], variables).items():
         jit = OTHER_JITS[name]
-        artifacts = list(scan(name, Path(setting, jit.below))) if jit.is_baked else []
+        searched = jit.is_baked and (thorough or jit.always_writes or Path(setting, jit.below, OURS).is_dir())
+        artifacts = list(scan(name, Path(setting, jit.below))) if searched else []
         if not jit.variable or not (artifacts or jit.variable in rooted):
             continue
         if not is_writable(Path(setting, jit.writes_below), artifacts):
@@ -87,10 +92,13 @@ def place_other_jits(engine: str, variables: Mapping[str, str]) -> tuple[dict[st
 
 
 @cache  # engines load their plugins more than once
-def lead_to_other_jits(engine: str) -> None:
+def lead_to_other_jits(engine: str, thorough: bool) -> None:
     """In a server: make the other JITs find what was baked for them. Where nothing was, this changes nothing."""
-    added, artifacts = place_other_jits(engine, os.environ)
+    added, artifacts = place_other_jits(engine, os.environ, thorough)
     os.environ.update(added)
+    for jit in OTHER_JITS.values():  # an engine may import one before it loads its plugins
+        if jit.variable in added:
+            jit.follow(added[jit.variable])
     for name in {found.jit for found in artifacts if OTHER_JITS[found.jit].needs_plugin(found.folder)}:
         OTHER_JITS[name].patch_server()
 
@@ -118,6 +126,9 @@ def mend_environment(engine: str) -> None:
     given = {name: value for name in CACHE_VARIABLES if (value := os.environ.get(name))}
     if (own := ENGINES[engine].cache_variable) not in given:
         given[own] = cache_of_server(engine, (("DG_JIT_CACHE_DIR", None),), None).setting
+        if os.environ.get(ROOT_VARIABLE):  # SGLang may have copied its default there already
+            given["DG_JIT_CACHE_DIR"] = given[own]
+            os.environ.update(given)
     for name, value in given.items():
         if (usable := with_safe_name(writable(open_cache(value, engine))).setting) != value:
             os.environ[name] = usable

@@ -40,7 +40,7 @@ class Survey(NamedTuple):
     def as_it_lies(self) -> "Survey":
         """The same for a server that does not mend a cache that has been moved."""
         moved = (artifact for artifact, health in self.health.items() if health.usable and misplaced(artifact))
-        why = Health("missing", "it has been moved, and its JIT does not find it here")
+        why = Health("missing", "it has been moved, and is found again after a bake here, or with DGPRECOMPILE=1")
         return self._replace(health=self.health | dict.fromkeys(moved, why))
 
     @property

@@ -69,7 +69,12 @@ class Sglang(Engine[SglangFlags]):
     def jit_defaults(self, variables: Variables) -> dict[str, str]:
         root = _root(variables)
         moved = {"TRITON_CACHE_DIR": f"{root}/triton", "TILELANG_CACHE_DIR": f"{root}/tilelang"}
+        moved["TORCHINDUCTOR_CACHE_DIR"] = f"{root}/inductor"
         return {} if _reads_old_folder() else {**moved, "FLASHINFER_WORKSPACE_BASE": root}
+
+    def imports_before_plugins(self, version: str | None) -> tuple[str, ...]:
+        """0.5.16 imports FlashInfer with `sglang` itself, and 0.5.23 does not. Those between are taken to."""
+        return ("flashinfer",) if before(version, 0, 5, 23) else ()
 
     def chunk_size(self, flags: SglangFlags, variables: Variables, gpu: Gpu) -> int:
         return flags.chunk_size(gpu)
