@@ -1,5 +1,6 @@
 """The store that a fleet shares: a folder, and real S3 and HTTP servers on loopback."""
 
+import hashlib
 import json
 import os
 import signal
@@ -8,16 +9,21 @@ import subprocess
 import sys
 import threading
 import time
-from functools import partial
+from functools import cache, partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from dgprecompile import InputError
-from dgprecompile.cache import remote as remotes
-from dgprecompile.cache.remote import Remote, open_remote
+from dgprecompile.cache.remote import Remote
+from dgprecompile.cache.store import Store
+from dgprecompile.core.gpus import KNOWN
+from dgprecompile.engines import find_stack
+from dgprecompile.pipeline.options import store_named
+from dgprecompile.pipeline.sharing import SharedEntries
 from tests.seaweed import SECRET, s3_server
 from tests.support import ROOT, SMALL, TINY, cli, entries, environment, forbidden_nvcc, program, snapshot
 
@@ -26,8 +32,8 @@ def counts(done, *names):
     return [done.ok().json[name] for name in names or ("compiled", "fetched", "uploaded")]
 
 
-def bake(cache, remote, *options, **env):
-    return cli(*options, "--cache-dir", cache, "--remote", remote, "--json", env=env)
+def bake(folder, remote, *options, **env):
+    return cli(*options, "--cache-dir", folder, "--remote", remote, "--json", env=env)
 
 
 @pytest.fixture(scope="module")
@@ -104,43 +110,54 @@ def test_http_is_read_only_and_its_password_is_never_shown(baked, filled, no_too
 @pytest.mark.parametrize("url", ["ftp://host/x", "s3://", "https://host/x?sig=hunter2", "ssh://me:hunter2@host"])
 def test_a_url_that_cannot_be_a_store(url):
     with pytest.raises(InputError, match="expected a folder") as raised:
-        open_remote(url)
+        store_named(url, read_only=False)
     assert "hunter2" not in str(raised.value)
 
 
-@pytest.mark.quick
-@given(data=st.binary(min_size=1, max_size=40), where=st.floats(0, 1, exclude_max=True), bit=st.integers(0, 7))
-def test_an_object_comes_back_whole_or_not_at_all(tmp_path_factory, data, where, bit):
-    folder = tmp_path_factory.mktemp("objects")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(remotes, "_PART_BYTES", 16)
-        assert Remote(str(folder), False).offer("a/b", lambda: data, ask=True)
-    assert Remote(str(folder), True).get("a/b", bytes) == data
-    places = [(path, at) for path in sorted(folder.rglob("*")) if path.is_file() for at in range(path.stat().st_size)]
-    path, at = places[int(where * len(places))]
-    path.write_bytes((whole := path.read_bytes())[:at] + bytes([whole[at] ^ 1 << bit]) + whole[at + 1 :])
-    assert Remote(str(folder), True).get("a/b", bytes) in (None, data)
-    path.write_bytes(whole[:at])
-    assert Remote(str(folder), True).get("a/b", bytes) is None or whole[at:] == b"\n"
+@given(where=st.floats(0, 1, exclude_max=True), bit=st.integers(0, 7))
+def test_an_object_comes_back_whole_or_not_at_all(baked, filled, tmp_path_factory, where, bit):
+    entry, folder = entries(baked)[-1], tmp_path_factory.mktemp("objects")
+    [stored] = filled.glob(f"v2/entries/{entry.name}.*")
+    (path := folder / stored.relative_to(filled)).parent.mkdir(parents=True)
+    source, whole = hashlib.sha256((entry / "kernel.cu").read_bytes()).hexdigest(), stored.read_bytes()
+    shared, at = shared_entries(), int(where * len(whole))
+
+    def cubins(data):
+        path.write_bytes(data)
+        shared.store, found = Store(Remote(str(folder), True)), []
+        shared.fetch(entry.name, source, lambda files: found.append(files["kernel.cubin"].read_bytes()))
+        return found
+
+    assert cubins(whole) == [(entry / "kernel.cubin").read_bytes()]
+    assert cubins(whole[:at] + bytes([whole[at] ^ 1 << bit]) + whole[at + 1 :]) in ([], cubins(whole))
+    assert cubins(whole[:at]) == []
+
+
+@cache
+def shared_entries():
+    return SharedEntries(None, find_stack("sglang", KNOWN["h200"]))
+
+
+def read(store, name):
+    return store.read(name, Path.read_bytes, older=None)
 
 
 @pytest.mark.quick
 def test_a_store_that_never_answers_is_given_up_once(monkeypatch, caplog):
-    monkeypatch.setattr(remotes, "PATIENCE_SECONDS", 1)
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
     with socket.create_server(("127.0.0.1", 0), backlog=64) as silent:
-        store = Remote(f"http://127.0.0.1:{silent.getsockname()[1]}", False)
-        assert store.each(lambda number: store.get(str(number), bytes), range(1000)) == [None] * 1000
-    [warning] = [record.message for record in caplog.records if record.levelname == "WARNING"]
-    assert "no progress for 1 seconds" in warning
+        store = Store(Remote(f"http://127.0.0.1:{silent.getsockname()[1]}", False, timeout=0.3))
+        assert store.each(partial(read, store), map(str, range(100))) == [None] * 100
+    assert caplog.text.count("the store") == caplog.text.count("sent nothing for 0.3 seconds") == 1
 
 
 @pytest.mark.quick
 def test_a_store_that_takes_no_uploads_is_still_read(tmp_path, caplog):
-    store = Remote(str(tmp_path), False)
-    assert store.offer("a", lambda: b"1", ask=True)
-    assert not any(store.offer(f"a/{name}", lambda: b"2", ask=True) for name in "bc")
-    assert store.get("a", bytes) == b"1" and caplog.text.count("takes no uploads") == 1
+    store = Store(Remote(str(tmp_path / "store"), False))
+    (file := tmp_path / "file").write_bytes(b"1")
+    assert store.remote.put("v2/a", file)
+    assert not any(store.remote.put(f"v2/a/{number}", file) for number in range(20))
+    assert read(store, "a") == b"1" and caplog.text.count("takes no uploads") == 1
 
 
 @pytest.fixture(scope="module")
@@ -164,28 +181,30 @@ def test_racing_shards_fill_s3_for_the_rest(s3, no_tools, tmp_path):
 @pytest.mark.parametrize("user", ["reader", "nobody"])
 def test_a_refusal_by_s3_is_one_warning(user, s3, baked):
     done = bake(baked, "s3://kernels/refused", *SMALL, AWS_ACCESS_KEY_ID=user)
-    assert counts(done) == [0, 0, 0] and SECRET not in done.err
+    assert done.failed(1, "the cache is whole", "not uploaded").json["uploaded"] == 0 and SECRET not in done.err
     assert done.err.count("warning") == done.err.count("warning: the store s3://kernels/refused") == 1
 
 
-def test_over_a_thousand_objects_and_a_server_that_dies_among_them(s3, monkeypatch, caplog):
+def test_over_a_thousand_objects_and_a_server_that_dies_among_them(s3, tmp_path, caplog):
     """It comes last, since it ends the server."""
-    monkeypatch.setattr(remotes, "PATIENCE_SECONDS", 60)  # a busy machine is not what is tested
     objects = {f"many/{number}": os.urandom(9 << 20 if number == 7 else 100) for number in range(1050)}
-    store = Remote("s3://kernels/x", False)
-    for name in objects:
-        store.distrust(name)
-    assert all(store.each(lambda name: store.offer(name, lambda: objects[name], ask=False), objects))
-    assert store.each(lambda name: store.get(name, bytes), objects) == list(objects.values())
+    store = Store(Remote("s3://kernels/x", False, timeout=60))  # a busy machine is not what is tested
 
-    monkeypatch.setattr(remotes, "PATIENCE_SECONDS", 3)
-    store = Remote("s3://kernels/x", False)
+    def put(name):
+        (file := tmp_path / name.replace("/", "-")).write_bytes(objects[name])
+        return store.remote.put(f"v2/{name}", file)
+
+    assert all(store.each(put, objects))
+    assert {name: found.size for name, found in store.listing().items()} == {n: len(d) for n, d in objects.items()}
+    assert store.each(partial(read, store), objects) == list(objects.values())
+
+    store = Store(Remote("s3://kernels/x", False, timeout=3))
 
     def get(name):
         if name == "many/100":
             s3.process.send_signal(signal.SIGKILL)
             time.sleep(0.1)
-        return store.get(name, bytes)
+        return read(store, name)
 
     found = dict(zip(objects, store.each(get, objects), strict=True))
     assert all(data in (None, objects[name]) for name, data in found.items())
