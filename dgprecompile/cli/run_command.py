@@ -166,7 +166,7 @@ def _bake(
 def _nothing_baked() -> dict[str, Any]:
     """A report that has every documented key."""
     counts = ("shapes", "kernels", "compiled", "cached", "repaired", "adopted", "fetched", "reused", "uploaded")
-    empty: dict[str, Any] = {"jits": {}, "gaps": [], "left_to_server": [], "skipped": []}
+    empty: dict[str, Any] = {"jits": {}, "gaps": [], "left_to_server": [], "names": [], "skipped": []}
     return {**dict.fromkeys(counts, 0), "loadable": 0, "seconds": 0.0, "cache_dir": None, **empty, **notes([])}
 
 

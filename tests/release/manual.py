@@ -23,7 +23,7 @@ def transcripts(page):
 
 def commands(page):
     """The arguments of every dgprecompile command in the page's code blocks."""
-    lines = "".join(blocks(page, "sh")).replace("\\\n", "").splitlines()
+    lines = "".join(blocks(page, "sh", "bash")).replace("\\\n", "").splitlines()
     typed = [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("dgprecompile ")]
     return typed + [words for words, _ in transcripts(page)]
 
