@@ -78,9 +78,10 @@ class Plan:
     @property
     def doubts(self) -> list[str]:
         """`unchecked`, with the flags in one sentence."""
-        flags = [line for line in self.unchecked if line in self.ignored_flags]
+        ignored = set(self.ignored_flags)
+        flags = [line for line in self.unchecked if line in ignored]
         unknown = [f"unknown to the rules, and may change kernels: {' '.join(flags)}"] if flags else []
-        return [*unknown, *(line for line in self.unchecked if line not in flags), *self.unknown]
+        return [*unknown, *(line for line in self.unchecked if line not in ignored), *self.unknown]
 
     @property
     def gaps(self) -> tuple[str, ...]:

@@ -162,7 +162,7 @@ class _Finder:
 
     def start(self, words: list[str], context: Context) -> None:
         """Whatever comes first and is not known (python, numactl, ...) is passed over."""
-        self.reading.spend(1 + len(words) // 4 + len(context.variables) // 8)
+        self.reading.spend(16 + len(words) // 4 + len(context.variables) // 8)
         words, context = assigned(words, context)
         program, found = os.path.basename(words[0]) if words else "", self.found
         self.unread += () if words else context.doubts
@@ -265,7 +265,7 @@ class _Finder:
             return
         self.found += 1
         context, flags = self.passing(before, context), start.flags
-        self.reading.spend(len(flags) // 2)
+        self.reading.spend(16 + 4 * len(flags))
         values = [word.partition("=")[2] if word.startswith("-") else word for word in flags]
         files = {
             self.reading.written(path): self.reading.written(context.files[context.full_path(path)])

@@ -11,7 +11,8 @@ from tests.dgprecompile.scripts import GIVEN, NAMES, Writer, started_by_bash
 
 pytestmark = pytest.mark.quick
 
-SEEDS = range(int(os.environ.get("SCRIPT_SEEDS", 60)))
+# The last ones once found a fault.
+SEEDS = [*range(int(os.environ.get("SCRIPT_SEEDS", 60))), 325, 1135, 1173]
 
 
 def started_as_read(script):
@@ -34,7 +35,7 @@ def test_generated_scripts(tmp_path):
         script = Writer(seed).script()
         if (ours := started_as_read(script)) is not None:
             theirs = started_by_bash(script, tmp_path)
-            # Only the status of a program is not known in these, so only that may give a further branch.
-            assert ours == theirs or (ours > theirs and ("set -e" in script or "| " in script)), f"{seed}:\n{script}"
+            # A test of something unknown, such as a program's status, adds the branch that bash did not take.
+            assert ours >= theirs, f"{seed}:\n{script}"
             exact += ours == theirs
-    assert exact > 0.7 * len(SEEDS)
+    assert exact > 0.8 * len(SEEDS)

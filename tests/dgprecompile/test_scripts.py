@@ -51,6 +51,7 @@ def started(command):
         ("bash bin/go.sh", ["-tp 4 1"]),
         ("cd bin && ./go.sh 2", ["-tp 2 1"]),
         ("sh windows.sh", ["-tp 2"]),
+        (f"HOME=/h; A=~:~/a; {SERVE} ~ ~/b c~ $A", ["/h /h/b c~ /h:/h/a"]),
         (f'[ -z "$TP" ] && TP=2; if false; then MORE=-ep; fi; docker run $IMAGE {SERVE} -tp $TP $MORE', ["-tp 2"]),
         ("sbatch job.sbatch", ["-tp 16 0"]),
         (f'if [ "$NODE_RANK" = 0 ]; then N=2; else N=4; fi; {SERVE} -tp $N', ["-tp 2", "-tp 4"]),

@@ -35,7 +35,7 @@ def declare(command: str, words: Sequence[Word], state: State, expander: Expande
     named: list[tuple[str, str | tuple[str, ...] | None]] = []
     for word in words:
         if word[0].kind == "assignment":
-            named.append((word[0].text, value_of(word, state, expander)))
+            named.append((word[0].text, value_of((word[0], *expander.unbraced(word[1:])), state, expander)))
             continue
         for text in expander.fields([word], state):
             name, equals, value = text.partition("=")
@@ -57,7 +57,8 @@ def declare(command: str, words: Sequence[Word], state: State, expander: Expande
     for name, given in named if state.frames or command != "local" else ():
         old = state.find(name)
         if is_local and name not in state.frames[-1] and not (old and "r" in old.marks):
-            state.frames = (*state.frames[:-1], {**state.frames[-1], name: old})
+            hidden = old and old._replace(marks=old.marks.replace("t", ""))
+            state.frames = (*state.frames[:-1], {**state.frames[-1], name: hidden})
             state.variables[name] = Variable(None, "x" if old and "x" in old.marks else "")
         elif "g" in added and any(name in frame for frame in state.frames):
             state.doubt(f"the script sets the global {name} behind a local one, which is not followed. Rename one.")

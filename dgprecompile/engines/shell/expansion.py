@@ -25,12 +25,12 @@ class Expander:
         """A pattern for files stays as it is written; with `globs` it is a value that is not known."""
         fields: list[str] = []
         size = 0
-        for word in map(self._unbraced, words):
+        for word in map(self.unbraced, words):
             field: str | None = None
             for text, kind in self.pieces(word, state):
                 self.reading.spend(1 + len(text) // 32)
                 self.reading.fits(size) if (size := size + len(text)) >> 20 else None
-                if globs and kind != "quoted" and re.search(r"[*?]|^\[|^\]", text):
+                if globs and kind != "quoted" and re.search(r"[*?[]", text):
                     text = self.reading.unknown("$(ls)", id(word))
                 items = self._split(text, state) if kind == "split" else ["", ""] if kind == "gap" else [text]
                 for index, item in enumerate(items):
@@ -96,7 +96,7 @@ class Expander:
                 yield self.reading.unknown("$(...)", part.inner) if part.text else output.rstrip("\n"), kind
 
     def _home(self, word: Word, index: int, state: State, assigned: bool) -> Piece:
-        ends = r"(?=:|$)" if word[index + 1 : index + 2] in ((), (Part("text", "/"),)) else r"(?=:)"
+        ends = r"(?=[:/])" if word[index + 1 : index + 2] else r"(?=[:/]|$)"
         assigned = assigned or (not word[0].quoted and re.match(r"[A-Za-z_]\w*=", word[0].text) is not None)
         starts = [r"^", r"^[A-Za-z_]\w*="] * (index == 0) + [":"] * assigned
         home = (state.find("HOME") or [None])[0]
@@ -112,7 +112,7 @@ class Expander:
         self.reading.spend(len(items) // 2)
         return items
 
-    def _unbraced(self, word: Word) -> Word:
+    def unbraced(self, word: Word) -> Word:
         """What `{a,b}` and `{1..4}` expand to is not followed."""
         plain = "".join(part.text if part.kind == "text" and not part.quoted else " " for part in word)
         inside = plain.partition("{")[2].rpartition("}")[0]

@@ -1,6 +1,7 @@
 """Reads one word of a script into its parts: text, and the expansions within it."""
 
 import re
+from functools import cache
 from typing import Any, NamedTuple
 
 from dgprecompile.core.errors import InputError
@@ -35,13 +36,17 @@ class Target(NamedTuple):
 
 WORD_ENDS = " \t\n;&|()<>"
 
-_PLAIN = re.compile(r"""[^ \t\n;&|()<>\\'"$`{},/\]]+|.""", re.DOTALL)
 _SIMPLE = re.compile(r"\$([A-Za-z_]\w*|[0-9@*#?$!-])", re.ASCII)
 _BRACED = re.compile(r"\$\{([#!](?!\}))?([A-Za-z_]\w*|[0-9]+|[@*#?$!-])", re.ASCII)
 _OPERATOR = re.compile(r":?[-=?+]|##?|%%?|/[/#%]?|\^\^?|,,?|[:@*]|")
 _ANSI = re.compile(r"\$'([^'\\]*(?:\\.[^'\\]*)*)'", re.DOTALL)
 _BACKTICKS = re.compile(r"`([^`\\]*(?:\\.[^`\\]*)*)`", re.DOTALL)
 ESCAPES = {"n": "\n", "t": "\t", "r": "\r", "e": "\x1b", "a": "\a", "\\": "\\", "'": "'", '"': '"'}
+
+
+@cache
+def _plain(ends: str) -> re.Pattern[str]:
+    return re.compile(rf"""[^\\'"$`{re.escape(ends)}]+|.""", re.DOTALL)
 
 
 def literal(word: Word) -> str | None:
@@ -90,7 +95,7 @@ class WordReader:
                 self.at += 1
             elif first in "$`" and (part := self._expansion(quoted)):
                 parts.append(part)
-            elif found := _PLAIN.match(text, start):
+            elif found := _plain(ends).match(text, start):
                 parts.append(Part("text", found[0], quoted))
                 self.at = found.end()
         return tuple(parts)
