@@ -11,7 +11,7 @@ bake-deep-gemm  the same with --from-engine, which leaves the other JITs out
 first           a start with the plugin, on a home that holds only the last bake
 second          a start with the plugin, on the home that the row before left
 fetch           the same bake by a user with another home, from a store that the last bake filled, into one root folder
-moved           a start with the plugin on that folder, renamed and read-only, by a third user; this needs root
+moved           a start under `dgprecompile run` on that folder, renamed and read-only, by a third user; this needs root
 no-plugin       a start without the plugin, on a home that holds only the last bake
 own             a start on an empty home, with no plugin and no sweep, which compiles only what it calls
 stock           a start on an empty home, with no plugin
@@ -37,6 +37,7 @@ from scripts.measure import measure
 
 _BAKES = {"bake": "--all-jits", "bake-deep-gemm": "--from-engine"}
 _NOBODY = 65534
+_RUN = (sys.executable, "-m", "dgprecompile", "run", "--")
 _PLUGIN = {"DGPRECOMPILE": "1", "DGPRECOMPILE_STRICT": "1"}
 _NO_SWEEP = {"SGLANG_JIT_DEEPGEMM_PRECOMPILE": "0", "VLLM_DEEP_GEMM_WARMUP": "skip"}
 _STARTS = {"first": _PLUGIN, "second": _PLUGIN, "moved": _PLUGIN, "no-plugin": {}, "own": _NO_SWEEP, "stock": {}}
@@ -91,7 +92,7 @@ class Bench:
             for folder in (self.home, self.home / "tmp"):
                 shutil.chown(folder, _NOBODY)
             self.folder.chmod(0o755)
-            command = ["setpriv", f"--reuid={_NOBODY}", f"--regid={_NOBODY}", "--clear-groups", *command]
+            command = ["setpriv", f"--reuid={_NOBODY}", f"--regid={_NOBODY}", "--clear-groups", *_RUN, *command]
         with serving(self.engine, command, environment, log, self.limit) as server:
             ready = products(self.home)
             result: dict[str, Any] = {"seconds": server.seconds, "at_start": compiled_between(before, ready)}

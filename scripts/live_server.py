@@ -40,7 +40,7 @@ _PRODUCTS = {
 
 def products(home: Path) -> dict[Path, int]:
     """Every compiled file under `home`, with its time. A link into a read-only cache is none."""
-    times = {}
+    times: dict[Path, int] = {}
     for folder, _, names in os.walk(home):
         for path in (Path(folder, name) for name in names if name.endswith((".cubin", ".so"))):
             with suppress(FileNotFoundError):
