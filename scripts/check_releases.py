@@ -58,7 +58,6 @@ _MAX_M = "32"
 _VARIABLES = {
     "VLLM_USE_FLASHINFER_SAMPLER": "0",
     "VLLM_BLOCKSCALE_FP8_GEMM_FLASHINFER": "0",
-    "FLASHINFER_USE_CUDA_NORM": "1",  # SGLang's norms are otherwise in CuTe DSL, which no bake can keep
 }
 
 

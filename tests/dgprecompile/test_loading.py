@@ -58,7 +58,7 @@ def test_a_whole_deployment_loads_and_is_right(engine, model, flags, kinds, tmp_
     keywords = {"model": model, "flags": flags, "engine": engine, "max_m": 128}
     assert {shape.kind for shape in plan(**keywords).requests} >= set(kinds.split())
     options = [f"--model={model}", *shlex.split(flags), f"--engine={engine}", "--max-m=128"]
-    options += ["--cache-dir", tmp_path / "jit", "--json"]
+    options += ["--cache-dir", tmp_path / "jit", "--json", "--no-from-engine", "--allow-partial"]  # the rules' kernels
     cli(*options, env={"CUDA_VISIBLE_DEVICES": ""}, python=python).ok()
     kernels = load(tmp_path, python=python, **keywords)["loaded"]
     assert cli("verify", "--on-gpu", *options, python=python).ok().json["checked_on_gpu"] == kernels

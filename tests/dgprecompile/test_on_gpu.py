@@ -38,6 +38,7 @@ def test_every_other_kind_that_hopper_has(tmp_path):
 
 def test_vllms_psum_layout(tmp_path):
     options = ["--engine=vllm", "--shape=contiguous:512x1024x4", "--max-m=1024", "--cache-dir", tmp_path, "--json"]
+    options.append("--allow-partial")  # with this stack's DeepGEMM, whichever that is
     kernels = cli(*options, env=HIDDEN).ok().json["kernels"]
     assert cli("verify", "--on-gpu", *options).ok().json["checked_on_gpu"] == kernels
 

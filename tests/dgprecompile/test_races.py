@@ -148,12 +148,11 @@ def test_another_user_reads_a_cache_that_root_baked(cache):
     # The interpreter may be in root's home, so it finds DeepGEMM first, and then sees nothing but the cache.
     script = """
 import os, sys, dgprecompile
-from dgprecompile.pipeline import baking
-from dgprecompile.pipeline import targets
+from dgprecompile.pipeline import bake, targets
 [wanted] = targets.group([dgprecompile.plan(shapes=["normal:256x512"], max_m=16, gpu="h200")])
 os.chroot(sys.argv[1]); os.chdir("/"); os.setgid(65534); os.setuid(65534)
-[found], compiled, *_ = baking.complete(baking.Cache("/"), [wanted], baking.Options())
-print(set(compiled), [health.state for health in found.health.values()])
+bake.deep_gemm.complete(bake.Cache("/"), [wanted], bake.Options(), baked := bake.Baked())
+print(baked.compiled, [health.state for health in baked.inspections[0].health.values()])
 """
     cache.chmod(0o755)
     before = snapshot(cache)

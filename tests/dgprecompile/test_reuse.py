@@ -146,7 +146,8 @@ def test_prune_stale_keeps_only_what_this_stack_can_hit(cache, tmp_path):
     env, old = fake_nvcc(tmp_path, "exit 1", ANOTHER_DATE) | upgraded(tmp_path), names(cache)
     bake(cache, **env)
     before = snapshot(cache)
-    assert cli("prune", "--stale", "--dry-run", "--cache-dir", cache, env=env).ok().out.count("cannot be hit") == 1
+    said = cli("prune", "--stale", "--dry-run", "--cache-dir", cache, env=env).ok().out.splitlines()
+    assert sum("cannot be hit" in line for line in said if "/manifests/" in line) == 1
     assert snapshot(cache) == before
     cli("prune", "--stale", "--cache-dir", cache, env=env).ok()
     assert len(names(cache)) == 2 and names(cache).isdisjoint(old) and bake(cache, **env) == (0, 0)
@@ -165,7 +166,8 @@ def test_prune_max_size_removes_the_least_recently_baked(cache, tmp_path):
     cli(*SMALL, *where, env=env).ok()  # with nothing to do, this still makes it the most recent
     copy = shutil.copytree(cache, tmp_path / "other")
     items = cli("prune", f"--max-size={size - 1}", *where).ok().json["items"]
-    assert sum("least recently" in item["reason"] for item in items) == 2 and names(cache) == set()
+    assert sum("least recently" in item["reason"] for item in items if "/manifests/" in item["path"]) == 2
+    assert names(cache) == set()
     bake(copy, **env)
     cli("prune", f"--max-size={size - 1}", "--cache-dir", copy).ok()
     assert len(names(copy)) == 2 < len(everything) and bake(copy, **env) == (0, 0)
