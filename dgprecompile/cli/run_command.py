@@ -137,8 +137,8 @@ def run(command: Sequence[str], keep_going: bool | None, dry_run: bool, as_json:
         added |= server_folders.nvcc_variables(server_variables(known))
         # The plugin's own compiles would be refused, and its own calls would be recorded.
         added |= _plugin_variables(server, not (refuse or recording), given | work | store)
-        if server.engine:
-            placed, baked_others = server_folders.place_other_jits(server.engine, server_variables(known))
+        if caches is not None:  # a script that starts the engine itself imports FlashInfer before any plugin
+            placed, baked_others = server_folders.place_other_jits(engine, server_variables(known))
             placed |= {MEND_VARIABLE: "1"} if baked_others else {}
             command, added = serving.with_values(command, server, placed), placed | added
     if as_json:

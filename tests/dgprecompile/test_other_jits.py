@@ -1,4 +1,4 @@
-"""`--all-jits`: each JIT by itself, and then a real engine's caches through every command."""
+"""`--all-jits`: a real engine's caches through every command."""
 
 import json
 import shutil
@@ -6,38 +6,12 @@ from pathlib import Path
 
 import pytest
 
-from dgprecompile.core import gpus
-from dgprecompile.dry_device.engine import engine_environment
-from dgprecompile.engines import find_stack
-from dgprecompile.host.processes import ChildProcesses
 from dgprecompile.pipeline.server_folders import place_other_jits
-from scripts.live_server import compiled_between, products
 from tests.dgprecompile.configs import TOY, write
-from tests.support import cli, jit, paired_python, program, snapshot
+from tests.support import cli, paired_python, snapshot
 
 # Its real modules take minutes, and need more headers than nvcc brings.
 NO_FLASHINFER = {"VLLM_USE_FLASHINFER_SAMPLER": 0, "VLLM_BLOCKSCALE_FP8_GEMM_FLASHINFER": 0}
-
-
-@pytest.mark.stack
-def test_each_jit_hits_what_was_built_for_it(tmp_path):
-    python, home = paired_python("sglang"), tmp_path / "home"
-    with ChildProcesses() as children:
-        stack = find_stack("sglang", gpus.parse("h200"))
-        env = {**engine_environment(children, stack), "CUDA_HOME": stack.toolchain.home}
-        env["PATH"] = f"{python.parent}:{children.environment['PATH']}"
-        built = program("other_jits", "bake", tmp_path, python=python, env={**env, "HOME": tmp_path / "private"})
-        home = home.rename(tmp_path / "moved")
-        before = products(home)
-        # Triton asks where the driver is, and this is one of the usual places.
-        env["TRITON_LIBCUDA_PATH"] = "/usr/lib64"
-        program("other_jits", "serve", tmp_path, python=python, env={**env, "HOME": home})
-    assert set(built) == {"triton", "sglang", "flashinfer", *["tilelang"] * (jit() == "new")}
-    for outcome in built.values():
-        assert outcome["keys"] and not outcome["failed"] and not outcome["skipped"]
-    assert compiled_between({}, before)["triton"].count("fill") == 4
-    assert built["triton"]["not_covered"] == ["timing the candidates of fill"]
-    assert compiled_between(before, products(home)) == {}
 
 
 @pytest.fixture(scope="module")

@@ -1,6 +1,7 @@
-"""A tiny request to each of the other JITs that is installed. Usage: other_jits bake|serve FOLDER
+"""A tiny request to each of the other JITs that is installed. Usage: other_jits bake|serve|vary FOLDER
 
-`bake` makes them under a rehearsal's stubs, and publishes into FOLDER/home. `serve` makes them as a server does.
+`bake` makes them under a rehearsal's stubs, and publishes into FOLDER/home. `serve` makes them as a server does, and
+`vary` then asks FlashInfer for modules that differ from the baked one.
 """
 
 import json
@@ -8,6 +9,7 @@ import os
 import sys
 from importlib.util import find_spec
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 
@@ -19,7 +21,6 @@ from dgprecompile.host.processes import ChildProcesses
 from dgprecompile.host.toolchain import find_toolchain
 from dgprecompile.jits import OTHER_JITS
 from dgprecompile.jits.cuda_libraries import build_variables
-from dgprecompile.launch.plugins import register_sglang
 from dgprecompile.pipeline.builders.rehearsed import Collector
 from dgprecompile.pipeline.options import Options
 from dgprecompile.rehearsal.stage.builds import Forks
@@ -31,6 +32,7 @@ WITH_LIBRARIES = """
 #include <cublasLt.h>
 #include <curand.h>
 #include <nvrtc.h>
+#include "tiny.cuh"
 __global__ void tiny() {}
 size_t versions(int *out) { return nvrtcVersion(out, out) + cublasLtGetVersion(); }
 """
@@ -45,7 +47,7 @@ def ask_triton():
     def fill(out, n, block: tl.constexpr):
         tl.store(out + tl.arange(0, block), n)
 
-    if MODE == "serve":  # the dry device does not say how many threads a kernel may have
+    if MODE != "bake":  # the dry device does not say how many threads a kernel may have
         utils = triton.runtime.driver.active.utils
         utils.load_binary = lambda *args, load=utils.load_binary: (*load(*args)[:-1], 1024)
     out, tuned = torch.empty(64, device="cuda"), [triton.Config({"block": size}) for size in (32, 64)]
@@ -63,10 +65,10 @@ def ask_sglang():
     assert module.answer() == 42, "a module whose answer is used is really loaded"
 
 
-def ask_flashinfer():
+def ask_flashinfer(**flags):
     from flashinfer.jit import gen_jit_spec
 
-    gen_jit_spec("tiny", [FOLDER / "tiny.cu"], extra_ldflags=["-lnvrtc", "-lcublasLt"]).build_and_load()
+    gen_jit_spec("tiny", [FOLDER / "tiny.cu"], extra_ldflags=["-lnvrtc", "-lcublasLt"], **flags).build_and_load()
 
 
 def ask_tilelang():
@@ -96,6 +98,7 @@ def ask():
 def bake(children):
     os.environ.update(build_variables(children, find_toolchain(), os.environ))  # which a server does without
     (FOLDER / "tiny.h").write_text("inline int answer() { return 42; }\n")
+    (FOLDER / "tiny.cuh").write_text("#pragma once\n")
     (FOLDER / "tiny.cu").write_text(WITH_LIBRARIES)
     roots = roots_for(ENGINES["sglang"], {"HOME": str(FOLDER / "home")})
     with Writer(Cache(FOLDER / "jit")) as writer, (children.folder / "events").open("ab", buffering=0) as events:
@@ -114,9 +117,40 @@ def bake(children):
     }
 
 
+def flashinfer_hits(edited=None, variables=(), **flags):
+    from flashinfer.jit.core import MissingJITCacheError
+
+    if edited:
+        (FOLDER / edited).write_text((text := (FOLDER / edited).read_text()) + "// patched\n")
+    try:
+        with patch.dict(os.environ, variables, FLASHINFER_DISABLE_JIT="1"):
+            ask_flashinfer(**flags)
+    except MissingJITCacheError:
+        return False
+    finally:
+        if edited:
+            (FOLDER / edited).write_text(text)
+    return True
+
+
 def serve():
-    register_sglang()
+    from sglang.srt.plugins import load_plugins
+
+    load_plugins()
     ask()
+    if MODE == "serve":
+        return {name: value for name, value in os.environ.items() if "CACHE" in name}
+    changes = {
+        "source": {"edited": "tiny.cu"},
+        "header": {"edited": "tiny.cuh"},
+        "flag": {"extra_cuda_cflags": ["-DOTHER"]},
+        "its variable": {"variables": {"FLASHINFER_EXTRA_CUDAFLAGS": "-DOTHER"}},
+        "nvcc's variable": {"variables": {"NVCC_APPEND_FLAGS": "-Xptxas -O0"}},
+        "gpu": {"variables": {"FLASHINFER_CUDA_ARCH_LIST": "10.0a"}},
+        "threads": {"variables": {"FLASHINFER_NVCC_THREADS": "3"}},
+        "nothing": {},
+    }
+    return [name for name, change in changes.items() if flashinfer_hits(**change)]
 
 
 del os.environ["LD_PRELOAD"]  # not for the compilers
