@@ -1,28 +1,28 @@
-# An SGLang image with DeepGEMM's cache baked in. The build needs no GPU. From the project's folder:
+# An SGLang image with every JIT's cache baked in. The build needs no GPU. From the project's folder:
 #   docker build -f scripts/Dockerfile --build-arg MODEL=deepseek-ai/DeepSeek-V3 --build-arg FLAGS="--tp 8" .
 ARG IMAGE=lmsysorg/sglang:v0.5.23
 
-# Both later stages start here, so the cache is baked by the very DeepGEMM and nvcc that will read it.
+# Both later stages start here, so the caches are baked by the very packages and nvcc that will read them.
 # nvcc must stay in the image: DeepGEMM asks for its version even when every kernel is cached.
 FROM ${IMAGE} AS base
 COPY . /opt/dgprecompile
 RUN python3 -m pip install --no-cache-dir /opt/dgprecompile
-ENV SGLANG_DG_CACHE_DIR=/opt/deep_gemm
+# The plugin leads every JIT to that folder, even for a user who cannot write there, and replaces SGLang's warm-up.
+ENV DGPRECOMPILE_CACHE_ROOT=/opt/kernels DGPRECOMPILE=1
 
 FROM base AS bake
 ARG MODEL=deepseek-ai/DeepSeek-V3
 ARG GPU=h200
 ARG FLAGS="--tp 8"
 # FLAGS is split at spaces, except inside {JSON} and 'single quotes'. No shell expands it.
+# The build fails if the server would still compile. To accept that, add --allow-partial to FLAGS.
 RUN printf %s "$FLAGS" | grep -oP "('[^']*'|(\{([^{}]|(?2))*\})|\S)+" | tr -d "'" \
-    | xargs -d '\n' python3 -m dgprecompile bake --engine sglang --model "$MODEL" --gpu "$GPU"
+    | xargs -d '\n' python3 -m dgprecompile bake --all-jits --engine sglang --model "$MODEL" --gpu "$GPU"
 
 FROM base
 ARG MODEL=deepseek-ai/DeepSeek-V3
 ARG GPU=h200
 ARG FLAGS="--tp 8"
-COPY --from=bake /opt/deep_gemm /opt/deep_gemm
+COPY --from=bake /opt/kernels /opt/kernels
 RUN printf %s "$FLAGS" | grep -oP "('[^']*'|(\{([^{}]|(?2))*\})|\S)+" | tr -d "'" \
-    | xargs -d '\n' python3 -m dgprecompile verify --engine sglang --model "$MODEL" --gpu "$GPU"
-# The plugin loads the kernels at launch, in place of SGLang's sweep, which would write to the cache.
-ENV DGPRECOMPILE=1
+    | xargs -d '\n' python3 -m dgprecompile verify --all-jits --engine sglang --model "$MODEL" --gpu "$GPU"

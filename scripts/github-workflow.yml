@@ -1,4 +1,4 @@
-# Bakes a fleet's DeepGEMM cache over four runners with no GPU, and uploads it as one verified archive.
+# Bakes a fleet's caches, of every JIT, over four runners with no GPU, and uploads them as one verified archive.
 # Copy it to .github/workflows/, and set PACKAGE to where pip finds dgprecompile.
 name: deep-gemm-cache
 
@@ -13,7 +13,8 @@ permissions:
 env:
   PACKAGE: .
   DEPLOYMENTS: scripts/deployments.toml
-  SGLANG_DG_CACHE_DIR: /opt/deep_gemm
+  DGPRECOMPILE_CACHE_ROOT: /opt/kernels
+  DGPRECOMPILE: "1"  # as the servers have it
 
 jobs:
   bake:
@@ -29,14 +30,14 @@ jobs:
       - run: python3 -m pip install "$PACKAGE"
       - id: plan
         run: |
-          python3 -m dgprecompile plan --deployments "$DEPLOYMENTS" --shard "$SHARD" --json > plan.json
+          python3 -m dgprecompile plan --all-jits --deployments "$DEPLOYMENTS" --shard "$SHARD" --json > plan.json
           python3 -c 'import json; print("key=" + json.load(open("plan.json"))["cache_key"])' >> "$GITHUB_OUTPUT"
       - uses: actions/cache@v4
         with:
-          path: ${{ env.SGLANG_DG_CACHE_DIR }}
+          path: ${{ env.DGPRECOMPILE_CACHE_ROOT }}
           key: ${{ steps.plan.outputs.key }}
       - run: |
-          python3 -m dgprecompile bake --deployments "$DEPLOYMENTS" --shard "$SHARD"
+          python3 -m dgprecompile bake --all-jits --deployments "$DEPLOYMENTS" --shard "$SHARD"
           python3 -m dgprecompile export "shard-${SHARD%/*}.tar.gz"
       - uses: actions/upload-artifact@v4
         with:
@@ -56,7 +57,7 @@ jobs:
           merge-multiple: true
       - run: |
           python3 -m dgprecompile import shard-*.tar.gz
-          python3 -m dgprecompile verify --deployments "$DEPLOYMENTS"
+          python3 -m dgprecompile verify --all-jits --deployments "$DEPLOYMENTS"
           python3 -m dgprecompile export deep-gemm-cache.tar.gz
       - uses: actions/upload-artifact@v4
         with:

@@ -9,5 +9,5 @@
 set -eu
 cache=$(mktemp -d)
 trap 'rm -rf "$cache"' EXIT
-python3 -m dgprecompile bake --deployments "$1" --remote "$2" --cache-dir "$cache" \
+DGPRECOMPILE_CACHE_ROOT=$cache python3 -m dgprecompile bake --all-jits --deployments "$1" --remote "$2" \
     --shard "$SLURM_ARRAY_TASK_ID/$SLURM_ARRAY_TASK_COUNT"

@@ -1,4 +1,4 @@
-# Spreads a fleet's bake over eight pods with no GPU, which fill the store. Each compiles its own share of the kernels.
+# Spreads a fleet's bake over eight pods with no GPU, which fill the store. The first has all of the other JITs.
 # The image is the servers' own, with dgprecompile[s3] installed. The ConfigMap holds a deployments file:
 #   kubectl create configmap deployments --from-file scripts/deployments.toml
 apiVersion: batch/v1
@@ -18,7 +18,8 @@ spec:
           image: your-server-image
           command: [sh, -c]
           args:
-            - python3 -m dgprecompile bake --deployments "$DEPLOYMENTS" --shard "$((JOB_COMPLETION_INDEX + 1))/$SHARDS"
+            - python3 -m dgprecompile bake --all-jits --deployments "$DEPLOYMENTS"
+              --shard "$((JOB_COMPLETION_INDEX + 1))/$SHARDS"
           env:
             - {name: SHARDS, value: "8"}  # the same as `completions`
             - {name: DEPLOYMENTS, value: /etc/fleet/deployments.toml}

@@ -1,4 +1,4 @@
-# A server whose init container fills its cache from the store, and compiles whatever the store lacks.
+# A server whose init container fills every JIT's cache from the store, and compiles whatever the store lacks.
 # Both containers have the same image, with dgprecompile[s3] installed, and the same model and flags.
 apiVersion: apps/v1
 kind: Deployment
@@ -18,10 +18,10 @@ spec:
           command: [sh, -c]
           # A failed bake must not keep the server from starting.
           args:
-            - python3 -m dgprecompile bake --engine sglang --gpu h200 --model "$MODEL" --tp 2 || true
+            - python3 -m dgprecompile bake --all-jits --engine sglang --gpu h200 --model "$MODEL" --tp 2 || true
           env: &variables
             - {name: MODEL, value: Qwen/Qwen3-32B-FP8}
-            - {name: SGLANG_DG_CACHE_DIR, value: /kernels}
+            - {name: DGPRECOMPILE_CACHE_ROOT, value: /kernels}
             - {name: DGPRECOMPILE, value: "1"}
             - {name: DGPRECOMPILE_REMOTE, value: "s3://your-bucket/kernels"}
             - {name: DGPRECOMPILE_REMOTE_READ_ONLY, value: "1"}

@@ -1,81 +1,20 @@
 """Each of the other JITs against its own look-up, in caches that have been moved. `verify` has to agree with it."""
 
-import json
 import os
 import shutil
-from functools import cached_property
 from pathlib import Path
 
+import kubernetes_validate
 import pytest
+import yaml
 
-from dgprecompile.core import gpus
-from dgprecompile.dry_device.engine import engine_environment
-from dgprecompile.engines import find_stack
 from dgprecompile.host.processes import ChildProcesses
 from scripts.live_server import compiled_between, products
-from tests.dgprecompile.configs import TOY, write
-from tests.support import ROOT, compiles, forbidden_nvcc, jit, paired_python, program, run
+from tests.dgprecompile.tiny_jits import FLAGS, Baked
+from tests.recipes import build_image, open_to_all, other_user, shell
+from tests.support import ROOT, compiles, entries, forbidden_nvcc, jit, paired_python, run
 
-FLAGS = "--tp 2"
-
-# It can read the environments, which may be in root's home, and write nothing of root's.
-_READING = ["--securebits=+no_setuid_fixup", "--inh-caps=-all,+dac_read_search", "--ambient-caps=+dac_read_search"]
-_OTHER_USER = ["setpriv", "--reuid=50001", "--regid=50001", "--clear-groups", *_READING]
-
-
-def confined(folder):
-    """The words that run a command as another user, with `folder` mounted read-only."""
-    words = ["unshare", "-m", "sh", "-c", 'mount --bind -o ro "$0" "$0" && exec "$@"', folder, *_OTHER_USER]
-    if not shutil.which("unshare") or run(*words, "true").status:
-        pytest.skip("needs root, for a mount and another user")
-    return words
-
-
-def open_to_all(folder):
-    folder.mkdir()
-    folder.chmod(0o777)
-    return folder
-
-
-class Baked:
-    """A home with one small artifact or more of each JIT, on record for a toy deployment of SGLang's."""
-
-    def __init__(self, folder, children):
-        self.folder, self.home, self.python = folder, folder / "home", paired_python("sglang")
-        self.model = write(folder, TOY, hidden_size=256)
-        stack = find_stack("sglang", gpus.parse("h200"))
-        self.device = {**engine_environment(children, stack), "CUDA_HOME": stack.toolchain.home}
-        self.device["PATH"] = f"{self.python.parent}:{children.environment['PATH']}"
-        env = {**self.device, "HOME": folder / "private"}
-        self.built = program("other_jits", "bake", folder, python=self.python, env=env)
-        shutil.rmtree(folder / "private")
-        program("as_rehearsed", self.model, FLAGS, json.dumps(self.built), python=self.python, env={"HOME": self.home})
-        self.store = folder / "store"
-        self.counts = self.cli(self.home, "bake", "--remote", self.store).ok().json["jits"]
-
-    def cli(self, home, name, *words, env=(), before=()):
-        if name in ("bake", "verify"):
-            words = ["--all-jits", "--gpu=h200", "--max-m=1", "--model", self.model, *FLAGS.split(), *words]
-        return run(*before, self.python, "-m", "dgprecompile", name, "--json", *words, env={"HOME": home, **dict(env)})
-
-    def serve(self, home, scratch, mode="serve", env=(), before=()):
-        """Asks each JIT as a server would, and asserts that none has compiled."""
-        # Triton asks where the driver is, and this is one of the usual places.
-        device = [f"{name}={value}" for name, value in {**self.device, "TRITON_LIBCUDA_PATH": "/usr/lib64"}.items()]
-        env, earlier = {"HOME": home, "TMPDIR": open_to_all(scratch / "tmp"), **dict(env)}, products(scratch)
-        words = ["env", *device, self.python, "-m", "tests.programs.other_jits", mode, self.folder]
-        said = run(*before, *words, env=env).last_json
-        now = {path: time for path, time in products(scratch).items() if not path.is_symlink()}
-        assert compiled_between(earlier, now) == {}
-        return said
-
-    @cached_property
-    def under_one_root(self):
-        root, archive = self.folder / "root", self.folder / "archive"
-        self.cli(self.home, "export", archive).ok()
-        self.cli(self.folder / "unused", "import", archive, env={"DGPRECOMPILE_CACHE_ROOT": root}).ok()
-        assert not (self.folder / "unused").exists()
-        return root
+FLEET = ROOT / "scripts" / "fleet"
 
 
 @pytest.fixture(scope="module")
@@ -139,8 +78,8 @@ def test_a_read_only_image_layer_under_one_root_is_hit_by_another_user(tiny, alo
     run("tar", "-cf", tmp_path / "tar", "--mtime=@0", "-C", tiny.under_one_root.with_suffix(".away"), ".").ok()
     run("tar", "-xf", tmp_path / "tar", "-C", root).ok()
     home, env = open_to_all(tmp_path / "home"), {"DGPRECOMPILE_CACHE_ROOT": root, "DGPRECOMPILE": 1}
-    tiny.cli(home, "verify", env=env, before=confined(root)).ok()
-    seen = tiny.serve(home, tmp_path, env=env, before=confined(root))
+    tiny.cli(home, "verify", env=env, before=other_user(root)).ok()
+    seen = tiny.serve(home, tmp_path, env=env, before=other_user(root))
     assert seen["DG_JIT_CACHE_DIR"] == seen["SGLANG_DG_CACHE_DIR"]
     kernels = list(Path(seen["DG_JIT_CACHE_DIR"], "cache").iterdir())
     assert kernels and all(kernel.resolve().is_relative_to(root) for kernel in kernels)
@@ -148,7 +87,7 @@ def test_a_read_only_image_layer_under_one_root_is_hit_by_another_user(tiny, alo
 
 @pytest.mark.stack
 def test_a_read_only_copy_is_hit_where_verify_says_so(tiny, copy, alone, tmp_path):
-    words, env = confined(copy), {"DGPRECOMPILE": 1}
+    words, env = other_user(copy), {"DGPRECOMPILE": 1}
     verdict = tiny.cli(copy, "verify", env=env, before=words)
     if jit() == "old":  # its SGLang imports FlashInfer before any plugin
         verdict.failed(1, "is read-only, and flashinfer dies", "dgprecompile run")
@@ -225,3 +164,70 @@ def test_prune_stale_removes_what_other_packages_built(tiny, copy):
     (copy / "site" / "triton_kernels-0.0.1.dist-info").mkdir(parents=True)
     tiny.cli(copy, "prune", "--stale", env={"PYTHONPATH": f"{ROOT}:{copy}/site"}).ok()
     assert compiled_between({}, products(copy)).keys() == {"deep_gemm"}
+
+
+def test_the_dockerfile_ships_every_jit(tiny, tmp_path):
+    said = build_image("Dockerfile", tmp_path, tiny.python, tiny.store, MODEL=tiny.model, FLAGS=f"{FLAGS} --max-m 1")
+    assert all(f"{name}, " in said for name in tiny.built)
+
+
+@pytest.fixture
+def runner(tiny, tmp_path):
+    """`runner(script, ...)` runs a step as another user, in a folder with the deployments file fleet.toml."""
+    folder = open_to_all(tmp_path / "work")
+    entry = f'model = "{tiny.model}"\nflags = "{FLAGS}"\ngpu = "h200"\nmax_m = 1\n'
+    (folder / "fleet.toml").write_text(f"[[deployment]]\n{entry}")
+
+    def step(script, env, read_only=None):
+        env = {**env, "HOME": folder, "DEPLOYMENTS": "fleet.toml"}
+        done = shell(script, folder, tiny.python, other_user(read_only), **env)
+        assert "rehearsing" not in done.err
+        return done
+
+    step.folder = folder
+    return step
+
+
+def container_of(name, key):
+    """Its script and its variables, once the object has been checked against Kubernetes' own schema."""
+    found = yaml.safe_load((FLEET / name).read_text())
+    kubernetes_validate.validate(found, "1.35", strict=True)
+    [container] = found["spec"]["template"]["spec"][key]
+    return container["args"][0], {variable["name"]: variable["value"] for variable in container["env"]}
+
+
+def test_the_schedulers_fill_a_store_for_the_init_container(tiny, runner, tmp_path):
+    store, root = runner.folder / "store", runner.folder / "kernels"
+    # The first pod has what a rehearsal would leave, and none of DeepGEMM's kernels.
+    runner(f"python3 -m dgprecompile import {tiny.under_one_root.with_name('archive')}", {})
+    shutil.rmtree(only(runner.folder, "deep_gemm/cache"))
+    script, env = container_of("indexed-job.yaml", "containers")
+    runner(script, env | {"SHARDS": 2, "DGPRECOMPILE_REMOTE": store, "JOB_COMPLETION_INDEX": 0})
+    runner(f"sh {FLEET}/array.sbatch fleet.toml {store}", {"SLURM_ARRAY_TASK_ID": 2, "SLURM_ARRAY_TASK_COUNT": 2})
+
+    script, env = container_of("init-container.yaml", "initContainers")
+    assert env["DGPRECOMPILE_CACHE_ROOT"] == "/kernels"
+    env |= {"MODEL": tiny.model, "DGPRECOMPILE_REMOTE": store, "DGPRECOMPILE_CACHE_ROOT": root}
+    script, env = script.replace("|| true", "--max-m 1"), env | forbidden_nvcc(tmp_path)
+    done, kernels = runner(script, env), len(entries(root / "deep_gemm"))
+    assert f"0 compiled, {kernels} cached, {kernels} fetched" in done.out
+    assert len(products(root)) == len(products(tiny.home))
+    runner(script, env, read_only=root)
+
+
+def test_the_workflows_commands(tiny, runner):
+    workflow = yaml.safe_load((ROOT / "scripts" / "github-workflow.yml").read_text())
+    env = {**workflow["env"], "GITHUB_OUTPUT": "output"}
+    # The store stands in for each runner's rehearsal. With two kernels, one of three shards has none.
+    store = {"DGPRECOMPILE_REMOTE": tiny.store, "DGPRECOMPILE_REMOTE_READ_ONLY": 1}
+    for job, shard in (("bake", "1/3"), ("bake", "2/3"), ("bake", "3/3"), ("merge", "all")):
+        env |= {"SHARD": shard, "DGPRECOMPILE_CACHE_ROOT": runner.folder / shard}
+        for script in (step.get("run", "") for step in workflow["jobs"][job]["steps"]):
+            if "dgprecompile" in script:
+                runner(script, env | (store if job == "bake" else {}))
+    assert len(set((runner.folder / "output").read_text().split())) == 3
+    assert len(products(runner.folder / "all")) == len(products(tiny.home))
+    (runner.folder / "deep-gemm-cache.tar.gz").unlink()
+    [last] = (step["run"] for step in workflow["jobs"]["merge"]["steps"] if "verify" in step.get("run", ""))
+    runner(last.partition("\n")[2], env, read_only=runner.folder / "all")
+    assert (runner.folder / "deep-gemm-cache.tar.gz").exists()

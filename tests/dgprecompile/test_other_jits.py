@@ -8,7 +8,10 @@ import pytest
 
 from dgprecompile.pipeline.server_folders import place_other_jits
 from tests.dgprecompile.configs import TOY, write
-from tests.support import cli, paired_python, snapshot
+from tests.recipes import build_image
+from tests.support import cli, engine_python, jit, paired_python, run, snapshot
+
+FLAGS = "--attention-backend=TRITON_ATTN --max-num-batched-tokens=16 --max-num-seqs=1 --max-model-len=128"
 
 # Its real modules take minutes, and need more headers than nvcc brings.
 NO_FLASHINFER = {"VLLM_USE_FLASHINFER_SAMPLER": 0, "VLLM_BLOCKSCALE_FP8_GEMM_FLASHINFER": 0}
@@ -18,8 +21,7 @@ NO_FLASHINFER = {"VLLM_USE_FLASHINFER_SAMPLER": 0, "VLLM_BLOCKSCALE_FP8_GEMM_FLA
 def vllm(tmp_path_factory):
     """A real engine's caches. `vllm(home, ...)` runs a command for a user with that home."""
     folder = tmp_path_factory.mktemp("all-jits")
-    flags = "--attention-backend=TRITON_ATTN --max-num-batched-tokens=16 --max-num-seqs=1 --max-model-len=128"
-    server = ["--all-jits", "--gpu=h200", "--max-m=16", "--", "vllm", "serve", write(folder, TOY), *flags.split()]
+    server = ["--all-jits", "--gpu=h200", "--max-m=16", "--", "vllm", "serve", write(folder, TOY), *FLAGS.split()]
 
     def command(home, name, *words):
         env = {"HOME": home, "HF_HUB_OFFLINE": 1, **NO_FLASHINFER}
@@ -69,6 +71,25 @@ def test_a_second_node_fetches_the_rehearsal_and_every_cache(vllm, tmp_path):
     assert "rehearsing" not in done.err and not any(jit["compiled"] for jit in done.json["jits"].values())
     assert len(kernels(tmp_path / "home")) == len(kernels(vllm.home))
     assert vllm(tmp_path / "home", "status").ok().json["jits"]["triton"]["missing"] == 0
+
+
+def test_the_dockerfile_ships_every_jit(vllm, tmp_path):
+    vllm(vllm.home, "bake", "--remote", tmp_path / "store").ok()
+    arguments = {"MODEL": write(tmp_path, TOY), "FLAGS": f"{FLAGS} --max-m 16", **NO_FLASHINFER}
+    said = build_image("Dockerfile.vllm", tmp_path, paired_python("vllm"), tmp_path / "store", **arguments)
+    assert f"triton, {vllm.first['triton']['kernels']} kernels" in said
+
+
+def test_a_note_of_another_vllm_does_not_replace_the_servers_own(home):
+    [note] = (home / ".cache" / "vllm" / "modelinfos").glob("*.json")
+    code, baked = "from dgprecompile.launch.plugins import *; register_vllm()", json.loads(note.read_text())
+    for engine, expected in (
+        ("vllm" + "-older" * (jit() == "new"), {}),
+        (paired_python("vllm").parents[1].name, baked),
+    ):
+        note.write_text("{}")
+        run(python, "-c", code, env={"HOME": home}).ok()
+        assert json.loads(note.read_text()) == expected
 
 
 def test_damage_is_found_and_never_shipped(vllm, home):
