@@ -43,8 +43,7 @@ class Baked:
         env, earlier = {"HOME": home, "TMPDIR": open_to_all(scratch / "tmp"), **dict(env)}, products(scratch)
         words = ["env", *device, self.python, "-m", "tests.programs.other_jits", mode, self.folder]
         said = run(*before, *words, env=env).last_json
-        now = {path: time for path, time in products(scratch).items() if not path.is_symlink()}
-        assert compiled_between(earlier, now) == {}
+        assert compiled_between(earlier, products(scratch)) == {}
         return said
 
     @cached_property
