@@ -83,10 +83,8 @@ def test_the_dockerfile_ships_every_jit(vllm, tmp_path):
 def test_a_note_of_another_vllm_does_not_replace_the_servers_own(home):
     [note] = (home / ".cache" / "vllm" / "modelinfos").glob("*.json")
     code, baked = "from dgprecompile.launch.plugins import *; register_vllm()", json.loads(note.read_text())
-    for engine, expected in (
-        ("vllm" + "-older" * (jit() == "new"), {}),
-        (paired_python("vllm").parents[1].name, baked),
-    ):
+    other = engine_python("vllm" + "-older" * (jit() == "new"))
+    for python, expected in ((other, {}), (paired_python("vllm"), baked)):
         note.write_text("{}")
         run(python, "-c", code, env={"HOME": home}).ok()
         assert json.loads(note.read_text()) == expected
