@@ -3,11 +3,14 @@
 import json
 import os
 import shutil
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
 from dgprecompile.cache.artifacts import OURS, Artifact
-from dgprecompile.cache.files import replacing
+from dgprecompile.cache.files import make_folder, replacing
+from dgprecompile.cache.roots import made_at_import
+from dgprecompile.engines import ENGINES
 from dgprecompile.jits import JITS
 
 # A JIT replaces these whole. It may rewrite any other file in place, which it could not do through a link.
@@ -39,6 +42,13 @@ def mend(artifact: Artifact) -> None:
             path.unlink(missing_ok=True)
         with replacing(path) as stream:
             stream.write(json.dumps(wanted).encode())
+
+
+def make_room(engine: str, variables: Mapping[str, str]) -> None:
+    """Make the folder without which an engine could not be imported once these caches are read-only."""
+    if folder := made_at_import(ENGINES[engine], variables):
+        with suppress(OSError):
+            make_folder(folder)
 
 
 def mirror(source: Path, target: Path) -> None:

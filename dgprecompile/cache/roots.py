@@ -41,6 +41,14 @@ def settings_for(engine: Engine[Any], variables: Mapping[str, str]) -> dict[str,
     return {name: _whole(setting, variables) for name, setting in settings.items() if setting}
 
 
+def made_at_import(engine: Engine[Any], variables: Mapping[str, str]) -> Path | None:
+    """Inductor's folder, where the engine keeps it beside the caches. torch makes it before any plugin is loaded."""
+    name = "TORCHINDUCTOR_CACHE_DIR"
+    default = engine.jit_defaults(Variables(variables)).get(name)
+    is_used = default and not (variables.get(name) or variables.get(ROOT_VARIABLE))
+    return Path(_whole(default, variables)) if default and is_used else None
+
+
 def roots_for(engine: Engine[Any], variables: Mapping[str, str]) -> dict[str, Path]:
     """The cache of each of the other JITs that a bake can fill."""
     jits = ((OTHER_JITS[name], setting) for name, setting in settings_for(engine, variables).items())

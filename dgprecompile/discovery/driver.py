@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from dgprecompile.core.deep_gemm_layouts import layout_of
 from dgprecompile.core.errors import DgprecompileError, InputError, SetupError
 from dgprecompile.core.fingerprint import HARMLESS_VARIABLE
 from dgprecompile.core.kernels import Kernel, KernelMap
@@ -84,6 +85,17 @@ def _tasks(requests: Mapping[Shape, MSet]) -> list[tuple[int, MSet]]:
     return [(index, ms) for index, ms in scouts + rest if ms]
 
 
+def _untouchable(entry: Path, target: Path) -> Path:
+    """A folder with links to an entry's files. DeepGEMM sets the time of a marker at each hit, so those are its own."""
+    target.mkdir(parents=True)
+    for name in os.listdir(entry) if entry.is_dir() else ():  # it may have been pruned meanwhile
+        if name in layout_of(entry.name).markers:
+            (target / name).touch()
+        else:
+            (target / name).symlink_to(entry / name)
+    return target
+
+
 class _Run:
     """One discovery process, with a private cache: a placeholder must never reach a real one."""
 
@@ -106,7 +118,7 @@ class _Run:
         entries = self.folder / "jit" / "cache"
         entries.mkdir(parents=True)
         for entry, path in present.items():
-            (entries / entry).symlink_to(path)
+            (entries / entry).symlink_to(_untouchable(path, self.folder / "present" / entry))
         placeholder = self._empty_kernel() if real_gpu else None
         self.recorder = stand_ins.recorder(self.folder, stack.toolchain.nvcc, placeholder)
 

@@ -7,10 +7,11 @@ from collections.abc import Iterator, Sequence
 from dgprecompile.cache.files import can_write
 from dgprecompile.cache.local import Cache
 from dgprecompile.cache.placing import misplaced
-from dgprecompile.cache.roots import under_one_root
+from dgprecompile.cache.roots import made_at_import, under_one_root
 from dgprecompile.core.errors import SetupError
 from dgprecompile.core.plan import Plan
 from dgprecompile.core.switches import ROOT_VARIABLE, plugin_is_on, plugin_is_refused
+from dgprecompile.core.variables import server_variables
 from dgprecompile.engines import choose_engine, find_library
 from dgprecompile.host.library import engine_version, package_folder
 from dgprecompile.host.processes import shell_safe
@@ -78,6 +79,12 @@ def _of_other_jits(plan: Plan, others: Survey | None) -> Iterator[str]:
     if variables.get(ROOT_VARIABLE) and (why := _why_no_entry_point(plan)):
         yield f"only the plugin or `run` leads a server to {ROOT_VARIABLE}, and {why}"
     artifacts = [artifact for artifact in others.health if artifact.folder.is_dir()] if others else []
+    folder = made_at_import(engine, server_variables(plan.question.changes)) if artifacts else None
+    if folder and not (folder.is_dir() or can_write(folder)):
+        yield (
+            f"{engine.title} dies as it makes {folder}, before it loads any plugin. Make that folder, bake under "
+            f"{ROOT_VARIABLE}, or start the server under `dgprecompile run`."
+        )
     for name, root in dict.fromkeys((artifact.jit, artifact.root) for artifact in artifacts):
         jit, own = OTHER_JITS[name], [artifact for artifact in artifacts if artifact.root == root]
         is_moved = jit.variable in under_one_root(engine, variables)

@@ -24,6 +24,8 @@ from dgprecompile.engines import ENGINES
 from dgprecompile.host.processes import make_scratch_folder, scratch_parents, shell_safe
 from dgprecompile.host.toolchain import find_toolchain
 from dgprecompile.jits import OTHER_JITS
+from dgprecompile.jits.protocol import SEAL
+from dgprecompile.jits.sources import checksum
 from dgprecompile.pipeline.folders import cache_of_server, open_cache
 
 OLD_SGLANG_VARIABLE = "SGL_DG_CACHE_DIR"  # SGLang 0.5 copies it over the newer name
@@ -61,28 +63,35 @@ def is_writable(root: Path, artifacts: Sequence[Artifact]) -> bool:
     return all(map(can_write, (root, *(artifact.folder for artifact in artifacts))))
 
 
+def _baked_in(name: str, setting: str, thorough: bool) -> list[Artifact]:
+    """Unless it is `thorough`, a cache with no folder of ours is not searched: Triton's may hold many thousands."""
+    jit, root = OTHER_JITS[name], Path(setting, OTHER_JITS[name].below)
+    return list(scan(name, root)) if jit.is_baked and (thorough or jit.always_writes or (root / OURS).is_dir()) else []
+
+
 def place_other_jits(
     engine: str, variables: Mapping[str, str], thorough: bool = True
 ) -> tuple[dict[str, str], list[Artifact]]:
     """Make the other JITs' baked caches work where they are. Returns the variables for that, and the artifacts.
 
     A cache that this user cannot write to is replaced by a temporary one, with a link to each compiled file.
-    Unless it is `thorough`, a cache with no folder of ours is not searched: Triton's may hold many thousands.
     """
     rooted, every = under_one_root(ENGINES[engine], variables), []
-    added = dict(rooted)
-    for name, setting in settings_for(ENGINES[engine], variables).items():
-        jit = OTHER_JITS[name]
-        searched = jit.is_baked and (thorough or jit.always_writes or Path(setting, jit.below, OURS).is_dir())
-        artifacts = list(scan(name, Path(setting, jit.below))) if searched else []
-        if not jit.variable or not (artifacts or jit.variable in rooted):
+    added, settings = dict(rooted), settings_for(ENGINES[engine], variables)
+    baked = {name: _baked_in(name, setting, thorough) for name, setting in settings.items()}
+    for name, setting in settings.items():
+        jit, artifacts = OTHER_JITS[name], baked[name]
+        # One that has nothing baked still compiles, and its folder is often on the same mount as the rest.
+        if not jit.variable or not (any(baked.values()) or jit.variable in rooted):
             continue
         if not is_writable(Path(setting, jit.writes_below), artifacts):
-            copy = _private_folder() / f"copy-{digest([setting, sorted(found.key for found in artifacts)])[:16]}"
+            # An earlier start's folder is not used again once another cache is mounted there.
+            seals = sorted(checksum(found.folder / SEAL) or "" for found in artifacts)
+            copy = _private_folder() / f"copy-{digest([setting, seals])[:16]}"
             mirror(Path(setting, jit.writes_below), make_folder(copy / jit.writes_below, copy))
             artifacts = [artifact._replace(root=copy / jit.below) for artifact in artifacts]
             added[jit.variable] = str(copy)
-        elif jit.must_be_named and not variables.get(jit.variable):
+        elif artifacts and jit.must_be_named and not variables.get(jit.variable):
             added[jit.variable] = setting
         for artifact in artifacts:
             with suppress(OSError, ValueError):  # it is then compiled again

@@ -13,6 +13,7 @@ from dgprecompile.cache.inventories import INVENTORIES, Inventory
 from dgprecompile.cache.local import RECORDS, Cache
 from dgprecompile.cache.manifests import MANIFESTS, sources_of
 from dgprecompile.cache.outcomes import OUTCOMES, set_by_command
+from dgprecompile.cache.placing import make_room
 from dgprecompile.cache.roots import roots_for
 from dgprecompile.cache.writer import Writer
 from dgprecompile.core.errors import BakeError, SetupError
@@ -119,6 +120,8 @@ def publish(cache: Cache, archives: Sequence[tuple[Contents, Path]]) -> Imported
                 new[target] = new.get(target) or writer.copy(source, contents.artifacts[source], target)
         for kind, record in sorted(records, key=lambda pair: RECORDS.index(pair[0])):  # last, as in a bake
             writer.save(kind, record)
+    for engine in {found.engine for found in inventories}:
+        make_room(engine, os.environ)
     for problem in Survey.of(found for found in inventories if not differences(found)).problems[:1]:
         log.warning("%s. Run `dgprecompile bake --all-jits` here.", problem)
     entries, others = (

@@ -95,6 +95,9 @@ def test_a_read_only_copy_is_hit_where_verify_says_so(tiny, copy, alone, tmp_pat
     else:
         verdict.ok()
         tiny.cli(copy, "bake", before=words).failed(1, "is read-only, and flashinfer dies", "DGPRECOMPILE=1")
+        (folder := only(copy, "inductor")).rmdir()
+        tiny.cli(copy, "bake", env=env, before=words).failed(1, f"dies as it makes {folder}")
+        folder.mkdir()
     tiny.serve(copy, tmp_path, env=env, before=words)
 
 

@@ -16,6 +16,7 @@ from dgprecompile.cache.roots import roots_for
 from dgprecompile.cache.writer import Writer
 from dgprecompile.core.errors import SetupError
 from dgprecompile.core.plan import Plan
+from dgprecompile.core.variables import server_variables
 from dgprecompile.engines import ENGINES
 from dgprecompile.host.library import package_folder
 from dgprecompile.host.slots import Slots
@@ -53,6 +54,7 @@ def settle_in(cache: Cache, plan: Plan, found: Survey) -> Survey:
     for artifact in (artifact for artifact, health in found.health.items() if health.usable):
         with suppress(OSError):
             placing.mend(artifact)
+    placing.make_room(plan.engine, server_variables(plan.question.changes))
     inventories = [_as_baked_here(inventory, plan) for inventory in found.inventories]
     for inventory in inventories:
         on_record = all(cache.root.resolve() in users.users_of(root) for root in {a.root for a in found.health})
