@@ -119,7 +119,10 @@ def load_baked(core: Any) -> None:
     def baked_first(spec: Any, *args: Any, **kwargs: Any) -> Any:
         try:
             if hasattr(spec, "ninja_path") and not spec.is_aot and (folder := find(spec)):
-                return spec.load(folder / f"{spec.name}.so")
+                module = spec.load(library := folder / f"{spec.name}.so")
+                # Some callers open the library again by its path, to give it a loader of cubins.
+                spec.get_library_path, spec.get_library_paths = lambda: library, lambda: (library,)
+                return module
         except Exception as error:
             log.warning("FlashInfer builds %s, since the baked one does not load: %s", spec.name, error)
         return build_and_load(spec, *args, **kwargs)

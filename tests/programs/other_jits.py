@@ -68,7 +68,9 @@ def ask_sglang():
 def ask_flashinfer(**flags):
     from flashinfer.jit import gen_jit_spec
 
-    gen_jit_spec("tiny", [FOLDER / "tiny.cu"], extra_ldflags=["-lnvrtc", "-lcublasLt"], **flags).build_and_load()
+    spec = gen_jit_spec("tiny", [FOLDER / "tiny.cu"], extra_ldflags=["-lnvrtc", "-lcublasLt"], **flags)
+    spec.build_and_load()
+    assert MODE == "bake" or str(spec.get_library_path().resolve()) in Path("/proc/self/maps").read_text()
 
 
 def ask_tilelang():
