@@ -55,8 +55,7 @@ def only(home, pattern):
 def test_each_jit_builds_what_it_is_asked_for(tiny):
     assert set(tiny.built) == {"triton", "sglang", "flashinfer", *["tilelang"] * (jit() == "new")}
     for name, outcome in tiny.built.items():
-        assert outcome["keys"] and not outcome["failed"] and not outcome["skipped"]
-        assert tiny.counts[name]["cached"] == len(outcome["keys"])
+        assert tiny.counts[name]["cached"] == len(outcome["keys"]) > 0
     assert compiled_between({}, products(tiny.home))["triton"].count("fill") == 4
     assert tiny.built["triton"]["not_covered"] == ["timing the candidates of fill"]
 

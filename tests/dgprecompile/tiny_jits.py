@@ -25,7 +25,9 @@ class Baked:
         self.device = {**engine_environment(children, stack), "CUDA_HOME": stack.toolchain.home}
         self.device["PATH"] = f"{self.python.parent}:{children.environment['PATH']}"
         env = {**self.device, "HOME": folder / "private"}
-        self.built = program("other_jits", "bake", folder, python=self.python, env=env)
+        done = run(self.python, "-m", "tests.programs.other_jits", "bake", folder, env=env)
+        self.built = done.last_json
+        assert not any(own["failed"] or own["skipped"] for own in self.built.values()), done.out + done.err
         shutil.rmtree(folder / "private")
         program("as_rehearsed", self.model, FLAGS, json.dumps(self.built), python=self.python, env={"HOME": self.home})
         self.store = folder / "store"
