@@ -11,6 +11,7 @@ import json
 import re
 import tarfile
 import zlib
+from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -124,43 +125,56 @@ def _is_member(name: str) -> bool:
     return first == OURS and any(second == kind.folder and kind.is_file_name(rest) for kind in RECORDS)
 
 
-def _read_index(member: tarfile.TarInfo, stream: BinaryIO) -> dict[str, Any]:
+def _read_index(name: str, stream: BinaryIO) -> dict[str, Any]:
     try:
-        index: dict[str, Any] = json.load(stream) if member.name == _INDEX else {}
+        index: dict[str, Any] = json.load(stream) if name == _INDEX else {}
         if index["format"] > FORMAT:
             raise InputError(f"has format {index['format']}, and this release reads {FORMAT}; upgrade dgprecompile")
-        lists = {name: list(index.get(name, ())) for name in _IN_INDEX}
+        lists = {key: list(index.get(key, ())) for key in _IN_INDEX}
         return {**lists, "sha256": {**index["sha256"]}, "bytes": int(index.get("bytes", 0))}
     except (KeyError, ValueError, TypeError, RecursionError):
         raise InputError(f"has no readable {_INDEX}") from None
 
 
-def _extract(file: Path | BinaryIO, folder: Path, limit: int) -> dict[str, Any]:
-    index: dict[str, Any] = {}
-    total, seen = 0, set()
+def _walk(file: Path | BinaryIO, limit: int) -> Iterator[tuple[str, BinaryIO]]:
+    """Each member's name and content. Raises InputError before any that is too large, or is no plain file."""
+    total = 0
     with gzip.open(file) as plain, tarfile.open(fileobj=cast(BinaryIO, stream := _Allowance(plain)), mode="r|") as tar:
         for member in tar:
             name, stream.left = member.name, member.size + _HEADER_BYTES
             if member.type != tarfile.REGTYPE or member.issparse() or member.size < 0:
                 raise InputError(f"holds {name!r}, a link or other special file; expected plain files")
-            is_record = not name.startswith(("cache/", "jits/")) or name.endswith(SEAL)
-            if max(total := total + member.size, index.get("bytes", 0)) > limit:
-                raise InputError(f"unpacks to more than the limit of {limit:,} bytes")
-            if member.size > _MOST_RECORD_BYTES and (is_record or name.startswith("cache/")):
+            _require_within(total := total + member.size, limit)
+            if member.size > _MOST_RECORD_BYTES and (not name.startswith("jits/") or name.endswith(SEAL)):
                 raise InputError(
                     f"holds {name!r}, which is over the limit of {_MOST_RECORD_BYTES:,} bytes for its kind"
                 )
-            source = cast(BinaryIO, tar.extractfile(member))
-            if not index:
-                index = _read_index(member, source)
-                continue
-            if not _is_member(name) or name in seen:
-                raise InputError(f"holds {name!r}; expected cache entries and manifests, each once")
-            seen.add(name)
-            if name not in index["sha256"] or _write(source, folder / name, folder) != index["sha256"][name]:
-                raise InputError(f"was altered: {name!r} does not match the index")
+            yield name, cast(BinaryIO, tar.extractfile(member))
         while stream.read(1 << 16):  # gzip checks its own checksum at the end
             pass
+
+
+def _require_within(size: int, limit: int) -> None:
+    if size > limit:
+        raise InputError(f"unpacks to more than the limit of {limit:,} bytes")
+
+
+def _extract(file: Path | BinaryIO, folder: Path, limit: int) -> dict[str, Any]:
+    index: dict[str, Any] = {}
+    seen = set()
+    for name, source in _walk(file, limit):
+        if not index:
+            index = _read_index(name, source)
+            _require_within(index["bytes"], limit)
+            # Formats 1 and 2 give no total. Where a file can be read twice, it is added up before a disk is filled.
+            if not index["bytes"] and isinstance(file, Path) and file.is_file():
+                deque(_walk(file, limit), maxlen=0)
+            continue
+        if not _is_member(name) or name in seen:
+            raise InputError(f"holds {name!r}; expected cache entries and manifests, each once")
+        seen.add(name)
+        if name not in index["sha256"] or _write(source, folder / name, folder) != index["sha256"][name]:
+            raise InputError(f"was altered: {name!r} does not match the index")
     if not index:
         raise InputError(f"has no readable {_INDEX}")
     for name in sorted(index["sha256"].keys() - seen):

@@ -3,10 +3,12 @@
 import logging
 import os
 import re
+import tempfile
 import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, wait
+from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
@@ -22,7 +24,9 @@ SERVER_TIMEOUT, BAKE_TIMEOUT = 10, 60
 
 _T = TypeVar("_T")
 _MOST_FAILURES = 16  # in a row, each after its library's own retries
+_MOST_OVERRUNS = 4  # answers that ran on past their limit
 _SLOWEST_UPLOAD = 1 << 18  # bytes a second. An upload shows no progress until it ends
+_LISTING_SECONDS = 600  # nor does a listing
 
 
 class TooLargeError(ValueError):
@@ -30,17 +34,22 @@ class TooLargeError(ValueError):
 
 
 class Remote:
-    """Thread-safe. `url` is a folder's whole path, or has a scheme. A request that fails gives None."""
+    """Thread-safe. `url` is a folder's whole path, or has a scheme. A request that fails gives None.
 
-    def __init__(self, url: str, read_only: bool, timeout: float = SERVER_TIMEOUT) -> None:
-        self.url, self._scheme, self.timeout = url, url.partition("://")[0] if "://" in url else "", timeout
+    If it is `patient`, an upload or a listing may take longer than `timeout`.
+    """
+
+    def __init__(self, url: str, read_only: bool, timeout: float = SERVER_TIMEOUT, patient: bool = False) -> None:
+        self.url, self._scheme = url, url.partition("://")[0] if "://" in url else ""
+        self.timeout, self.patient = timeout, patient
         self.may_write = not read_only and not self._scheme.startswith("http")
         self.readable, self.writable = True, self.may_write
-        self.problem: str | None = None  # the first
+        self.failure: str | None = None  # that of the first request that failed
         self._lock, self._opening = threading.Lock(), threading.Lock()
         self._opened: Transport | None = None
-        self._heard, self._open, self._uploading = 0.0, 0, 0
-        self._failures = dict.fromkeys(("read", "write"), _MOST_FAILURES - 1)  # until one works, the first is final
+        self._heard, self._open, self._extra_seconds = 0.0, 0, 0.0
+        self._has_answered = self._has_warned = False
+        self._overruns, self._failures = 0, {"read": 0, "write": 0}
 
     def __str__(self) -> str:
         return hide(self.url)
@@ -53,49 +62,53 @@ class Remote:
             nonlocal size
             size, self._heard = size + count, time.monotonic()
             if size > limit or not self.readable:
-                raise TooLargeError
+                raise TooLargeError(f"its answer for {name} runs on past {limit:,} bytes")
 
         def download(transport: Transport) -> bool:
             try:
                 transport.get(name, target, heard)
-            except (FileNotFoundError, TooLargeError):
+            except FileNotFoundError:
                 return False
             return True
 
-        found = self._call(download)
+        found = self._call("read", download)
         if size > limit:
             raise TooLargeError
         return found
 
     def exists(self, name: str) -> bool | None:
-        return self._call(lambda transport: transport.exists(name))
+        return self._call("read", lambda transport: transport.exists(name))
 
     def put(self, name: str, source: Path) -> bool:
-        return self._change(lambda transport: transport.put(name, source), source.stat().st_size)
+        return self._change(lambda transport: transport.put(name, source), source.stat().st_size / _SLOWEST_UPLOAD)
 
     def delete(self, name: str) -> bool:
         return self._change(lambda transport: transport.delete(name), 0)
 
-    def _change(self, request: Callable[[Transport], object], size: int) -> bool:
-        return self._call(lambda transport: [request(transport)], size) is not None
+    def _change(self, request: Callable[[Transport], object], extra_seconds: float) -> bool:
+        return self._call("write", lambda transport: [request(transport)], extra_seconds) is not None
 
-    def list(self, folder: str) -> dict[str, Stored]:
+    def list(self, folder: str, long: bool = True) -> dict[str, Stored]:
         """Raises SetupError if the store cannot be listed."""
-        if (found := self._call(lambda transport: transport.list(folder))) is None:
+        if not self._has_answered:  # a download shows, within its limits, whether there is a store at all
+            with tempfile.TemporaryDirectory(prefix="dgprecompile-") as scratch, suppress(TooLargeError):
+                self.get(f"{folder}/absent", Path(scratch, "object"), 1 << 20)
+        if (found := self._call("read", lambda transport: transport.list(folder), _LISTING_SECONDS * long)) is None:
             raise self.error()
         return found
 
     def error(self) -> SetupError:
-        return SetupError(f"the store {self} {self.problem}. Check its name, and this user's access to it.")
+        return SetupError(f"the store {self} {self.failure}. Check its name, and this user's access to it.")
 
     def _transport(self) -> Transport:
         with self._opening:
-            self._opened = self._opened or TRANSPORTS[self._scheme][0](self.url)
+            # A library has the time to try once more on a connection that is stuck.
+            self._opened = self._opened or TRANSPORTS[self._scheme][0](self.url, max(15, self.timeout / 2))
             return self._opened
 
-    def _call(self, request: Callable[[Transport], _T], sent: int | None = None) -> _T | None:
+    def _call(self, way: str, request: Callable[[Transport], _T], extra_seconds: float = 0) -> _T | None:
         """Make a request in a thread that can be abandoned, since neither a mount nor a library can be told to stop."""
-        way, answer = "read" if sent is None else "write", Future[_T]()
+        answer, extra_seconds = Future[_T](), extra_seconds * self.patient
 
         def make() -> None:
             try:
@@ -103,34 +116,43 @@ class Remote:
             except Exception as error:
                 answer.set_exception(error)
 
-        if not (self.readable if sent is None else self.writable):
+        if not (self.readable if way == "read" else self.writable):
             return None
         with self._lock:
             self._heard = self._heard if self._open else time.monotonic()
-            self._open, self._uploading = self._open + 1, self._uploading + (sent or 0)
+            self._open, self._extra_seconds = self._open + 1, self._extra_seconds + extra_seconds
         try:
             threading.Thread(target=make, name="dgprecompile-remote", daemon=True).start()
             while not wait([answer], 0.05).done:
-                if (
-                    not self.readable
-                    or time.monotonic() - self._heard > self.timeout + self._uploading / _SLOWEST_UPLOAD
-                ):
-                    self.readable = False
-                    raise TimeoutError(f"it has sent nothing for {self.timeout:g} seconds")
-            result, self._failures[way] = answer.result(), 0
-            return result
-        except Exception as error:
-            self._failures[way] += 1
-            self.readable &= self._failures["read"] < _MOST_FAILURES
-            self.writable &= self.readable and self._failures["write"] < _MOST_FAILURES
-            self.warn(f"{'cannot be read' if sent is None else 'takes no uploads'}: {self._describe(error)}")
-            return None
+                if time.monotonic() - self._heard > self.timeout + self._extra_seconds:
+                    self._note_failure(way, TimeoutError(f"it has sent nothing for {self.timeout:g} seconds"), True)
+                if not self.readable:
+                    return None
+            if error := answer.exception():
+                self._note_failure(way, error)
+                return None
+            self._has_answered, self._failures[way] = True, 0
+            return answer.result()
         finally:
             with self._lock:
                 self._heard = time.monotonic()
-                self._open, self._uploading = self._open - 1, self._uploading - (sent or 0)
+                self._open, self._extra_seconds = self._open - 1, self._extra_seconds - extra_seconds
 
-    def _describe(self, error: Exception) -> str:
+    def _note_failure(self, way: str, error: BaseException, is_final: bool = False) -> None:
+        """One failure is enough to give up on a store that has never answered."""
+        problem = f"{'cannot be read' if way == 'read' else 'takes no uploads'}: {self._describe(error)}"
+        with self._lock:
+            self.failure = self.failure or problem
+            # A bucket that this user may not list refuses what it lacks, and may well give the rest.
+            if not (way == "read" and isinstance(error, PermissionError)):
+                self._failures[way] += 1
+                self._overruns += isinstance(error, TooLargeError)
+                is_final |= self._overruns >= _MOST_OVERRUNS or (way == "read" and not self._has_answered)
+            self.readable &= not is_final and self._failures["read"] < _MOST_FAILURES
+            self.writable &= self.readable and self._failures["write"] < _MOST_FAILURES
+        self.warn(problem)
+
+    def _describe(self, error: BaseException) -> str:
         if isinstance(error, ImportError):
             return f"it needs pip install 'dgprecompile[{TRANSPORTS[self._scheme][1]}]'"
         return hide(" ".join(str(error).split()))[:300].rstrip(".") or type(error).__name__
@@ -138,12 +160,12 @@ class Remote:
     def warn(self, problem: str) -> None:
         """Only the first problem is a warning."""
         with self._lock:
-            level, self.problem = logging.DEBUG if self.problem else logging.WARNING, self.problem or problem
+            level, self._has_warned = logging.DEBUG if self._has_warned else logging.WARNING, True
         log.log(level, "the store %s %s.", self, problem)
 
 
-def open_remote(url: str | os.PathLike[str] | None, read_only: bool, timeout: int) -> Remote | None:
-    """The variables fill in for all three. An empty `url` is no store. Nothing is sent yet."""
+def open_remote(url: str | os.PathLike[str] | None, read_only: bool, for_server: bool) -> Remote | None:
+    """The variables fill in for the first two. An empty `url` is no store. Nothing is sent yet."""
     variables = Variables(os.environ)
     url = (variables.get("DGPRECOMPILE_REMOTE", "") if url is None else os.fspath(url)).strip()
     if not url:
@@ -170,4 +192,7 @@ def open_remote(url: str | os.PathLike[str] | None, read_only: bool, timeout: in
             "with s3://, gs:// or https://, such as s3://bucket/kernels."
         )
     read_only = read_only or variables.switch("DGPRECOMPILE_REMOTE_READ_ONLY", False)
-    return Remote(url, read_only, variables.number("DGPRECOMPILE_REMOTE_TIMEOUT", timeout))
+    timeout = variables.number("DGPRECOMPILE_REMOTE_TIMEOUT", SERVER_TIMEOUT if for_server else BAKE_TIMEOUT)
+    if not timeout:
+        raise InputError("DGPRECOMPILE_REMOTE_TIMEOUT is 0; expected 1 or more seconds.")
+    return Remote(url, read_only, timeout, patient=not for_server)

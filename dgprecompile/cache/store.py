@@ -6,8 +6,10 @@ shapes/KEY            a manifest of one shape, so that deployments share what th
 rehearsals/KEY        a rehearsal, under its own key and under that of the live server
 jits/KEY              an inventory, which names the objects of its artifacts
 index/KEY             a pointer to an entry, by what decides its machine code; not an archive
-deployments/KEY       an upload: which objects a deployment needs; not an archive
+deployments/KEY       which objects a deployment needs, and on which stack; not an archive
 pruning/ID            says that a prune is running
+
+All that is under `v2/`. Format 1, under `v1/`, is read where format 2 lacks an object, and is never changed.
 """
 
 import hashlib
@@ -36,13 +38,14 @@ from dgprecompile.core.fingerprint import Fingerprint, digest
 log = logging.getLogger(__name__)
 
 FORMAT = 2
-USUAL_LIMIT = 64 << 20  # the bytes of an object whose size no record gives
+USUAL_LIMIT = 16 << 20  # the bytes of an object whose size no record gives
+PRUNE_SECONDS = 600  # the longest that a writer waits for a prune, which does not delete for longer
 
 _T = TypeVar("_T")
 _R = TypeVar("_R")
 _AT_ONCE = 16
-_PRUNE_SECONDS = 600  # the longest that a writer waits for a prune, which does not delete for longer
-_MOST_PARTS, _PART_BYTES = 512, 5 << 20  # in format 1
+_OURS = re.compile("(entries|artifacts|shapes|rehearsals|jits|index|deployments|pruning)/[^/]+")
+_PART_BYTES = 4 << 20  # in format 1
 
 Maker = Callable[[], Contents | bytes | None]  # of an object; None where this node lacks it
 
@@ -57,14 +60,14 @@ class Upload:
     build: str
     shapes: dict[str, str]  # and their Ms
     objects: list[str]
+    packages: dict[str, str]  # the versions of the engine and its JITs, if it was rehearsed
 
 
 def _load(body: dict[str, Any]) -> Upload:
     fields = {name: value for name, value in body.items() if name != "format"}
     found = Upload(**{**fields, "fingerprint": Fingerprint(**body["fingerprint"])})
-    require_text(
-        found.deployment, found.engine, found.build, found.fingerprint.nvcc, *found.objects, *found.shapes.values()
-    )
+    require_text(found.deployment, found.engine, found.build, found.fingerprint.nvcc, *found.objects)
+    require_text(*found.shapes.values(), *found.packages.values())
     return found
 
 
@@ -73,6 +76,11 @@ UPLOADS = Kind[Upload]("deployment", "deployments", 1, "[0-9a-f]{32}", lambda u:
 
 def name_of(upload: Upload) -> str:
     return f"{UPLOADS.folder}/{UPLOADS.name_of(upload)}"
+
+
+def _most_bytes(name: str, limit: int = USUAL_LIMIT) -> int:
+    """Unpacked. In format 1, an inventory's object holds its artifacts too."""
+    return archive.MAX_BYTES if name.startswith("jits/") else max(limit, 4 * USUAL_LIMIT)
 
 
 class Store:
@@ -96,11 +104,11 @@ class Store:
 
         `older` is its name in format 1, if that differs, or None if no object of that format may stand in.
         """
-        with tempfile.TemporaryDirectory(prefix="dgprecompile-") as folder:
+        with tempfile.TemporaryDirectory(prefix="dgprecompile-", ignore_cleanup_errors=True) as folder:
             file, self._has[name] = Path(folder, "object"), False
             try:
                 current = self.remote.get(f"v{FORMAT}/{name}", file, limit)
-                if not current and (current is None or older is None or not self._read_format_1(older or name, file)):
+                if not current and (older is None or not self._read_format_1(older or name, file)):
                     return None
                 found = parse(file)
             except (ValueError, LookupError, TypeError, RecursionError, InputError):
@@ -113,17 +121,19 @@ class Store:
         self, name: str, take: Callable[[Contents], _T], limit: int = USUAL_LIMIT, older: str | None = ""
     ) -> _T | None:
         """The same for an archive, whose artifacts last only while `take` runs."""
-        most = archive.MAX_BYTES if name.startswith("jits/") else limit  # in format 1, that holds the artifacts too
+        most = _most_bytes(name, limit)
         return self.read(name, lambda file: take(archive.unpack(file, file.with_name("unpacked"), most)), limit, older)
 
     def _read_format_1(self, name: str, file: Path) -> bool:
         """There, an object is a line of JSON and then its bytes, or else lists the parts that hold them."""
         piece = file.with_name("piece")
-        if not self.remote.get(f"v1/{name}", piece, _PART_BYTES):
+        if not self.remote.get(f"v1/{name}", piece, 2 * _PART_BYTES):
             return False
         line, _, data = piece.read_bytes().partition(b"\n")
         head, checksum = json.loads(line), hashlib.sha256(data)
-        if len(head["parts"]) > _MOST_PARTS or not all(re.fullmatch("[0-9a-f]{64}", part) for part in head["parts"]):
+        if len(head["parts"]) > _most_bytes(name) // _PART_BYTES or not all(
+            re.fullmatch("[0-9a-f]{64}", part) for part in head["parts"]
+        ):
             raise ValueError
         with file.open("wb") as whole:
             whole.write(data)
@@ -153,26 +163,27 @@ class Store:
 
     def warn_if_empty(self) -> None:
         """A reader cannot tell a mistyped name from a store that nobody has filled."""
-        if self._has and not self._found_any and not self.remote.may_write:
+        if self._has and not (self._found_any or any(self._has.values()) or self.remote.may_write):
             self.remote.warn("does not exist, or holds nothing for this deployment")
 
-    def push(self, upload: Upload, objects: Mapping[str, Maker], ask: bool) -> set[str]:
-        """Record an upload, and write the objects that were missed or, with `ask`, that the store lacks.
-
-        Returns those that it wrote. Records, which promise artifacts, go last.
-        """
-        if not self.remote.may_write or not (ask or any(map(self.missed, objects))):
-            return set()
-        if not self.has(name_of(upload)):
-            self._write(name_of(upload), lambda: UPLOADS.encode(upload))
-            if self._wait_for_pruners():
-                self._has = {name: has for name, has in self._has.items() if not has}
+    def push(self, upload: Upload, objects: Mapping[str, Maker]) -> set[str]:
+        """Put a deployment on record, and write those of its objects that the store lacks. Returns those."""
+        record = name_of(upload)
+        if self.read(record, lambda file: UPLOADS.decode(file.read_bytes()), older=None) is None:
+            if not self._write(record, lambda: UPLOADS.encode(upload)):  # then a prune would delete the objects
+                self.lacking.update(name for name in objects if not self._has.get(name))
+                return set()
+            if not self._wait_for_pruners():
+                self.lacking.add(record)
+                return set()
+            # Until now, nothing kept a prune from deleting what we have seen there.
+            self._has = {name: has for name, has in self._has.items() if not has}
 
         def offer(name: str) -> bool:
-            return not (self.has(name) if ask else self._has.get(name, True)) and self._write(name, objects[name])
+            return not self.has(name) and self._write(name, objects[name])
 
         written: set[str] = set()
-        for first in (True, False):
+        for first in (True, False):  # records promise artifacts, so they go last
             names = [name for name in objects if name.startswith(("entries/", "artifacts/")) == first]
             written.update(name for name, new in zip(names, self.each(offer, names), strict=True) if new)
         return written
@@ -188,40 +199,49 @@ class Store:
         return self._has[name]
 
     def _wait_for_pruners(self) -> bool:
-        """A writer and a pruner each leave their file before they look for the other's, so one sees the other."""
-        deadline, waited = time.monotonic() + min(_PRUNE_SECONDS, self.remote.timeout * 10), False
-        with suppress(SetupError):  # the uploads will fail too
-            while self.remote.writable and time.monotonic() < deadline:
-                if all(time.time() - mark.time > _PRUNE_SECONDS for mark in self.listing("pruning").values()):
-                    break
-                log.log(logging.DEBUG if waited else logging.INFO, "waiting for a prune of %s", self.remote)
-                waited = True
+        """False if one still runs. A writer and a pruner each leave their file before they look for the other's."""
+        deadline = time.monotonic() + (PRUNE_SECONDS if self.remote.patient else self.remote.timeout)
+        level = logging.INFO
+        with suppress(SetupError):  # a writer that may not list it can still upload
+            while any(time.time() - mark.time < PRUNE_SECONDS for mark in self.listing("pruning").values()):
+                if time.monotonic() > deadline:
+                    self.remote.failure = self.remote.failure or "is still being pruned"
+                    self.remote.writable = False
+                    return False
+                log.log(level, "waiting for a prune of %s", self.remote)
+                level = logging.DEBUG
                 time.sleep(0.5)
-        return waited
+        return True
 
     def listing(self, folder: str = "") -> dict[str, Stored]:
-        """Raises SetupError if the store cannot be listed."""
-        found = self.remote.list(f"v{FORMAT}/{folder}".rstrip("/"))
-        return {name.partition("/")[2]: stored for name, stored in found.items()}
+        """Of our own folders. Raises SetupError if the store cannot be listed."""
+        found = self.remote.list(f"v{FORMAT}/{folder}".rstrip("/"), long=not folder)
+        return {name: stored for path, stored in found.items() if _OURS.fullmatch(name := path.partition("/")[2])}
 
-    def uploads(self) -> dict[str, Upload]:
-        """Every deployment that is on record. Raises SetupError if one cannot be read."""
-        names = [name for name in self.listing(UPLOADS.folder) if not name.rpartition("/")[2].startswith(".")]
-        found = self.each(
-            lambda name: self.read(name, lambda file: UPLOADS.decode(file.read_bytes()), older=None), names
-        )
-        if self.remote.problem:
+    def uploads(self) -> tuple[dict[str, Upload], dict[str, ValueError]]:
+        """The deployments that are on record, and the records that cannot be used. Raises SetupError."""
+
+        def decoded(file: Path) -> Upload | ValueError:
+            try:
+                return UPLOADS.decode(file.read_bytes())
+            except ValueError as problem:
+                return problem
+
+        names = [name for name in self.listing(UPLOADS.folder) if UPLOADS.is_file_name(f"{Path(name).name}.json")]
+        found = dict(zip(names, self.each(lambda name: self.read(name, decoded, older=None), names), strict=True))
+        if self.remote.failure:
             raise self.remote.error()
-        return {name: upload for name, upload in zip(names, found, strict=True) if upload}
+        usable = {name: upload for name, upload in found.items() if isinstance(upload, Upload)}
+        return usable, {name: problem for name, problem in found.items() if isinstance(problem, ValueError)}
 
     @contextmanager
     def pruning(self) -> Iterator[Callable[[str], None]]:
         """Keep writers waiting, and give a function that deletes an object."""
-        mark, deadline = f"pruning/{uuid.uuid4().hex}", time.monotonic() + _PRUNE_SECONDS
+        mark, deadline = f"pruning/{uuid.uuid4().hex}", time.monotonic() + PRUNE_SECONDS
 
         def delete(name: str) -> None:
             if time.monotonic() > deadline:
-                raise SetupError(f"the prune of {self.remote} has run for {_PRUNE_SECONDS} seconds. Run it again.")
+                raise SetupError(f"the prune of {self.remote} has run for {PRUNE_SECONDS} seconds. Run it again.")
             if not self.remote.delete(f"v{FORMAT}/{name}"):
                 raise self.remote.error()
 

@@ -1,6 +1,7 @@
 """Moves files to and from a folder, a bucket or a web server. Retries are left to each client library."""
 
 import ipaddress
+import logging
 import os
 import shutil
 from collections.abc import Callable
@@ -22,7 +23,7 @@ class Stored(NamedTuple):
 
 
 class Transport(Protocol):
-    """An absent file raises FileNotFoundError."""
+    """Made from a URL and the seconds after which to try again. An absent file raises FileNotFoundError."""
 
     def get(self, name: str, target: Path, heard: Heard) -> None: ...
 
@@ -37,7 +38,7 @@ class Transport(Protocol):
 
 
 class Folder:
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, timeout: float) -> None:
         self._root = Path(url)
 
     def get(self, name: str, target: Path, heard: Heard) -> None:
@@ -54,9 +55,14 @@ class Folder:
         return (self._root / name).exists()
 
     def list(self, folder: str) -> dict[str, Stored]:
+        def refuse(error: OSError) -> None:
+            """A folder of records that cannot be read must not pass for an empty one."""
+            if not isinstance(error, FileNotFoundError):
+                raise error
+
         self._root.stat()
-        found = {}
-        for path in (Path(parent, name) for parent, _, names in os.walk(self._root / folder) for name in names):
+        found, walk = {}, os.walk(self._root / folder, onerror=refuse)
+        for path in (Path(parent, name) for parent, _, names in walk for name in names):
             with suppress(FileNotFoundError):
                 found[str(path.relative_to(self._root))] = Stored((stat := path.stat()).st_size, stat.st_mtime)
         return found
@@ -68,16 +74,18 @@ class Folder:
 class Bucket:
     """On S3 or Google Cloud Storage. Without credentials, it is taken to be public."""
 
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, timeout: float) -> None:
         scheme, _, path = url.partition("://")
-        self._root, self._files = path.rstrip("/"), _s3() if scheme == "s3" else _gcs()
+        self._root, self._files = path.rstrip("/"), _s3(timeout) if scheme == "s3" else _gcs()
+        # Given headers, gcsfs reads an object as one stream. Otherwise it is silent for 16 MiB at a time.
+        self._as_stream: dict[str, Any] = {} if scheme == "s3" else {"headers": {}}
 
     def get(self, name: str, target: Path, heard: Heard) -> None:
         from fsspec.callbacks import Callback
 
         callback = Callback()
         callback.relative_update = heard
-        self._files.get_file(f"{self._root}/{name}", str(target), callback=callback)
+        self._files.get_file(f"{self._root}/{name}", str(target), callback=callback, **self._as_stream)
 
     def put(self, name: str, source: Path) -> None:
         self._files.put_file(str(source), f"{self._root}/{name}")
@@ -88,30 +96,35 @@ class Bucket:
     def list(self, folder: str) -> dict[str, Stored]:
         files = self._files.find(f"{self._root}/{folder}", detail=True)
         if not files:
-            self._files.ls(self._root.partition("/")[0])  # a bucket that does not exist looks empty otherwise
+            with suppress(PermissionError):  # this user may list only its own prefix
+                self._files.ls(self._root.partition("/")[0])  # a bucket that does not exist looks empty otherwise
         return {
             path.removeprefix(f"{self._root}/"): Stored(
                 info["size"], (info.get("LastModified") or info["mtime"]).timestamp()
             )
             for path, info in files.items()
+            if info["type"] == "file"  # some servers keep folders, even empty ones
         }
 
     def delete(self, name: str) -> None:
-        self._files.rm_file(f"{self._root}/{name}")
+        with suppress(FileNotFoundError):
+            self._files.rm_file(f"{self._root}/{name}")
 
 
-def _s3() -> Any:
+def _s3(timeout: float) -> Any:
     import botocore.session
     import s3fs
 
     anonymous = botocore.session.get_session().get_credentials() is None
-    return s3fs.S3FileSystem(anon=anonymous, use_listings_cache=False, skip_instance_cache=True, max_concurrency=1)
+    files = s3fs.S3FileSystem(anon=anonymous, use_listings_cache=False, skip_instance_cache=True, max_concurrency=1)
+    files.read_timeout = timeout
+    return files
 
 
 def _gcs() -> Any:
-    os.environ.setdefault("GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT", "false")  # which would ask for the bucket's kind by gRPC
-    from gcsfs.core import GCSFileSystem
+    from gcsfs.core import GCSFileSystem  # the package's own class of that name asks for a bucket's kind by gRPC
 
+    logging.getLogger("gcsfs").addHandler(logging.NullHandler())  # it would print a traceback for each refusal
     # Elsewhere than on Google's cloud, the search for credentials waits for a metadata server that is not there.
     board = Path("/sys/class/dmi/id/product_name")
     config = Path(os.environ.get("CLOUDSDK_CONFIG") or os.path.expanduser("~/.config/gcloud"))
@@ -128,7 +141,7 @@ def _gcs() -> Any:
 class WebServer:
     """It can only be read."""
 
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, timeout: float) -> None:
         import requests.adapters
         from urllib3 import Retry
 
@@ -141,20 +154,20 @@ class WebServer:
                     request.url = parts._replace(netloc=parts.netloc.rpartition("@")[2]).geturl()
                 return super().send(request, *args, **options)
 
-        self._url, self._session = url.rstrip("/"), requests.Session()
-        retries = Retry(
-            3, backoff_factor=0.3, status_forcelist=(429, 500, 502, 503, 504), respect_retry_after_header=False
-        )
+        self._url, self._timeout, self._session = url.rstrip("/"), timeout, requests.Session()
+        busy = (429, 500, 502, 503, 504)
+        retries = Retry(5, connect=2, backoff_factor=0.3, status_forcelist=busy, respect_retry_after_header=False)
         for scheme in ("http://", "https://"):
             self._session.mount(scheme, Adapter(pool_maxsize=32, max_retries=retries))
 
     def _open(self, name: str) -> Any:
-        answer = self._session.get(f"{self._url}/{name}", stream=True)
+        answer = self._session.get(f"{self._url}/{name}", stream=True, timeout=self._timeout)
         if not answer.ok:
             answer.close()
-            kind = FileNotFoundError if answer.status_code in (404, 410) else OSError
-            unsent = answer.status_code == 401 and "Authorization" not in answer.request.headers
-            raise kind(f"it answers {answer.status_code}" + ", and no password is sent over plain HTTP" * unsent)
+            status = answer.status_code
+            kind = {403: PermissionError, 404: FileNotFoundError, 410: FileNotFoundError}.get(status, OSError)
+            unsent = status == 401 and answer.url.startswith("http:") and "Authorization" not in answer.request.headers
+            raise kind(f"it answers {status}" + ", and no password is sent over plain HTTP" * unsent)
         return answer
 
     def get(self, name: str, target: Path, heard: Heard) -> None:
@@ -187,7 +200,7 @@ def is_in_clear(url: str, proxy: str | None) -> bool:
 
 
 # By a URL's scheme, each with the extra that installs its library.
-TRANSPORTS: dict[str, tuple[Callable[[str], Transport], str]] = {
+TRANSPORTS: dict[str, tuple[Callable[[str, float], Transport], str]] = {
     "": (Folder, ""),
     "s3": (Bucket, "s3"),
     **dict.fromkeys(("gs", "gcs"), (Bucket, "gcs")),

@@ -20,7 +20,6 @@ from dgprecompile.core.errors import BakeError, InputError, SetupError
 from dgprecompile.core.sizes import parse_size
 from dgprecompile.engines import choose_engine, only_engine
 from dgprecompile.pipeline.folders import open_cache
-from dgprecompile.pipeline.options import store_named
 from dgprecompile.pipeline.rehearsing import is_open, looked_up
 from dgprecompile.planning.planner import choose_gpu
 
@@ -66,29 +65,37 @@ def prune(
     remote: str | None, dry_run: bool, cache_dir: str | None, engine: str | None, as_json: bool, **given: Any
 ) -> None:
     """Remove what stopped bakes and repairs left behind, and the deployments that you retire."""
-    from dgprecompile.pipeline.prune import Retirement, prune_cache, prune_store
+    from dgprecompile.host.gpu import present_gpu
+    from dgprecompile.pipeline.retirement import Retirement
 
-    store, plans = store_named(remote or "", read_only=dry_run), None
-    if store and given["max_size"] is not None:
-        raise InputError("--max-size is for a cache; found --remote too. Give --deployments or --retire for a store.")
+    store, plans = options.typed_store(remote, read_only=dry_run), []
+    for name, value in {"--max-size": given["max_size"], "--cache-dir": cache_dir}.items():
+        if store and value is not None:
+            raise InputError(f"{name} is for a cache; found --remote too. Prune one of them at a time.")
     cache = None if store else options.named_cache(cache_dir, engine)
     if given["deployments"]:
         plans = options.make_plans(
             given["deployments"], gpu=given["gpu"], engine=engine, needs_gpu=True, allow_empty=True, from_engine=None
         )
         plans = [looked_up(plan, cache.setting if cache else None, store) if is_open(plan) else plan for plan in plans]
-    retirement = Retirement(choose_engine(engine).name, given["stale"], given["max_size"], given["retire"], plans)
+    # The GPU that this machine happens to have says nothing about the rest of a fleet.
+    other_gpus = bool(store and plans and not given["gpu"] and present_gpu())
+    retirement = Retirement(choose_engine(engine).name, given["stale"], given["retire"], plans, other_gpus)
     place: dict[str, Any]
     if store:
+        from dgprecompile.pipeline.prune_store import prune_store
+
         leftovers, recent = prune_store(store, retirement, given["min_age"], dry_run)
         place, root = {"remote": str(store.remote), "recent": recent}, Path()
         if recent:
-            log.info("spared %s younger than --min-age", output.counted(recent, "object"))
+            log.info("spared %s younger than --min-age, %g hours", output.counted(recent, "object"), given["min_age"])
     elif cache:
-        leftovers = prune_cache(cache, retirement, given["unused"], dry_run)
+        from dgprecompile.pipeline.prune import prune_cache
+
+        leftovers, excess = prune_cache(cache, retirement, given["max_size"], given["unused"], dry_run)
         place, root = {"cache_dir": cache.root}, cache.root
-    if retirement.excess:
-        log.warning("kernels of no manifest keep it %s over --max-size; add --unused", output.size(retirement.excess))
+        if excess:
+            log.warning("kernels of no manifest keep it %s over --max-size; add --unused", output.size(excess))
     size = sum(leftover.size for leftover in leftovers)
     if as_json:
         found = {"removed": 0 if dry_run else len(leftovers), "bytes": size, "items": list(map(asdict, leftovers))}

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
@@ -14,8 +14,12 @@ from dgprecompile.core.sizes import parse_size
 from dgprecompile.engines import ENGINES, installed_engines, only_engine
 from dgprecompile.engines.command import is_command, read_command
 from dgprecompile.pipeline.folders import open_cache
+from dgprecompile.pipeline.options import store_named
 from dgprecompile.planning.mlists import MODES
 from dgprecompile.planning.planner import plan_each
+
+if TYPE_CHECKING:
+    from dgprecompile.cache.store import Store
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
@@ -126,6 +130,13 @@ deployment = combine(
 def named_cache(cache_dir: str | None, engine: str | None) -> Cache:
     """A folder that is named needs no engine."""
     return open_cache(cache_dir, engine or (only_engine().name if cache_dir is None and installed_engines() else None))
+
+
+def typed_store(url: str | None, read_only: bool = True) -> "Store | None":
+    """For a command that works on a store in place of the cache. It never takes one from the variable."""
+    if url is not None and not url.strip():
+        raise InputError("--remote is empty; expected a store. Leave it out to work on the cache.")
+    return store_named(url or "", read_only)
 
 
 def take_work(given: dict[str, Any]) -> dict[str, Any]:

@@ -164,7 +164,7 @@ def verify(cache_dir: str | None, on_gpu: bool, as_json: bool, allow_partial: bo
     """Make every call with the compiler forbidden, and check each cubin."""
     from dgprecompile.pipeline.verify import Verification
 
-    jobs, store = options.take_work(deployment)["jobs"], store_named(deployment.pop("remote") or "", read_only=True)
+    jobs, store = options.take_work(deployment)["jobs"], options.typed_store(deployment.pop("remote"))
     skipped: list[str] = []
     plans = options.make_plans(**deployment, on_skip=skipped.append, needs_gpu=True, allow_partial=allow_partial)
     with output.progress() as progress:
@@ -186,7 +186,9 @@ def verify(cache_dir: str | None, on_gpu: bool, as_json: bool, allow_partial: bo
         output.bullets("Kernels", absent, most=8)
         output.bullets("What differs from the bake", result.differences)
         output.bullets("Why the server may still compile", result.gaps)
-        if absent:
+        if absent and store:
+            output.say("Run `dgprecompile bake` with the same options. An empty cache also replaces damaged objects.")
+        elif absent:
             output.say("Run `dgprecompile bake` with the same options, in the server's environment.")
         elif not result.ok:
             output.say("--allow-partial accepts that.")

@@ -12,7 +12,6 @@ from dgprecompile.cli import options, output, picture
 from dgprecompile.cli.jit_text import show_counts
 from dgprecompile.core.fingerprint import Fingerprint
 from dgprecompile.engines import choose_engine
-from dgprecompile.pipeline.options import store_named
 
 
 @click.command()
@@ -22,12 +21,10 @@ def status(remote: str | None, cache_dir: str | None, engine: str | None, as_jso
     """Show what a cache holds, for whom, and what is missing. The status is 1 unless it is whole and can be hit."""
     from dgprecompile.pipeline.status import Status, of_store
 
-    if store := store_named(remote or "", read_only=True):
-        report = of_store(store)
+    if store := options.typed_store(remote):
+        report, whole = of_store(store)
         output.print_json(report) if as_json else _show_store(report)
-        return int(
-            not (report["objects"] or report["format_1_bytes"]) or any(d["missing"] for d in report["deployments"])
-        )
+        return int(not whole)
     found = Status(options.named_cache(cache_dir, engine), choose_engine(engine).name)
     report, whole = found.report()
     if as_json:
@@ -81,13 +78,15 @@ def _show_store(report: dict[str, Any]) -> None:
     deployments = report["deployments"]
     held = f"{output.counted(len(deployments), 'deployment')} in {output.counted(report['objects'], 'object')}"
     output.say(f"{report['remote']}: {held} ({output.size(report['bytes'])})")
-    rows = [["deployment", "engine", "GPU", "DeepGEMM", "nvcc", "kernels", "other JITs", "missing", "size"]]
+    rows = [["deployment", "engine", "GPU", "DeepGEMM", "nvcc", "build", "kernels", "other JITs", "missing", "size"]]
     for each in deployments:
         made = Fingerprint(**each["environment"])
         counts = [str(each[name]) for name in ("kernels", "other_kernels", "missing")]
-        stack = [made.gpu, made.deep_gemm, made.nvcc_release.rpartition(" ")[2]]
-        rows.append([each["deployment"], each["engine"], *stack, *counts, output.size(each["bytes"])])
+        stack = [made.gpu, made.deep_gemm, made.nvcc_release.rpartition(" ")[2].lstrip("V"), each["build"][:8]]
+        engine = f"{each['engine']} {each['packages'].get(each['engine'], '')}".strip()
+        rows.append([each["deployment"], engine, *stack, *counts, output.size(each["bytes"])])
     if deployments:
-        output.table(rows, right=[5, 6, 7, 8])
+        output.table(rows, right=[6, 7, 8, 9])
     if report["format_1_bytes"]:
         output.say(f"v1/ holds {output.size(report['format_1_bytes'])} more, which names no deployments.")
+    output.bullets("To be repaired by a bake", report["problems"], most=8)

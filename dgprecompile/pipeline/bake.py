@@ -185,6 +185,9 @@ class Bake:
                 for kind, record in unsaved:
                     writer.save(kind, record)
                 writer.remove_withheld_values()
+            seen = (e for found in self._baked.inspections for e, health in found.health.items() if health.usable)
+            if not all(cache.locate(entry).folder.exists() for entry in seen):
+                self._complete()  # a prune took them while no manifest of ours listed them
         names = set(map(MANIFESTS.file_name, manifests))
         with suppress(OSError):
             for name in set(map(MANIFESTS.file_name, self._interim)) - names:
@@ -245,7 +248,7 @@ class Bake:
                 result,
             )
         if (store := self._options.store) and store.lacking and not self._options.for_server:
-            why = store.remote.problem or "takes only what this machine would build, and the cache is read-only"
+            why = store.remote.failure or "takes only what this machine would build, and the cache is read-only"
             raise IncompleteError(
                 f"the cache is whole, but {len(store.lacking)} objects were not uploaded: the store {store.remote} "
                 f"{why}. Bake again to upload them, or give --remote-read-only.",

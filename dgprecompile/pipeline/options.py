@@ -36,10 +36,10 @@ def store_named(url: str | os.PathLike[str] | None, read_only: bool, for_server:
     """The store at `url`, or with None that of DGPRECOMPILE_REMOTE. Most bakes have none, and skip its imports."""
     if not (os.environ.get("DGPRECOMPILE_REMOTE") if url is None else url):
         return None
-    from dgprecompile.cache.remote import BAKE_TIMEOUT, SERVER_TIMEOUT, open_remote
+    from dgprecompile.cache.remote import open_remote
     from dgprecompile.cache.store import Store
 
-    remote = open_remote(url, read_only, SERVER_TIMEOUT if for_server else BAKE_TIMEOUT)
+    remote = open_remote(url, read_only, for_server)
     return Store(remote) if remote else None
 
 

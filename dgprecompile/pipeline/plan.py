@@ -119,6 +119,8 @@ def count_kernels(plans: Sequence[Plan], cache_dir: CacheDir, options: Options) 
         usable |= own
         if store and (lacking := [entry for entry in own if not own[entry]]):
             in_store.update(compress(lacking, store.each(sharing.SharedEntries(store, target.stack).has, lacking)))
+    if store:
+        store.warn_if_empty()
     cached = sum(usable.values())
     compiling = -(-(len(usable) - cached - len(in_store)) // jobs) * (
         _BATCHED_SECONDS if options.batch else _SINGLE_SECONDS

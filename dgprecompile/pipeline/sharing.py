@@ -27,6 +27,7 @@ from dgprecompile.engines import find_stack
 from dgprecompile.host.stack import Stack
 from dgprecompile.pipeline.options import Options
 from dgprecompile.pipeline.targets import Inspection
+from dgprecompile.rehearsal.request import installed
 
 if TYPE_CHECKING:
     from dgprecompile.cache.archive import Contents
@@ -70,9 +71,8 @@ class SharedEntries:
         return health.state == "sound" and (health.build == self.build or (not health.build and self._is_plain))
 
     def has(self, entry: str) -> bool:
-        return self.store.has(self.name(entry)) or bool(
-            self._is_plain and self.store.remote.exists(f"v1/entries/{entry}")
-        )
+        name = self.name(entry)
+        return self.store.has(name) or bool(self._is_plain and self.store.remote.exists(f"v1/entries/{entry}"))
 
     def fetch(self, entry: str, source: str, take: Callable[[dict[str, Path]], object]) -> bool:
         """Hand an entry's files to `take`, if the store has them."""
@@ -140,7 +140,9 @@ def fetch_inventory(store: Store, writer: Writer, key: str, roots: Mapping[str, 
         name, size = objects[f"{artifact.jit}/{artifact.key}"]
         if name != _object_of(artifact):
             files = partial(_files, jit=artifact.jit, key=artifact.key)
-            store.fetch(name, lambda contents: writer.publish(artifact, files(contents)), size + (1 << 20), None)
+            store.fetch(
+                name, lambda contents: writer.publish(artifact, files(contents)), size + size // 100 + (1 << 20), None
+            )
 
     inventory = store.fetch(f"jits/{key}", take)
     if inventory and (objects := inventory.objects):
@@ -175,7 +177,7 @@ def push(
     """Put a deployment on record in the store, and upload what that lacks of it. Returns the entries that went."""
     from dgprecompile.cache.store import Upload
 
-    store, ask = options.store, not options.for_server
+    store = options.store
     if store is None or not store.remote.may_write:
         return set()
     stack = find_stack(plan.engine, plan.gpu, plan.stack_variables)
@@ -195,33 +197,38 @@ def push(
         objects |= dict.fromkeys(names, partial(_record, REHEARSALS, rehearsal))
         if store.missed(names[0]):
             store.distrust(names[1])
+    if options.for_server and not any(map(store.missed, [*objects, f"jits/{inventory and inventory.key}"])):
+        return set()  # it has nothing to add, so it does not wait
     needed = {*objects, *map(shared.name, sources)}
     if inventory:
-        needed |= _add_inventory(store, inventory, objects, ask)
+        needed |= _add_inventory(store, inventory, objects)
     objects |= {f"index/{pointer.key}": pointer.to_bytes for pointer in pointers if pointer.entry in sources}
     shapes = {shape_name(shape): str(ms) for shape, ms in plan.requests.items()}
-    upload = Upload(plan.title, plan.engine, stack.fingerprint, shared.build, shapes, sorted(needed))
-    written = store.push(upload, objects, ask) if needed else set()
+    packages = installed() if plan.rehearsals else {}
+    upload = Upload(plan.title, plan.engine, stack.fingerprint, shared.build, shapes, sorted(needed), packages)
+    written = store.push(upload, objects) if needed else set()
     return {entry for entry in sources if shared.name(entry) in written}
 
 
-def _add_inventory(store: Store, inventory: Inventory, objects: dict[str, Maker], ask: bool) -> set[str]:
+def stored_inventory(store: Store, name: str) -> Inventory | None:
+    return store.fetch(name, lambda contents: _only(contents.of(INVENTORIES)), older=None)
+
+
+def _add_inventory(store: Store, inventory: Inventory, objects: dict[str, Maker]) -> set[str]:
     """Add our inventory and its artifacts, unless the store's is whole. Returns the objects of the one that stays."""
-    name = f"jits/{inventory.key}"
-    if not (ask or store.missed(name)):
-        return set()
-    if stored := store.fetch(name, lambda contents: _only(contents.of(INVENTORIES)), older=None):
-        theirs = [each for each, _ in stored.objects.values()]
-        if all(store.each(store.has, theirs)):
-            return {name, *theirs}
-    listed: dict[str, list[Any]] = {}
+    name, listed = f"jits/{inventory.key}", dict[str, list[Any]]()
+    ours: dict[str, Maker] = {}
     for artifact in inventory.artifacts():
-        own = _object_of(artifact)
-        listed[f"{artifact.jit}/{artifact.key}"] = [
-            own,
-            sum(size_of(artifact.folder / file) for file in examine(artifact).sums),
-        ]
-        objects[own] = partial(_artifact, artifact, lambda health: health.state == "sound")
-    store.distrust(name)
-    objects[name] = partial(_record, INVENTORIES, replace(inventory, objects=listed))
-    return {name, *(own for own, _ in listed.values())}
+        own, size = _object_of(artifact), sum(size_of(artifact.folder / file) for file in examine(artifact).sums)
+        listed[f"{artifact.jit}/{artifact.key}"] = [own, size]
+        ours[own] = partial(_artifact, artifact, lambda health: health.state == "sound")
+    stored = None if store.missed(name) else stored_inventory(store, name)
+    theirs = [each for each, _ in stored.objects.values()] if stored else []
+    if stored and all(store.each(store.has, theirs)):
+        # They are looked for again once the deployment is on record, since a prune may come in between.
+        ours = {each: ours.get(each, lambda: None) for each in theirs}
+    else:
+        stored = replace(inventory, objects=listed)
+        store.distrust(name)
+    objects |= {**ours, name: partial(_record, INVENTORIES, stored)}
+    return {name, *ours}

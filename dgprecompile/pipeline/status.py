@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -15,6 +16,7 @@ from dgprecompile.cache.manifests import MANIFESTS, Manifest, sources_of
 from dgprecompile.cache.outcomes import Outcome, set_by_command
 from dgprecompile.cache.records import NewerFormatError
 from dgprecompile.core.errors import SetupError
+from dgprecompile.core.fingerprint import digest
 from dgprecompile.core.switches import plugin_is_on
 from dgprecompile.core.variables import server_variables
 from dgprecompile.pipeline.folders import caches_elsewhere
@@ -23,6 +25,7 @@ from dgprecompile.pipeline.targets import reasons_to_miss
 
 if TYPE_CHECKING:
     from dgprecompile.cache.store import Store, Upload
+    from dgprecompile.cache.transports import Stored
 
 
 class Status:
@@ -107,27 +110,35 @@ def _lists_entries(path: Path) -> bool:
     return path.parent.name == MANIFESTS.folder
 
 
-def of_store(store: Store) -> dict[str, Any]:
-    """The keys of `status --remote --json`. It goes by the store's listing, and downloads only the records."""
-    stored, needs = store.listing(), dict[tuple[str, ...], set[str]]()
-    uploads = sorted(store.uploads().values(), key=lambda upload: (upload.deployment, upload.fingerprint.key))
-    first: dict[tuple[str, ...], Upload] = {}
-    for upload in uploads:
-        first.setdefault(key := (upload.deployment, upload.engine, upload.fingerprint.key, upload.build), upload)
-        needs.setdefault(key, set()).update(upload.objects)
-    deployments = [
-        {
-            "deployment": upload.deployment,
-            "engine": upload.engine,
-            "environment": asdict(upload.fingerprint),
-            "build": upload.build,
-            "kernels": sum(name.startswith("entries/") for name in needs[key]),
-            "other_kernels": sum(name.startswith("artifacts/") for name in needs[key]),
-            "missing": len(needs[key] - stored.keys()),
-            "bytes": sum(stored[name].size for name in needs[key] & stored.keys()),
-        }
-        for key, upload in first.items()
-    ]
+def of_store(store: Store) -> tuple[dict[str, Any], bool]:
+    """The keys of `status --remote --json`, and whether the store is whole. It downloads only the records."""
+    (uploads, unusable), stored = store.uploads(), store.listing()
+    alike: dict[tuple[str, ...], list[Upload]] = {}
+    for upload in uploads.values():
+        key = (upload.deployment, upload.engine, upload.fingerprint.key, upload.build, digest(upload.packages))
+        alike.setdefault(key, []).append(upload)
+    deployments = [_describe_uploads(alike[key], stored) for key in sorted(alike)]
     older = sum(found.size for found in store.remote.list("v1").values())
+    problems = [f"the record {name} {problem}" for name, problem in unusable.items()]
+    problems += [
+        f"{each['deployment']} lacks {each['missing']} of its objects" for each in deployments if each["missing"]
+    ]
+    problems += [] if stored or older else ["it holds nothing"]
     total = {"objects": len(stored), "bytes": sum(found.size for found in stored.values()), "format_1_bytes": older}
-    return {"remote": str(store.remote), **total, "deployments": deployments}
+    return {"remote": str(store.remote), **total, "deployments": deployments, "problems": problems}, not problems
+
+
+def _describe_uploads(uploads: list[Upload], stored: Mapping[str, Stored]) -> dict[str, Any]:
+    """One deployment on one stack. It has several records if it was baked for other Ms or flags too."""
+    first, needed = uploads[0], {name for upload in uploads for name in upload.objects}
+    return {
+        "deployment": first.deployment,
+        "engine": first.engine,
+        "environment": asdict(first.fingerprint),
+        "build": first.build,
+        "packages": first.packages,
+        "kernels": sum(name.startswith("entries/") for name in needed),
+        "other_kernels": sum(name.startswith("artifacts/") for name in needed),
+        "missing": len(needed - stored.keys()),
+        "bytes": sum(stored[name].size for name in needed & stored.keys()),
+    }

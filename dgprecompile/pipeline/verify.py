@@ -106,8 +106,10 @@ class Verification:
                 gaps += [*plan.gaps, *cautions.of_the_machine(plan), *(own.gaps if own else ())]
                 gaps += [] if store else cautions.of_the_folders(plan, cache, own)
                 others += own or Survey([], {}, [])
-        if store and not store.remote.readable:
-            raise store.remote.error()
+        if store and (self._problems or others.problems):
+            if store.remote.failure:  # it may well have them
+                raise store.remote.error()
+            store.warn_if_empty()
         missing, corrupt, wrong = (list(self._states.values()).count(s) for s in ("missing", "corrupt", "wrong"))
         counts = {"kernels": len(self._states), "missing": missing, "corrupt": corrupt}
         gaps = list(dict.fromkeys(gaps))

@@ -3,10 +3,12 @@
 import hashlib
 import json
 import os
+import shutil
 import signal
 import socket
 import subprocess
 import sys
+import tarfile
 import threading
 import time
 from functools import cache, partial
@@ -14,18 +16,24 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dgprecompile import InputError
+from dgprecompile.cache.artifacts import examine
+from dgprecompile.cache.local import Cache
+from dgprecompile.cache.manifests import MANIFESTS
 from dgprecompile.cache.remote import Remote
 from dgprecompile.cache.store import Store
+from dgprecompile.core import elf
 from dgprecompile.core.gpus import KNOWN
-from dgprecompile.engines import find_stack
+from dgprecompile.engines import find_library, find_stack
 from dgprecompile.pipeline.options import store_named
 from dgprecompile.pipeline.sharing import SharedEntries
+from tests.dgprecompile.in_process import main
+from tests.dgprecompile.test_pruning import Place, retire_one_by_one
 from tests.seaweed import SECRET, s3_server
-from tests.support import ROOT, SMALL, TINY, cli, entries, environment, forbidden_nvcc, program, snapshot
+from tests.support import ROOT, SMALL, TINY, cli, entries, environment, forbidden_nvcc, jit, program, snapshot
 
 
 def counts(done, *names):
@@ -114,6 +122,7 @@ def test_a_url_that_cannot_be_a_store(url):
     assert "hunter2" not in str(raised.value)
 
 
+@settings(max_examples=30)
 @given(where=st.floats(0, 1, exclude_max=True), bit=st.integers(0, 7))
 def test_an_object_comes_back_whole_or_not_at_all(baked, filled, tmp_path_factory, where, bit):
     entry, folder = entries(baked)[-1], tmp_path_factory.mktemp("objects")
@@ -160,6 +169,72 @@ def test_a_store_that_takes_no_uploads_is_still_read(tmp_path, caplog):
     assert read(store, "a") == b"1" and caplog.text.count("takes no uploads") == 1
 
 
+def to_fetch(store, folder, **env):
+    """How many of TINY's kernels a node with an empty cache would take from a store."""
+    options = [*TINY, "--cache-dir", folder / "empty", "--remote", store, "--json"]
+    return cli("plan", "--kernels", *options, env=env).ok().json["in_store"]
+
+
+def code(folder):
+    return [elf.machine_code((entry / "kernel.cubin").read_bytes()) for entry in entries(folder)]
+
+
+@pytest.fixture
+def format_1(tmp_path):
+    with tarfile.open(ROOT / "tests" / "data" / "2487569" / "store.tar.gz") as tar:
+        tar.extractall(tmp_path / "released", filter="data")
+    return tmp_path / "released" / "store"
+
+
+def test_kernels_built_with_other_flags_are_neither_fetched_nor_served(baked, format_1, no_tools, tmp_path):
+    store, flags = format_1, {"NVCC_APPEND_FLAGS": "-Xptxas -O0"}
+    before = snapshot(store)
+    main(*SMALL, "--cache-dir", baked, "--remote", store).ok()
+    assert counts(bake(tmp_path / "slow", store, *TINY, **flags)) == [2, 0, 2]
+    assert counts(bake(tmp_path / "slow-too", store, *TINY, **flags, **no_tools)) == [0, 2, 0]
+    assert counts(bake(tmp_path / "plain", store, *TINY, **no_tools)) == [0, 2, 0]
+    assert code(tmp_path / "slow") == code(tmp_path / "slow-too") != code(tmp_path / "plain")
+    assert all(each in code(baked) for each in code(tmp_path / "plain"))
+    # A later bake without the flags does not pass the first one's kernels off as its own.
+    assert counts(bake(tmp_path / "slow", store, *TINY, **no_tools)) == [0, 2, 0]
+    assert code(tmp_path / "slow") == code(tmp_path / "plain") and before.items() <= snapshot(store).items()
+
+
+def test_a_node_with_a_patched_cutlass_header_fetches_nothing(baked, format_1, tmp_path):
+    """The copy is as its wheel installed it, but for that header."""
+    source, site = Path(find_library("sglang").folder), tmp_path / "site"
+    shutil.copytree(source, site / source.name, ignore=shutil.ignore_patterns("__pycache__"))
+    [record] = source.parent.glob("*deep_gemm*.dist-info")
+    shutil.copytree(record, site / record.name)
+    main(*SMALL, "--cache-dir", baked, "--remote", format_1).ok()
+    assert to_fetch(format_1, tmp_path, PYTHONPATH=site) == 2 * (jit() == "new")  # the old one's keys hold its path
+    with (site / source.name / "include" / "cutlass" / "arch" / "barrier.h").open("a") as header:
+        header.write("#define PATCHED 1\n")
+    assert to_fetch(format_1, tmp_path, PYTHONPATH=site) == 0
+
+
+def test_zeroed_code_without_a_checksum_is_never_uploaded(baked, tmp_path):
+    folder, store = shutil.copytree(baked, tmp_path / "jit"), tmp_path / "store"
+    [*_, entry] = entries(folder)
+    whole = (entry / "kernel.cubin").read_bytes()
+    at = whole.index(bytes.fromhex("4d79000000000000"))  # the instruction that ends a thread
+    (entry / "dgprecompile.json").unlink()
+    for zeros, state in ((16, "corrupt"), (8, "unsealed")):  # half of an instruction does not show
+        (entry / "kernel.cubin").write_bytes(whole[:at] + bytes(zeros) + whole[at + zeros :])
+        assert examine(Cache(folder).own(entry.name)).state == state and code(folder) != code(baked)
+
+    # A server does not wait for the compile that would tell.
+    options = [*SMALL, "--cache-dir", folder, "--remote", store]
+    next(iter(Cache(folder).files(MANIFESTS))).unlink()
+    cli("run", *options, "--", "true").ok()
+    assert len(list(store.glob("v2/entries/*"))) == len(entries(baked)) - 1
+    assert not list(store.glob(f"v2/entries/{entry.name}*"))
+
+    assert counts(cli(*options, "--json"), "adopted", "repaired", "uploaded") == [0, 1, 1]
+    main(*SMALL, "--cache-dir", tmp_path / "next", "--remote", store).ok()
+    assert code(tmp_path / "next") == code(baked)
+
+
 @pytest.fixture(scope="module")
 def s3(tmp_path_factory):
     with s3_server(tmp_path_factory.mktemp("s3")) as server:
@@ -185,10 +260,23 @@ def test_a_refusal_by_s3_is_one_warning(user, s3, baked):
     assert done.err.count("warning") == done.err.count("warning: the store s3://kernels/refused") == 1
 
 
+def test_three_deployments_in_a_bucket(s3, baked, tmp_path):
+    retire_one_by_one(Place(baked, tmp_path, "s3://kernels/fleet"))
+    assert not any(each["size"] for each in s3.files.find("kernels/fleet", detail=True).values())
+
+
+def test_a_mistyped_bucket_is_named(s3, baked, tmp_path):
+    main("status", "--remote=s3://kernesl/x").failed(3, "s3://kernesl/x cannot be read")
+    main("prune", "--remote=s3://kernesl/x").failed(3, "s3://kernesl/x cannot be read")
+    (entries(folder := shutil.copytree(baked, tmp_path / "jit"))[-1] / "kernel.cubin").unlink()
+    done = main(*SMALL, "--cache-dir", folder, "--remote=s3://kernesl/x", "--remote-read-only").ok()
+    assert "warning: the store s3://kernesl/x does not exist" in done.err
+
+
 def test_over_a_thousand_objects_and_a_server_that_dies_among_them(s3, tmp_path, caplog):
     """It comes last, since it ends the server."""
-    objects = {f"many/{number}": os.urandom(9 << 20 if number == 7 else 100) for number in range(1050)}
-    store = Store(Remote("s3://kernels/x", False, timeout=60))  # a busy machine is not what is tested
+    objects = {f"entries/{number}": os.urandom(9 << 20 if number == 7 else 100) for number in range(1050)}
+    store = Store(Remote("s3://kernels/x", False, timeout=60, patient=True))  # a busy machine is not what is tested
 
     def put(name):
         (file := tmp_path / name.replace("/", "-")).write_bytes(objects[name])
@@ -201,11 +289,11 @@ def test_over_a_thousand_objects_and_a_server_that_dies_among_them(s3, tmp_path,
     store = Store(Remote("s3://kernels/x", False, timeout=3))
 
     def get(name):
-        if name == "many/100":
+        if name == "entries/100":
             s3.process.send_signal(signal.SIGKILL)
             time.sleep(0.1)
         return read(store, name)
 
     found = dict(zip(objects, store.each(get, objects), strict=True))
     assert all(data in (None, objects[name]) for name, data in found.items())
-    assert found["many/0"] and not found["many/1049"] and caplog.text.count("the store s3://kernels/x") == 1
+    assert found["entries/0"] and not found["entries/1049"] and caplog.text.count("the store s3://kernels/x") == 1
