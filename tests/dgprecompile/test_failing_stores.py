@@ -158,9 +158,10 @@ def test_only_a_bake_waits_longer_for_a_large_upload(patient, tmp_path):
     (source := tmp_path / "large").write_bytes(bytes(8 << 20))
     os.mkfifo(slow := tmp_path / "object")
     remote = Remote(str(tmp_path), False, 0.1, patient)
-    (reader := threading.Timer(0.6, slow.read_bytes)).start()
+    (reader := threading.Timer(0.6 if patient else 20, slow.read_bytes)).start()
     assert remote.put("object", source) == patient
-    reader.join()
+    reader.cancel()
+    patient or slow.read_bytes()  # which ends the thread that was abandoned
 
 
 def test_a_mistyped_folder_is_named_on_a_reader(cache, tmp_path):
