@@ -1,4 +1,4 @@
-"""`torchrun --nproc-per-node N -m symm_guard check`"""
+"""The command line: `torchrun --nproc-per-node N -m symm_guard check`."""
 
 import json
 import os

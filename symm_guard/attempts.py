@@ -18,7 +18,7 @@ _LINGER_SECONDS = 3
 
 
 class Attempt:
-    """`name` is None until this rank has heard from rank 0."""
+    """One attempt of an elastic job. `name` is None until this rank has heard from rank 0."""
 
     def __init__(self) -> None:
         self.name: str | None = None
@@ -26,7 +26,7 @@ class Attempt:
         self._thread: threading.Thread | None = None
 
     def agree(self, store: Any, rank: int, size: int) -> None:
-        """In the background, and for as long as it takes. `store` is a connection for this alone."""
+        """Agree on the name in the background, however long it takes. `store` is a connection for this alone."""
         if rank == 0:
             self.name = uuid.uuid4().hex
 
@@ -64,7 +64,7 @@ _attempts: weakref.WeakKeyDictionary[Any, Attempt] = weakref.WeakKeyDictionary()
 
 
 def attempt_of_group(group: Any, connect: Callable[[], Any]) -> Attempt:
-    """`connect` gives a new connection to the group's store. Each group agrees alone, since it may lack rank 0."""
+    """The group's attempt. Each group agrees alone, as it may lack rank 0. `connect` opens its store anew."""
     import torch.distributed as dist
 
     if group not in _attempts:

@@ -107,7 +107,10 @@ class Preflight:
         return Outcome("all-reduces in the pool equal plain ones", not wrong, detail)
 
     def _time(self, pool: SymmetricPool) -> None:
-        """A collective takes as long as its slowest rank, so all ranks name the same winner."""
+        """Time all-reduces in and out of the pool.
+
+        The slowest rank's time counts, so all ranks name the same winner.
+        """
         pooled = pool.empty(SIZES[-1], dtype=torch.bfloat16).zero_()
         plain = torch.zeros_like(pooled)
         for elements in SIZES if self.size > 1 else ():
@@ -115,7 +118,7 @@ class Preflight:
             self.timings.append(Timing(elements, *map(max, zip(*self.gather(times), strict=True))))
 
     def _ipc(self) -> Outcome:
-        """Each rank writes into the buffer of the next rank on its host."""
+        """Check CUDA IPC: each rank writes into the buffer of the next rank on its host."""
         from torch.multiprocessing.reductions import reduce_tensor
 
         hosts = self.gather(host_id())
@@ -142,7 +145,7 @@ class Preflight:
 
 
 def _replay_time(call: Callable[[], object]) -> float:
-    """Microseconds for one call, without Python's share."""
+    """Microseconds for one call, replayed in a CUDA graph to leave out Python's overhead."""
     call()
     torch.cuda.synchronize()
     graph = torch.cuda.CUDAGraph()

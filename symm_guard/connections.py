@@ -1,4 +1,4 @@
-"""The connections to the store, which are all that shows of a rank before its first call."""
+"""Inspects the TCP connections to the store, which are all that shows of a rank before its first call."""
 
 import ctypes
 import os
@@ -39,7 +39,10 @@ def serving_sockets(port: int) -> list[int]:
 
 
 def most_connected(port: int) -> int | None:
-    """Never too few: a connection counts as a process unless it is known to share one. None if they cannot be seen."""
+    """An upper bound on the processes connected to the store, or None if the connections cannot be seen.
+
+    A connection counts as a process unless it is known to share one.
+    """
     try:
         connections = [each for each in psutil.net_connections("tcp") if each.status == psutil.CONN_ESTABLISHED]
     except (OSError, psutil.Error):

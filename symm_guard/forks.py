@@ -9,7 +9,7 @@ _finders: list[Callable[[], Iterable[int]]] = []
 
 @contextmanager
 def kept_from_forks(find: Callable[[], Iterable[int]]) -> Iterator[None]:
-    """`find` runs in each fork, and lists the descriptors."""
+    """Take the descriptors that `find` lists away from each fork made in this block. `find` runs in the fork."""
     _finders.append(find)
     try:
         yield

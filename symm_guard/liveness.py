@@ -28,7 +28,7 @@ def _running(pid: int) -> bool:
 
 
 class Watch:
-    """A death on this host shows at once; on another, after `silence` seconds without a beat."""
+    """Detects a rank's death: on this host at once, and on another after `silence` seconds without a heartbeat."""
 
     def __init__(self, world: World, silence: float, arrival: float) -> None:
         self._world, self._silence, self._space = world, silence, _pid_space()
@@ -45,7 +45,7 @@ class Watch:
         self._world.store.set(f"beat/{self._world.rank}", json.dumps([self._beats, self._space, os.getpid()]))
 
     def find_host(self) -> None:
-        """If a rank hosts the store on this machine, its death can be seen without asking that store."""
+        """Watch the process that hosts the store, if it is on this machine, so that its death shows without a query."""
         store = self._world.store
         if self._host is None and (found := store.get("store's host")):
             self._host = found
@@ -70,7 +70,7 @@ class Watch:
         return None
 
     def lost_before_coming(self) -> str | None:
-        """A rank that is only late keeps its connection to the store."""
+        """A message if a rank died before its first call. One that is only late keeps its connection to the store."""
         if self._port is None or time.monotonic() - self._counted < _SECONDS_BETWEEN_COUNTS:
             return None
         _, size, store = self._world

@@ -106,7 +106,7 @@ class NodeJob:
             self._leave()
 
     def cancel(self, cause: BaseException) -> None:
-        """In place of `wait`, on a rank that cannot go on. The others raise PeerError, with this cause."""
+        """Give up, in place of `wait`, on a rank that cannot go on. The others raise PeerError, with this cause."""
         if not self._over.is_set():
             self._wait_error = cause
             self._announce(cause)
@@ -177,7 +177,7 @@ class NodeJob:
         return f"rank {', '.join(map(str, late[:16]))}"
 
     def _announce(self, cause: BaseException | str) -> None:
-        """The first failure is the one that every rank reports."""
+        """Tell the other ranks of a failure. The first is the one that every rank reports."""
         if self._world is not None:
             own = f"rank {self._world.rank} failed: {type(cause).__name__}: {cause}"
             with suppress(RuntimeError):

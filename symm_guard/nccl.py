@@ -15,7 +15,7 @@ _NEEDED = (2, 27)  # for ncclCommWindowRegister
 
 
 def loaded_library() -> str:
-    """The copy that torch loaded: memory from another would be unknown to its communicators."""
+    """The path of the NCCL that torch loaded: memory from another copy would be unknown to its communicators."""
     import torch  # noqa: F401
 
     found = re.search(r"/.*/libnccl\.so[.\d]*$", Path("/proc/self/maps").read_text(), re.MULTILINE)
@@ -40,7 +40,7 @@ def open_library(path: str) -> ctypes.CDLL:
 
 @lru_cache
 def allocator() -> Any:
-    """Kept for the life of the process, since pools hold only a pointer to it."""
+    """Build a torch allocator on `ncclMemAlloc`. It is kept for good, since pools hold only a pointer to it."""
     import torch
 
     nccl = open_library(loaded_library())

@@ -22,7 +22,7 @@ _active = threading.local()
 
 @contextmanager
 def _capture_relaxed() -> Iterator[None]:
-    """Registering a new window makes CUDA calls that would otherwise spoil a capture in progress."""
+    """Relax the stream capture mode, since registering a window makes CUDA calls that would spoil a capture."""
     exchange, mode = ctypes.CDLL("libcuda.so.1").cuThreadExchangeStreamCaptureMode, ctypes.c_int(_RELAXED)
     exchange(ctypes.byref(mode))
     try:

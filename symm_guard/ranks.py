@@ -48,7 +48,7 @@ def join(name: str, timeout: float, arrival: float = math.inf, group: Any = None
     theirs: Any = dist.distributed_c10d._get_process_group_store(group)  # each group's keys have a prefix of their own
 
     def connect(prefix: str) -> Any:
-        """A connection of our own: the server's may sit in a blocking call for as long as NCCL starts."""
+        """Open our own connection to the store: the server's may sit in a blocking call for as long as NCCL starts."""
         patience = theirs.timeout
         theirs.check([prefix])  # fails at once if its host is dead, where connecting would retry
         theirs.set_timeout(_CONNECT_TIME)
@@ -70,12 +70,15 @@ def host_id() -> str:
 
 
 def machine_id() -> str:
-    """The same in all of a node's containers, whatever their host names."""
+    """An id that is the same in all of a node's containers, whatever their host names."""
     return host_id().rpartition("/")[2]
 
 
 def first_by_torchrun() -> bool | None:
-    """Servers also set LOCAL_RANK, to a GPU's index, so it counts only beside torchrun's other variable."""
+    """Whether torchrun made this the node's first rank; None without torchrun.
+
+    Servers also set LOCAL_RANK, to a GPU's index, so it counts only beside LOCAL_WORLD_SIZE.
+    """
     if "LOCAL_RANK" not in os.environ or "LOCAL_WORLD_SIZE" not in os.environ:
         return None
     if not os.environ["LOCAL_RANK"].isdecimal():
@@ -103,7 +106,7 @@ def first_by_host(world: World, timeout: float) -> bool:
 
 
 def is_first_rank_on_node(local_rank: int | None = None, timeout: float = 600) -> bool:
-    """Go by `local_rank` if it is given, else by torchrun's variables, else by the hosts of the default group.
+    """Whether this is the node's first rank: by `local_rank`, else torchrun's variables, else the group's hosts.
 
     In the last case every rank must make the call; it uses the store, and no collective. A process with
     no peers is the first.

@@ -18,7 +18,7 @@ _SECONDS_BETWEEN_LOOKS = 0.25
 
 
 class Store:
-    """Calls run in a thread that can be abandoned. One gives up after `patience` seconds, or at `deadline`.
+    """A store whose calls give up after `patience` seconds, or at `deadline`, by abandoning their thread.
 
     The keys are the present attempt's. Until rank 0 has named that, writes are put off, and reads wait for at most
     `arrival` seconds.
@@ -72,7 +72,7 @@ class Store:
         return f"{self._attempt.name}/{key}"
 
     def _await_name(self) -> None:
-        """Holds up the later calls, also after `close`: a failure must still reach a rank 0 that comes late."""
+        """Wait for the attempt's name, even after `close`: a failure must still reach a rank 0 that comes late."""
         while self._attempt.name is None:
             time.sleep(_POLL_SECONDS)
 
@@ -128,5 +128,5 @@ class Store:
 
 
 def _printable(text: str) -> str:
-    """A file's name in an error may hold bytes that are not UTF-8, which torch refuses."""
+    """Escape bytes that are not UTF-8, which a file's name in an error may hold, and which torch refuses."""
     return text.encode(errors="backslashreplace").decode()

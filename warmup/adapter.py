@@ -87,7 +87,7 @@ class DeepGemm:
         return getter() if getter else SETTINGS[name].default
 
     def quick_getter(self, name: str) -> Callable[[], Any]:
-        """For a hot path: where the getter is a torch operator, this skips its Python wrapper."""
+        """A setting's getter for a hot path: where it is a torch operator, this skips its Python wrapper."""
         getter = self.function(SETTINGS[name].getter)
         return getattr(getter, "_op", getter)
 

@@ -29,7 +29,7 @@ def align(value: int, multiple: int) -> int:
 
 
 class Target(NamedTuple):
-    """As much of a GPU as changes the arguments of a call."""
+    """The properties of a GPU that change the arguments of a call."""
 
     major: int
     num_sms: int

@@ -1,4 +1,4 @@
-"""What stays the same between the calls that one layer makes."""
+"""Shapes: what stays the same between the calls that one layer makes."""
 
 import json
 from dataclasses import dataclass, fields

@@ -66,7 +66,7 @@ def _resize(value: Any, axis: int, m: int) -> Any:
     # Of two axes with one stride, one of which has a single element, the earlier is the outer.
     outer = [i for i in range(len(shape)) if i != axis and (strides[i], -i) > (strides[axis], -axis)]
     shape[axis] = m
-    # Where M is the fastest axis, the GPU reads whole 16-byte units: of transposed scales, and of any data.
+    # Where M is the fastest axis, the GPU reads whole 16-byte chunks: of transposed scales, and of any data.
     item = ITEM_BYTES[value.dtype]
     padded = strides[axis] == 1 and (axis != len(shape) - 1 or item < 4)
     stride = (align(m, 16 // item) if padded else m) * strides[axis]

@@ -50,7 +50,7 @@ def batch_key(kernel: Kernel) -> BatchKey | None:
 
 
 def body_of(kernel: Kernel) -> bytes:
-    """What follows the includes."""
+    """The kernel's source after its includes."""
     parts = _SOURCE.fullmatch(kernel.source)
     assert parts is not None
     return parts["body"]
@@ -61,10 +61,10 @@ def merged_template(kernel: Kernel) -> bytes | None:
 
 
 class Batch:
-    """One cicc, stopped at the end of the headers. The constructor returns when it has got there."""
+    """A cicc process that has parsed a set of headers, and forks to compile kernels that use them."""
 
     def __init__(self, children: ChildProcesses, steps: Steps, preload: Path, folder: Path) -> None:
-        """`folder` holds the includes, as kernel.cu."""
+        """Start cicc, and wait until it has parsed the includes, which `folder` holds as kernel.cu."""
         self._children, self._folder, self._assemble = children, folder, steps.assemble
         self._variables = {**steps.variables, **_ALLOCATORS, "LD_PRELOAD": str(preload)}
         self._numbers = count(1)
@@ -99,7 +99,7 @@ class Batch:
                 job.set_result(-1)
 
     def to_ptx(self, kernels: Sequence[Kernel]) -> list[str] | None:
-        """Run the rest of cicc: for one kernel, or for several of one `merged_template`."""
+        """Compile one kernel, or several of one `merged_template`, to a PTX module each. None on failure."""
         body = body_of(kernels[0]) if len(kernels) == 1 else ptx.merge([body_of(kernel) for kernel in kernels])
         line = kernels[0].source.count(b"\n") - body_of(kernels[0]).count(b"\n") + 1
         job: Future[int] = Future()

@@ -1,4 +1,4 @@
-"""Keeps every core busy: takes kernels as they are found, and hands on each cubin as it is done."""
+"""Compiles kernels on every core as discovery finds them, and hands on each cubin as it is done."""
 
 from __future__ import annotations
 
@@ -34,12 +34,12 @@ _PRELOADED = [Path(__file__).with_name(name) for name in ("fork_server.c", "huge
 _HEADERS, _LONG_PTXAS, _FRONT_END, _PTXAS = range(4)
 _LONG_PTX_BYTES = 400 << 10
 
-# Discovery finds nearly all kernels in one burst, and units are dealt once it has paused for this long.
+# Discovery finds nearly all kernels in one burst, so translation units are formed after a pause this long.
 _BURST_SECONDS = 0.15
 
 
 class Builder:
-    """Use as a context manager: leaving it waits for all kernels, or stops the compilers after an error."""
+    """Compiles kernels in parallel. Leaving its `with` block waits for all, or stops the compilers after an error."""
 
     def __init__(
         self,
@@ -66,7 +66,7 @@ class Builder:
         self._preload_lock = threading.Lock()
         self._batches: dict[BatchKey, Batch | None] = {}  # None where nvcc's steps are not the usual ones
         self._waiting: dict[BatchKey, list[Kernel]] = {}  # for headers that are still being parsed
-        self._mergeable: dict[tuple[Batch, bytes], list[Kernel]] = {}  # not yet dealt into units
+        self._mergeable: dict[tuple[Batch, bytes], list[Kernel]] = {}  # not yet in a translation unit
         self._added: set[str] = set()
         self._last_added = 0.0
         self.compiled: set[str] = set()
@@ -74,7 +74,7 @@ class Builder:
         self.merged: set[str] = set()  # those that shared a translation unit too
 
     def expect(self, key: BatchKey) -> None:
-        """Start on headers that kernels are likely to need."""
+        """Start parsing headers that kernels are likely to need."""
         with self._changed:
             if self._batching and key not in self._batches and key not in self._waiting:
                 self._waiting[key] = []
@@ -97,7 +97,7 @@ class Builder:
             self._report()
 
     def _push(self, stage: int, size: int, task: Callable[[], None]) -> None:
-        """Within a stage the largest goes first."""
+        """Queue a task. Within a stage the largest goes first."""
         with self._changed:
             heapq.heappush(self._queue, (stage, -size, next(self._order), task))
             if len(self._threads) < self._jobs and not self._closing:

@@ -24,7 +24,7 @@ _COMMANDS = {
 
 
 def likely_batches(stack: Stack) -> list[BatchKey]:
-    """That of the GEMM, and that of the kernels that lay out its scales."""
+    """The likely batch keys of the GEMM, and of the kernels that lay out its scales."""
     sm, gemm = stack.gpu.architecture.nvcc_target, stack.gpu.architecture.gemm_header
     if stack.library.module != "deep_gemm" and stack.gpu.minor in (1, 3):  # vLLM's copy names these two exactly
         sm = f"sm_{stack.gpu.major}{stack.gpu.minor}f"

@@ -1,4 +1,7 @@
-"""Keys for what really decides a kernel's machine code. DeepGEMM's own also hold paths, dates and unused headers."""
+"""Cache keys made only of what decides a kernel's machine code.
+
+DeepGEMM's own keys also hold paths, dates and unused headers.
+"""
 
 import hashlib
 import os
@@ -32,7 +35,7 @@ _COMMENT = re.compile(r'//[^"\n]*$', re.M)
 
 
 def _split(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
-    """The folders of headers, and all the other flags."""
+    """Split nvcc's arguments into the include folders and all the other flags."""
     folders, flags, words = [], [], iter(arguments)
     for word in words:
         if word in ("-I", "--include-path"):
@@ -57,7 +60,7 @@ def build_of(stack: Stack) -> str:
 
 
 def is_plain_build(stack: Stack) -> bool:
-    """Whether it has no flags or headers of its own, as is assumed of an entry that names no build."""
+    """Whether the stack has no extra nvcc flags or edited headers, as is assumed of an entry that names no build."""
     flags = map(server_variables(stack.variables).get, NVCC_FLAGS)
     return not any(flags) and is_as_installed(Path(stack.library.folder, "include"))
 
@@ -69,7 +72,10 @@ class Identity:
         self._headers, self._file = cache(self._scan), cache(_read)
 
     def of_source(self, kernel: Kernel) -> str | None:
-        """None for a kernel that must not be reused, such as one whose line tables name its files."""
+        """A key from the kernel's compiler, flags, headers and source.
+
+        None for a kernel that must not be reused, such as one whose line tables name its files.
+        """
         if (key := batch_key(kernel)) is None:
             return None
         folders, flags = _split(kernel.arguments)

@@ -29,13 +29,16 @@ _DECLARATION = re.compile(r"^\.(func|global|const|shared|extern|weak|visible|fil
 
 
 def merged_template(body: bytes, jit: Layout) -> bytes | None:
-    """The template that this kernel may share a unit with."""
+    """The kernel's template, if kernels of that template may share a translation unit."""
     found = _INSTANTIATION.fullmatch(body)
     return found["template"] if found and found["template"] in _MERGED[jit] else None
 
 
 def merge(bodies: Sequence[bytes]) -> bytes:
-    """Each pointer shows its kernel's mangled name in the PTX, so nothing depends on the entries' order."""
+    """Join kernels into one translation unit.
+
+    Each pointer shows its kernel's mangled name in the PTX, so nothing depends on the entries' order.
+    """
     lines = [b"using namespace deep_gemm;"]
     for index, body in enumerate(bodies):
         found = _INSTANTIATION.fullmatch(body)
@@ -81,7 +84,7 @@ def split(ptx: str, count: int) -> list[str] | None:
 
 
 def with_fixed_names(ptx: str, module_id: str) -> str:
-    """cicc puts a time and a process id in internal symbols' names. Without them cubins are reproducible."""
+    """Take cicc's time and process id out of internal symbols' names, so that cubins are reproducible."""
     for prefix in ("_INTERNAL", "_GLOBAL__N_"):
         old, new = prefix + module_id, prefix + "_kernel_cu"
         ptx = ptx.replace(f"{len(old)}{old}", f"{len(new)}{new}")

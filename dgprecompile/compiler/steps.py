@@ -16,7 +16,7 @@ _STEPS = re.compile(
 
 
 class Steps(NamedTuple):
-    """Commands for a shell, with nvcc's own quoting. Each works on files in the current folder."""
+    """nvcc's three steps as shell commands, with its own quoting. Each works on files in the current folder."""
 
     variables: dict[str, str]
     preprocess: str  # kernel.cu to the standard output
@@ -26,7 +26,7 @@ class Steps(NamedTuple):
 
 
 def steps_of(children: ChildProcesses, nvcc: str, arguments: Sequence[str], folder: Path) -> Steps | None:
-    """None if nvcc would do anything but these three."""
+    """Read the steps from `nvcc --dryrun`. None if nvcc would do anything but preprocess, run cicc and assemble."""
     # With --keep the files' names are relative.
     status, said = children.run([nvcc, *arguments, "--keep", "--dryrun"], cwd=folder)
     lines = re.findall(r"(?m)^#\$ (.*)$", said)

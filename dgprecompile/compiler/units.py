@@ -1,4 +1,4 @@
-"""Deals kernels into translation units that take about equally long."""
+"""Groups kernels into translation units that take about equally long to compile."""
 
 import heapq
 import re
@@ -17,7 +17,7 @@ _LEAST_WORK = 50
 
 
 def work(kernel: Kernel) -> int:
-    """Roughly the KiB of its PTX, which the times of cicc and ptxas follow. A wrong guess only costs time."""
+    """Estimate a kernel's compile time, as roughly the KiB of its PTX. A wrong guess only costs time."""
     tile = _HOPPER_TILE.search(kernel.source)
     if tile is None:
         return _LEAST_WORK
@@ -26,7 +26,7 @@ def work(kernel: Kernel) -> int:
 
 
 def deal(kernels: Sequence[Kernel], jobs: int) -> list[list[Kernel]]:
-    """As few units as keep all cores busy, each with its slowest kernel first.
+    """Group kernels into as few translation units as keep all cores busy, each with its slowest kernel first.
 
     No ptxas can start before its whole unit is through cicc. So the slowest kernel of a unit counts
     twice, and with cores to spare the slowest of all stay alone.

@@ -31,7 +31,7 @@ class CallSet:
         self.calls.append(GemmCall(layer, shape, max_m, swept, role))
 
     def again_with_sms(self, num_sms: int, cause: str, which: Callable[[GemmCall], bool]) -> None:
-        """Each SM count is a separate set of kernels."""
+        """Repeat the calls that `which` picks with `num_sms` SMs, since each SM count has its own kernels."""
         if not 2 <= num_sms <= self.gpu.num_sms:
             raise InputError(
                 f"{cause} leaves DeepGEMM {num_sms} SMs; expected 2..{self.gpu.num_sms} on {self.gpu.name}."
@@ -41,7 +41,7 @@ class CallSet:
             self.calls += [call._replace(shape=replace(call.shape, num_sms=num_sms)) for call in whole]
 
     def switch_off(self, variable: str, exempt: tuple[str, ...]) -> None:
-        """An engine's master switch, which does not reach the kinds in `exempt`."""
+        """Drop all calls but those of the `exempt` kinds, because the engine's switch `variable` is off."""
         self.calls = [call for call in self.calls if call.shape.kind in exempt]
         self.elsewhere = [f"every {'other ' * bool(self.calls)}GEMM: {variable} is off"]
         if not self.calls:

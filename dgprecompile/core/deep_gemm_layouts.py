@@ -18,5 +18,5 @@ NEW_JIT = Layout("new", (".committed",), True, False, True, False, (12, 9))
 
 
 def layout_of(entry: str) -> Layout:
-    """An entry is `kernel.NAME.HASH` under the old JIT, and `NAME.HASH` under the new."""
+    """The JIT that named an entry: the old one writes `kernel.NAME.HASH`, and the new one `NAME.HASH`."""
     return OLD_JIT if entry.count(".") == 2 else NEW_JIT

@@ -11,7 +11,7 @@ class DgprecompileError(Exception):
     exit_status = 1
 
     def __init__(self, *args: Any) -> None:
-        """Messages quote what they were given, which may be a URL with a password, or flags that were not split."""
+        # Hide secrets: a message may quote a URL with a password, or flags that were not split.
         super().__init__(*(hide(each) if isinstance(each, str) else each for each in args))
 
 
@@ -20,7 +20,7 @@ class BakeError(DgprecompileError):
 
 
 class IncompleteError(BakeError):
-    """All that could be baked was, and `result` is the BakeResult of that."""
+    """The bake did all that it could, and the cache is still incomplete. `result` is its BakeResult."""
 
     def __init__(self, message: str, result: Any = None) -> None:
         super().__init__(message)

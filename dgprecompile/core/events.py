@@ -17,7 +17,7 @@ _warned = False
 
 
 def emit(event: str, **details: Any) -> None:
-    """Never raises, and never waits for the reader of a pipe."""
+    """Append one event. Never raises, and never waits for the reader of a pipe."""
     global _warned
     if not (path := os.environ.get("DGPRECOMPILE_EVENTS")):
         return

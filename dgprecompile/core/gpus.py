@@ -99,7 +99,7 @@ _EDITIONS = {
 
 
 def _letters(name: str) -> str:
-    """Kubernetes' labels have hyphens where nvidia-smi has spaces, and people leave out the brand."""
+    """A GPU's name without its brand, case or separators, in which labels, nvidia-smi and people differ."""
     return re.sub(r"nvidia|geforce|[\s_-]", "", name.lower())
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 
 class AfterImport:
-    """Calls `action` at once for the modules that are already there."""
+    """Calls `action` on each named module after its import, or at once if it is imported already."""
 
     def __init__(self, names: Iterable[str], action: Callable[[ModuleType], None]) -> None:
         self._names, self._action = set(names), action

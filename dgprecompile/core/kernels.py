@@ -45,7 +45,7 @@ class KernelMap:
         return KernelMap(self.shape, self.ms | other.ms, forms, self.sources | other.sources, self.exact & other.exact)
 
     def within(self, ms: MSet) -> KernelMap:
-        """The part that these Ms need."""
+        """The part of this map that these Ms need."""
         part = KernelMap(self.shape, self.ms & ms, exact=self.exact)
         for form, entries in self.forms.items():
             for entry, served in entries.items():

@@ -1,4 +1,4 @@
-"""The work, as data."""
+"""A plan: the shapes that a deployment calls, and the Ms of each, as plain data."""
 
 import json
 from bisect import bisect_right
@@ -52,7 +52,7 @@ class Plan:
 
     @property
     def all_jits(self) -> bool:
-        """Whether it is for the caches of the other JITs too."""
+        """Whether the plan also covers the other JITs' caches."""
         return bool(self.question and self.question.all_jits)
 
     @property
@@ -72,12 +72,12 @@ class Plan:
 
     @property
     def failures(self) -> tuple[str, ...]:
-        """Of a rehearsal that stopped part way. The plan is then incomplete."""
+        """The errors of rehearsals that stopped part way. With any, the plan is incomplete."""
         return tuple(rehearsal.failure for rehearsal in self.rehearsals if rehearsal.failure)
 
     @property
     def doubts(self) -> list[str]:
-        """`unchecked`, with the flags in one sentence."""
+        """What may change kernels and is unchecked or unknown, with the ignored flags joined in one sentence."""
         ignored = set(self.ignored_flags)
         flags = [line for line in self.unchecked if line in ignored]
         unknown = [f"unknown to the rules, and may change kernels: {' '.join(flags)}"] if flags else []

@@ -1,4 +1,4 @@
-"""How the library tells a caller how far it is."""
+"""The type of the callback through which the library reports progress."""
 
 from collections.abc import Callable
 

@@ -74,7 +74,7 @@ def hide(text: str) -> str:
 
 
 def hide_in_values(data: Any) -> Any:
-    """For what is about to be written as JSON."""
+    """A copy of JSON data with the secrets in its strings hidden."""
     if isinstance(data, dict):
         return {key: hide_in_values(value) for key, value in data.items()}
     if isinstance(data, list | tuple):
@@ -83,11 +83,11 @@ def hide_in_values(data: Any) -> Any:
 
 
 def as_line(text: str) -> str:
-    """Names come from users' files, and must neither steer a terminal nor start a line."""
+    """Hide secrets and escape control characters, so that users' text cannot control a terminal or start a line."""
     return re.sub(r"[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]", lambda at: ascii(at[0])[1:-1], hide(text))
 
 
 def as_message(text: str) -> str:
-    """Further lines are marked as part of the message, so that none can pass for a log line of its own."""
+    """Apply `as_line` to each line, and indent the later ones so that none can pass for a log line of its own."""
     first, *more = map(as_line, hide(text).split("\n"))
     return "\n".join([first, *(line if line.startswith("  - ") else f"  | {line}" for line in more)])

@@ -1,10 +1,10 @@
-"""Amounts of memory, as people write them."""
+"""Parses sizes such as 512MiB or 2GB."""
 
 import re
 
 
 def parse_size(text: str) -> int:
-    """GB is 10^9 bytes, and GiB or a bare G is 2^30."""
+    """A size in bytes. GB is 10^9, and GiB or a bare G is 2^30."""
     found = re.fullmatch(r"([0-9]{1,15}(?:\.[0-9]{1,9})?) ?(?:([kmgt])(i?))?(b?)", text.strip().lower())
     if found is None:
         raise ValueError(f"found {text!r}; expected a size such as 512MiB or 2GB.")

@@ -1,4 +1,4 @@
-"""What the patches of a rehearsal are made of."""
+"""Stubs, with which a rehearsal replaces code that needs a GPU or another rank."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ class Nothing(int):
         return self
 
     def __iter__(self) -> Iterator[Any]:
-        """It is empty, but can be unpacked into any number of names."""
+        """Yield nothing, or as many items as the caller is unpacking."""
         caller = sys._getframe(1)
         operation, count = caller.f_code.co_code[caller.f_lasti : caller.f_lasti + 2]
         return iter([self] * count if operation == opmap["UNPACK_SEQUENCE"] else ())

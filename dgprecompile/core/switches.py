@@ -10,13 +10,16 @@ ROOT_VARIABLE = "DGPRECOMPILE_CACHE_ROOT"
 
 
 def parse_switch(text: str) -> bool | None:
-    """None for a value that means neither. The words are those that the engines take for their own variables."""
+    """Read an on-or-off value, in the words that the engines take. None if it means neither."""
     value = text.strip().lower()
     return True if value in ("1", "true", "yes", "y") else False if value in ("", "0", "false", "no", "n") else None
 
 
 def server_switch(name: str, safe: bool) -> bool:
-    """Off unless it is set. A misspelt value must not stop a server, so it gives a warning and the `safe` value."""
+    """Read an on-or-off variable, which is off unless it is set.
+
+    A misspelt value must not stop a server, so it gives a warning and the `safe` value.
+    """
     if (on := parse_switch(value := os.environ.get(name, ""))) is None:
         _warn_once(name, value, safe)
     return safe if on is None else on
@@ -34,7 +37,7 @@ def plugin_is_on(variables: Mapping[str, str]) -> bool | None:
 
 
 def plugin_is_refused(variables: Mapping[str, str]) -> bool:
-    """Whether it is turned off in so many words. It then does not even lead a server to what was baked."""
+    """Whether DGPRECOMPILE turns the plugin off explicitly. It then does not even point a server at what was baked."""
     return bool(variables.get("DGPRECOMPILE", "").strip()) and plugin_is_on(variables) is False
 
 

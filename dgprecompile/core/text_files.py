@@ -52,7 +52,7 @@ def too_large(origin: str) -> InputError:
 
 
 def check_start(start: bytes, path: Path, expected: str) -> None:
-    """Refuses what a failed download leaves."""
+    """Refuse an empty file or a Git LFS pointer, which is what a failed download leaves."""
     if not start.strip():
         raise InputError(f"{path} is empty; expected {expected}. Download or write it again.")
     if start.startswith(b"version https://git-lfs"):
@@ -77,7 +77,7 @@ def as_text(stream: io.BufferedReader | io.BytesIO) -> TextIO:
 
 
 def check_text(text: str, origin: str) -> str:
-    """UTF-16 with no byte-order mark is valid UTF-8, and would be refused later for some other reason."""
+    """Refuse text with NUL bytes: UTF-16 with no byte-order mark is valid UTF-8, and would fail obscurely later."""
     if "\0" in text:
         raise InputError(f"{origin} holds NUL bytes, as UTF-16 does; expected UTF-8 text. Save it as UTF-8.")
     return text
@@ -162,7 +162,7 @@ def parse_toml(text: str, origin: str) -> dict[str, Any]:
 
 
 def yaml_documents(data: str | bytes, origin: str, *, typed: bool = True) -> list[Any]:
-    """Values have the types that the engines' loader gives them. If not `typed`, all but nulls stay as written."""
+    """Parse YAML, with the types that the engines' loader gives. If not `typed`, all but nulls stay as written."""
     from dgprecompile.core import yaml_values
 
     try:

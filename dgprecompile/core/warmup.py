@@ -1,4 +1,4 @@
-"""Our `warmup` package, even where a user's own `warmup.py` comes first on the path."""
+"""Imports our `warmup` package, even where a user's own `warmup.py` comes first on the path."""
 
 import importlib.util
 import sys

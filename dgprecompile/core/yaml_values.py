@@ -31,7 +31,10 @@ class Tagged(NamedTuple):
 
 
 def load(data: str | bytes, origin: str, typed: bool, limit: Size) -> list[Any]:
-    """Raises OverflowError past the limit. Messages give a mistake's place and not its text, which may be a key."""
+    """Parse YAML documents.
+
+    Raises OverflowError past the limit. Messages give a mistake's place and not its text, which may be a key.
+    """
     try:
         return _documents(getattr(yaml, "CSafeLoader", yaml.SafeLoader)(data), typed, limit)
     except yaml.MarkedYAMLError as error:
@@ -51,7 +54,7 @@ def load(data: str | bytes, origin: str, typed: bool, limit: Size) -> list[Any]:
 
 
 def _documents(loader: Any, typed: bool, limit: Size) -> list[Any]:
-    """Measures the file as it would be with every alias written out, though none is."""
+    """Build the documents, measuring the file as if every alias were written out, though none is."""
     items: list[Any] = []
     opened: list[tuple[Any, list[Any], int, int, int]] = []
     anchors: dict[str, tuple[Any, int, int, int]] = {}

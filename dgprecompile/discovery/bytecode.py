@@ -54,7 +54,7 @@ def _help(folder: Path, files: list[str]) -> NoReturn:
 
 @contextmanager
 def compiled_ahead(folder: Path, cores: int) -> Iterator[None]:
-    """Import torch inside this. A file that no helper has reached yet is compiled as usual."""
+    """Compile torch's bytecode in forks while the block imports torch. A file not yet reached is compiled as usual."""
     files = _without_bytecode() if cores > 0 else []
     count, helpers = min(cores, _MOST_HELPERS, len(files)), []
     folder.mkdir()

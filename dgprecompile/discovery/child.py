@@ -77,7 +77,7 @@ class Worker:
             self.report(task=index)
 
     def explain(self, library: DeepGemm, tracer: Tracer, error: Exception, shape: int) -> None:
-        """Ends the process, unless the fault is the shape's."""
+        """Report a shape that DeepGEMM rejected. If the fault is not the shape's, end the process."""
         if isinstance(tracer, DryTracer) and (call := tracer.unknown_call()) and call in str(error):
             self.fail("device", f"DeepGEMM called {call}, which the dry device does not have")
         tracer.take()  # what the failed call had launched by then

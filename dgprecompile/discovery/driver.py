@@ -72,7 +72,7 @@ def discover(
 
 
 def _tasks(requests: Mapping[Shape, MSet]) -> list[tuple[int, MSet]]:
-    """A sparse pass over each shape finds nearly every kernel, so compiling can start; then every M."""
+    """Split the work into tasks: a sparse pass that finds nearly every kernel early, then every other M."""
     scouts, rest = [], []
     for index, (shape, ms) in enumerate(requests.items()):
         if KINDS[shape.kind].aligned(shape):  # few of these Ms are called at all
@@ -97,7 +97,7 @@ def _untouchable(entry: Path, target: Path) -> Path:
 
 
 class _Run:
-    """One discovery process, with a private cache: a placeholder must never reach a real one."""
+    """One discovery process. Its cache is private, since a placeholder cubin must never reach a real one."""
 
     def __init__(
         self,
@@ -123,7 +123,7 @@ class _Run:
         self.recorder = stand_ins.recorder(self.folder, stack.toolchain.nvcc, placeholder)
 
     def _empty_kernel(self) -> Path:
-        """A real GPU loads the placeholder and launches it, so there it is a kernel that does nothing."""
+        """Compile a kernel that does nothing, as the placeholder cubin for a real GPU, which launches it."""
         (self.folder / "empty.cu").write_text("__global__ void empty() {}\n")
         architecture = f"-arch=sm_{self.stack.gpu.major}{self.stack.gpu.minor}"
         status, said = self.children.run(

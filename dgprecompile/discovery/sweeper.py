@@ -15,7 +15,7 @@ class Tracer(Protocol):
 
 
 class DryTracer:
-    """The dry device notes every launch."""
+    """Reads from the dry device which cubin each launch used."""
 
     def __init__(self) -> None:
         self._device = ctypes.CDLL("libcuda.so.1")
@@ -27,7 +27,7 @@ class DryTracer:
 
 
 class FolderTracer:
-    """A real GPU shows a kernel only once, when its entry appears in an empty cache."""
+    """Watches entries appear in an empty cache. This works on a real GPU, but shows each kernel only once."""
 
     def __init__(self, entries: Path) -> None:
         entries.mkdir(parents=True, exist_ok=True)

@@ -21,12 +21,15 @@ _DEVICES = 32
 
 
 def engine_environment(children: ChildProcesses, stack: Stack, isolated: bool = True) -> dict[str, str]:
-    """DGPRECOMPILE_DRY_NCCL names the library that an engine should take for NCCL."""
+    """Build the dry device's libraries, and return the variables that load them.
+
+    DGPRECOMPILE_DRY_NCCL names the library that an engine should take for NCCL.
+    """
     folder, headers = children.folder / "dry-engine", header_folders(stack)
     folder.mkdir()
 
     def build(name: str, sources: list[Path], others: Iterable[str], status: int) -> Path:
-        """A function that `sources` lack returns `status`, and does nothing."""
+        """Build a shared library. Each of `others` that our C files lack does nothing, and returns `status`."""
         text = "".join(file.read_text() for file in _HERE.glob("*.c"))
         rest = sorted(set(others) - set(re.findall(r"\b\w+(?=[(),])", text)))
         aliases = "".join(f'int {function}(void) __attribute__((alias("rest")));\n' for function in rest)
@@ -68,7 +71,7 @@ def _cuda_names(headers: list[Path]) -> set[str]:
 
 
 def _libraries(name: str, headers: list[Path]) -> list[Path]:
-    """Those beside the headers come first."""
+    """The copies of a CUDA library in the toolkit and in torch's wheels, those beside the headers first."""
     torch = package_folder("torch")
     folders = [
         *(path.parent / lib for path in headers for lib in ("lib", "lib64")),
@@ -83,7 +86,7 @@ def _symbols(library: Path, pattern: bytes) -> list[bytes]:
 
 
 def _nvml_names() -> set[str]:
-    """Those that torch looks up. Python's bindings report a missing function as an NVML error by themselves."""
+    """The NVML functions that torch looks up. Python's bindings turn a missing one into an NVML error themselves."""
     torch = package_folder("torch")
     found = re.findall(rb"\0(nvml[A-Z]\w+)(?=\0)", (torch / "lib" / "libc10_cuda.so").read_bytes()) if torch else []
     return {name.decode() for name in found}

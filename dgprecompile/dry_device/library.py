@@ -21,7 +21,7 @@ NO_DISK_TIMEOUT = {"DJ_DISABLE_CACHE_FALLBACK": "1"}
 
 
 def dry_environment(children: ChildProcesses, stack: Stack) -> dict[str, str]:
-    """Variables for a child process alone: the library must never reach a server, nor nvcc."""
+    """Build the dry device, and return the variables that load it. They must never reach a server, nor nvcc."""
     library = children.folder / "dry" / "libcuda.so.1"
     if not library.exists():
         refusals = children.folder / "refusals.c"
@@ -48,7 +48,7 @@ def device_variables(gpu: Gpu) -> dict[str, str]:
 
 
 def header_folders(stack: Stack) -> list[Path]:
-    """cudaDeviceProp differs between CUDA's major versions, and torch's need not be nvcc's."""
+    """CUDA's include folders, torch's first: its major version, and so its cudaDeviceProp, may not be nvcc's."""
     torch = package_folder("torch")
     if torch is None:
         return [stack.toolchain.headers()]
@@ -78,7 +78,7 @@ def _lacking(files: Iterable[Path], *sections: str) -> set[str]:
 
 
 def _refusals(stack: Stack) -> str:
-    """A function that fails by name for each one that we do not replace, so that none can crash."""
+    """C source in which each CUDA function that the dry device lacks fails by name, so that none can crash."""
     torch = package_folder("torch")
     of_torch = [torch / "lib" / name for name in ("libc10_cuda.so", "libtorch_cuda.so")] if torch else []
     missing = sorted(lacking_functions(stack.library) | _lacking(of_torch, ".dynstr"))

@@ -43,7 +43,7 @@ def only_engine(fits: Callable[[Engine[Any]], bool] = lambda engine: True) -> En
 
 
 def find_library(engine: str | None) -> Library:
-    """A top-level `deep_gemm` wins over an engine's own copy. With no `engine`, any one's copy will do."""
+    """Find the engine's DeepGEMM, or with no `engine` any. A top-level `deep_gemm` wins over an engine's own copy."""
     if library := library_named("deep_gemm"):
         return library
     for name, owner in ENGINES.items():
@@ -58,7 +58,7 @@ def find_library(engine: str | None) -> Library:
 
 
 def find_stack(engine: str | None, gpu: Gpu, changes: Changes = ()) -> Stack:
-    """`changes` are the variables that the server's command gives DeepGEMM and nvcc."""
+    """Find the engine's DeepGEMM and nvcc. `changes` are the variables that the server's command gives them."""
     stack = stack_with(find_library(engine), gpu, changes)
     for name in ENGINES[engine].nvrtc_switches if engine and stack.library.jit.has_nvrtc else ():
         if parse_switch(server_variables(changes).get(name, "")) is not False:

@@ -44,7 +44,7 @@ class ServerCommand:
 
 
 def is_command(words: Sequence[str]) -> bool:
-    """Rather than a server's flags, which may start with the model."""
+    """Whether the words are a command rather than a server's flags, which may start with the model."""
     if not words or words[0].lstrip().startswith("-"):
         return False
     if len(words) == 1:
@@ -74,7 +74,9 @@ def read_command(
     folder: str | os.PathLike[str] | None = None,
     files: Mapping[str, str] | None = None,
 ) -> ServerCommand:
-    """`env` is what the command starts with. The files that it names are looked for in `files`, then in `folder`.
+    """Find the servers that a command or script starts, without running it.
+
+    `env` is what the command starts with. The files that it names are looked for in `files`, then in `folder`.
 
     A launcher of the user's own is read as a server if it has a model flag that only one engine has, or if it has
     `--model` and `engine` is given.
@@ -100,7 +102,7 @@ def read_command(
 
 
 def unknown_variables(variables: Changes, engine: str | None) -> dict[str, str]:
-    """Those that the engine or a JIT reads, whose values are not known, each with a sentence that says so."""
+    """The variables of unknown value that the engine or a JIT reads, each with a message that says so."""
     of_another = {"sglang": ("VLLM_",), "vllm": ("SGL_", "SGLANG_")}.get(engine or "", ())
     return {
         name: f"the value of {name} is not known, and may change kernels. Write it in, or set what it is made of."
@@ -161,7 +163,7 @@ class _Finder:
         Shell(self.reading, self.start, name).run(text, inner, arguments, options)
 
     def start(self, words: list[str], context: Context) -> None:
-        """Whatever comes first and is not known (python, numactl, ...) is passed over."""
+        """Follow one command to the server that it starts, passing over unknown prefixes (python, numactl, ...)."""
         self.reading.spend(16 + len(words) // 4 + len(context.variables) // 8)
         words, context = assigned(words, context)
         program, found = os.path.basename(words[0]) if words else "", self.found
@@ -217,7 +219,7 @@ class _Finder:
             self.doubts.append(f"the program {words[0]} is not known here, and may be a server. Write its name in.")
 
     def passing(self, words: list[str], context: Context) -> Context:
-        """The words before a program, of a wrapper that is not known, may hold variables for it."""
+        """Note a doubt if the words before a program, those of an unknown wrapper, may set variables for it."""
         for at, word in enumerate(words):
             names = filter(_could_change_kernels, re.findall(r"\b([A-Z][A-Z0-9_]*)=", word))
             name = next(names, None) or next(iter(re.findall(r"\b(D[GJ]_\w+)=|^--env-file", word)), None)

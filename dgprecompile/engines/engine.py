@@ -19,7 +19,7 @@ F = TypeVar("F", bound=Flags)
 
 @dataclass(frozen=True)
 class Deployment(Generic[F]):
-    """All that an engine's rules may go by."""
+    """The inputs of an engine's rules, which read nothing else."""
 
     version: str | None  # of the installed engine
     model: Model
@@ -29,7 +29,7 @@ class Deployment(Generic[F]):
 
 
 def before(version: str | None, *release: int) -> bool:
-    """A build from source has no release, and counts as newer than all."""
+    """Whether `version` is older than `release`. A build from source counts as newer than all."""
     found = re.match(r"(\d+)\.(\d+)\.(\d+)", version or "")
     return found is not None and (0, 0, 0) < tuple(map(int, found.groups())) < release
 
@@ -58,7 +58,10 @@ class Launcher(Protocol):
     active: bool  # false once it has fallen back: the engine's own warm-up must then run
 
     def guarded(self) -> AbstractContextManager[None]:
-        """Falls back on any error. `configure`, `start` and `finish` go inside, and no code of the engine's does."""
+        """Fall back on the engine's warm-up at any error.
+
+        It wraps `configure`, `start` and `finish`, never engine code.
+        """
 
     def loading(self) -> AbstractContextManager[None]:
         """Goes around the engine's loading of weights. An error passes through, and the other ranks hear of it."""
@@ -76,7 +79,7 @@ class Launcher(Protocol):
         """Bake and load a shape that turns up while serving. False if that is left to the engine."""
 
     def serving(self) -> None:
-        """Start-up is over, so compiles are counted from now on."""
+        """Mark the end of start-up. Compiles are counted from now on."""
 
     def expose(self, registry: Any) -> None:
         """Add the node's count of late compiles to a Prometheus registry that serves one process alone."""
@@ -93,7 +96,7 @@ class Engine(Protocol[F]):
     sweep_overshoots: bool = False
 
     def part(self, name: str) -> Any:
-        """A module of its folder: `rules` has `calls_of`, and `plugin` has `patches`. Most runs need neither."""
+        """Import a module of the engine's folder, such as `rules` or `plugin`, only once it is needed."""
         return importlib.import_module(f"{type(self).__module__}.{name}")
 
     def image_command(self, image: str) -> list[str]:
@@ -107,7 +110,7 @@ class Engine(Protocol[F]):
         return f"{self.title} {version} is installed, and the rules were checked against {' and '.join(releases)}"
 
     def cache_folder(self, variables: Variables) -> str:
-        """The one that the installed release will read."""
+        """The DeepGEMM cache folder that the installed release will read."""
 
     def usual_folders(self, variables: Variables) -> Mapping[str, str]:
         """The default folder of each release, with who reads it."""
@@ -133,5 +136,5 @@ class Engine(Protocol[F]):
         return None
 
     def variants(self, shape: Shape) -> list[Shape]:
-        """Each way in which it may call a shape that has no model behind it."""
+        """The variants in which the engine may call a shape that was given without a model."""
         return [shape]

@@ -71,7 +71,7 @@ def server_at(words: list[str], index: int) -> Start | None:
 
 
 def _without(pattern: str, words: list[str]) -> tuple[list[str], dict[str, str]]:
-    """The other words, and the flags that were taken out with their values."""
+    """Take out the flags that match `pattern`. Returns the other words, and those flags with their values."""
     kept, taken, flag = [], dict[str, str](), None
     for word in words:
         if re.match(r"--?[A-Za-z]", word):
@@ -97,7 +97,10 @@ def _bench(words: list[str]) -> Start | None:
 
 
 def _trl(words: list[str]) -> Start:
-    """Later releases run `vllm serve`, and earlier ones `LLM`, whose larger batches cover both."""
+    """Translate `trl vllm-serve` to vLLM's flags.
+
+    Later releases run `vllm serve`, and earlier ones `LLM`, whose larger batches cover both.
+    """
     flags, own = _without(_OF_TRL + "|--(enforce-eager|trust-remote-code|enable-prefix-caching)", words)
     for name, value in own.items():
         if name == "--vllm-model-impl":
@@ -111,7 +114,7 @@ def _trl(words: list[str]) -> Start:
 
 
 def engine_taking(keywords: Mapping[str, Any]) -> str | None:
-    """The only engine whose class takes all of these, if there is one."""
+    """The only engine whose Python class takes all of these keywords, if there is one."""
     flags = {"--" + str(name).replace("_", "-") for name in keywords}
     # SGLang's server takes these long spellings, and its class does not.
     not_sglangs = {flag for flag in flags if re.fullmatch(r"--(model|(tensor|data|pipeline)-parallel-size)", flag)}

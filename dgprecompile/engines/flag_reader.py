@@ -126,7 +126,7 @@ class _Reader:
         return is_secret(spelling) or (spelling not in self.names and self.takes(spelling) == "one")
 
     def grouped(self) -> Iterator[tuple[int | None, list[int]]]:
-        """The place of each flag, with those of the values that follow it."""
+        """The index of each flag, with the indices of the values that follow it."""
         flag, values = None, list[int]()
         for at, word in enumerate(self.words):
             # A key may start with a hyphen.
@@ -191,7 +191,7 @@ class _Reader:
         self.unknown_at.append(at)
 
     def positional(self, places: list[int]) -> None:
-        """`vllm serve` takes the model without a flag."""
+        """Read the words that belong to no flag, since `vllm serve` takes the model without one."""
         for at in places:
             refuse_variable(value := self.words[at], "a flag or a model")
             if _may_be_flags(value) and (at or not self.may_be_the_model(value)):
@@ -202,17 +202,17 @@ class _Reader:
                 self.model_at.append(at)
 
     def words_but(self, places: list[int]) -> list[str]:
-        """Without the model, nor what is not known."""
+        """The words, less those at `places`, the model, and those whose value is not known."""
         left_out = {*places, *self.model_at, *self.unknown_at}
         return [word for at, word in enumerate(self.words) if at not in left_out]
 
     def may_be_the_model(self, word: str) -> bool:
-        """Of a first word whose value is not known."""
+        """Whether a first word whose value is not known may be the model, and not more flags."""
         named = any(self.names.get(_spelling(other)) == "model" for other in self.words)
         return not (named or re.search(r"(?i)^-|args|flags|opts|options|params|extra|\$\{?[@*]", word))
 
     def store(self, name: str, spelling: str, key: str, text: str) -> str:
-        """Returns the value, with a file's path as it was found."""
+        """Parse and keep a flag's value. Returns its text, with a file's path as it was found."""
         flag, values = self.table[name], self.values
         refuse_variable(text, f"the value of {spelling}")
         if (found := UNKNOWN_VALUE.search(text)) and name != "model" and not os.path.isfile(text):
@@ -249,7 +249,7 @@ class _Reader:
 
 
 def refuse_variable(word: str, expected: str) -> None:
-    """Its value is not shown, since it may be a secret."""
+    """Refuse a misplaced NAME=VALUE. The value is not shown, since it may be a secret."""
     if (found := re.match(r"([A-Z_][A-Z0-9_]*)=", word)) and not os.path.exists(word):
         raise InputError(f"found the variable {found[1]} where {expected} was expected. Put it before the program.")
 
@@ -259,7 +259,7 @@ def _may_be_flags(word: str) -> bool:
 
 
 def _update(values: dict[str, Any], more: Mapping[str, Any]) -> dict[str, Any]:
-    """As vLLM joins dotted keys."""
+    """Merge `more` into `values`, as vLLM joins dotted keys."""
     for key, value in more.items():
         if isinstance(value, dict) and isinstance(values.get(key), dict):
             _update(values[key], value)
@@ -295,7 +295,7 @@ def parse_flags(
     needs_model: bool = True,
     files: Mapping[str, str] | None = None,
 ) -> F:
-    """Files are looked for in `files`, which a script wrote, and then in `folder`.
+    """Parse a server's flags. Files are looked for in `files`, which a script wrote, and then in `folder`.
 
     If it `needs_model`, a word that no flag takes may be the model.
     """

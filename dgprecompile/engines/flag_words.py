@@ -1,4 +1,4 @@
-"""Turns flags as people paste and list them into one flag or value a word."""
+"""Splits flags, however people paste or list them, into words of one flag or value each."""
 
 import dataclasses
 import json
@@ -23,7 +23,7 @@ def is_flag(word: str) -> bool:
 
 
 def _parts(word: str) -> list[str]:
-    """A list's item may be a whole line, such as `--tp 8`."""
+    """Split an item of a list of flags, which may be a whole line such as `--tp 8`."""
     line = word.strip().removesuffix("\\").strip()
     if not line.startswith("-"):
         return [word]
@@ -37,7 +37,7 @@ def _parts(word: str) -> list[str]:
 
 
 def normalised(flags: str | Sequence[str], awaits_value: Callable[[str], bool]) -> list[str]:
-    """The value of a flag that `awaits_value` stays whole, whatever it looks like."""
+    """Split flags into words. The value of a flag that `awaits_value` stays whole, whatever it looks like."""
     words: list[str] = []
     for word in split_flags(flags) if isinstance(flags, str) else map(str, flags):
         after_flag = bool(words) and is_flag(words[-1]) and "=" not in words[-1]
@@ -90,7 +90,7 @@ def _text(name: str, value: Any) -> str:
 
 
 def words_in_config(engine: Engine[Any], path: str, text: str | None, section: str | None) -> list[str]:
-    """Both engines take flags from a YAML file too, and Dynamo from a `section` of one. `text` replaces the file."""
+    """The flags in a YAML config, or for Dynamo in a `section` of one. `text` replaces the file."""
     documents = yaml_documents(read_text(Path(path), "the server's YAML config") if text is None else text, path)
     data = documents[0] if len(documents) == 1 else None
     if section is not None and isinstance(data, dict) and not isinstance(data := data.get(section), dict):

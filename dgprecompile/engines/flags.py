@@ -50,7 +50,7 @@ class Flags:
 
     @classmethod
     def known(cls) -> KnownFlags:
-        """From the flags.txt beside its class."""
+        """The engine's known flags, from the flags.txt beside its class."""
         return read_known_flags(Path(str(sys.modules[cls.__module__].__file__)).with_suffix(".txt"))
 
     @classmethod
@@ -68,7 +68,7 @@ class Flags:
 
     @property
     def summary(self) -> str:
-        """For people."""
+        """The flags that matter to the rules, as a command line for people to read."""
         words, usual = [], type(self)()
         for name in self.typed or [name for name in self.table() if getattr(self, name) != getattr(usual, name)]:
             if name not in ("model", "config") and (value := getattr(self, name)) is not False:

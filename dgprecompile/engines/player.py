@@ -32,7 +32,7 @@ class Limits(NamedTuple):
 
 
 class Encore(NamedTuple):
-    """Another run that the rehearsal needs."""
+    """A further run that the rehearsal needs, as another rank or with other variables."""
 
     rank: int = 0
     variables: Mapping[str, str] = {}
@@ -58,18 +58,21 @@ class Player(Protocol):
     reads_values: bool
 
     def stubs(self, thorough: bool) -> list[Stub]:
-        """Also sets the variables that must precede the engine's import. `thorough` cuts no warm-up short."""
+        """The engine's stubs.
+
+        Also sets the variables that must precede its import. `thorough` cuts no warm-up short.
+        """
 
     def import_engine(self, words: Sequence[str]) -> None: ...
 
     def resolve(self, words: Sequence[str], model: str, draft: str | None) -> Encore | None:
-        """Whatever this raises is the engine refusing the flags. An encore here takes the place of this run."""
+        """Have the engine parse its flags; any error is a refusal. A run that is returned replaces this one."""
 
     def start(self, rank: int) -> Limits:
         """Load dummy weights, size the KV cache, and warm up."""
 
     def flags(self) -> Flags:
-        """As the plugin would read them in a live server."""
+        """The resolved flags, as the plugin would read them in a live server."""
 
     def hidden_from_jits(self) -> list[tuple[str, str]]:
         """What a live server would compile and a rehearsal has turned off, each with the name of its JIT."""
@@ -78,7 +81,7 @@ class Player(Protocol):
         """Put these requests through the scheduler together, and return when they are done."""
 
     def encores(self) -> list[Encore]:
-        """The ranks whose calls differ from this one's."""
+        """A further run for each rank whose calls differ from this one's."""
 
 
 def reset(parser: ArgumentParser, arguments: Namespace, unwanted: re.Pattern[str]) -> None:

@@ -13,7 +13,10 @@ _PLAIN_VALUE = r"[0-9.]{1,5}|(?i:true|false)"
 
 
 def hide_in_command(words: Sequence[str], models: Collection[str | None] = ()) -> list[str]:
-    """Programs, names, small numbers, `models` and the values that a plan goes by stay. A script does not."""
+    """Mask all of a command but programs, names, small numbers, `models` and the values that a plan goes by.
+
+    The text of a script is masked too.
+    """
     read = {name for engine in ENGINES.values() for flag in engine.flags.table().values() for name in flag.spellings}
     real = {name for engine in ENGINES.values() for name in engine.flags.real()}
     shown: list[str] = []

@@ -63,7 +63,7 @@ def explain_no_linears(found: CallSet, model: Model) -> None:
 
 
 def expert_width(model: Model, experts: Experts, ranks: int, remedy: str, block: int) -> int:
-    """One rank's share of an expert. The engine refuses FP8 experts that are not whole multiples of `block`."""
+    """An expert's width on one rank. The engine refuses FP8 experts that are not whole multiples of `block`."""
     width = divide(experts.width, ranks, "the experts' width", remedy)
     if block and "fp8" in model.quantization.expert_precisions(experts):
         _whole_blocks(width, block, "an expert", ranks, remedy)
@@ -71,7 +71,7 @@ def expert_width(model: Model, experts: Experts, ranks: int, remedy: str, block:
 
 
 def expert_weights(model: Model, experts: Experts, width: int) -> dict[str, tuple[int, int]]:
-    """The two GEMMs of an expert."""
+    """The N and K of an expert's two GEMMs."""
     hidden = model.layers.hidden
     return {f"{experts.path}.gate_up": (2 * width, hidden), f"{experts.path}.down": (hidden, width)}
 
@@ -81,7 +81,7 @@ def grouped_kind(precision: str, layout: str) -> str:
 
 
 def contiguous_max_m(tokens: int, top_k: int, groups: int) -> int:
-    """Every token picks as many of this rank's experts as it can, and each expert is padded to 128 rows."""
+    """The contiguous GEMM's largest M: every token picks all the local experts it can, each padded to 128 rows."""
     return (tokens * min(top_k, groups) + 127 * groups + 127) // 128 * 128
 
 
@@ -93,7 +93,7 @@ def add_einsum(found: CallSet, model: Model, ranks: int, max_m: int, used: bool)
 
 
 def add_prenorm(found: CallSet, model: Model, inputs: int, max_m: int, style: str = "") -> None:
-    """`inputs` is the number of residual streams that it reads."""
+    """Add the hyper-connection GEMM, if the model has one. It reads `inputs` residual streams."""
     if streams := model.layers.hyper_streams:
         shape = Shape("prenorm", streams * (streams + 2), inputs * model.layers.hidden, style=style)
         found.add("hyper_connection", shape, max_m)

@@ -18,7 +18,7 @@ class Release(NamedTuple):
 
 
 def numbers(version: str) -> tuple[int, ...]:
-    """Those of the release, without a suffix such as `.post1` or `+cu130`."""
+    """A version's numbers, without a suffix such as `.post1` or `+cu130`."""
     found = re.match(r"\d+(\.\d+)*", version)
     return tuple(map(int, found[0].split("."))) if found else ()
 
@@ -32,6 +32,6 @@ def read_results() -> list[Release]:
 
 
 def newest_tested(engine: str) -> str | None:
-    """The newest that passed every step."""
+    """The engine's newest release that passed every step."""
     passed = [release.version for release in read_results() if release.engine == engine and not release.failed]
     return max(passed, key=numbers, default=None)

@@ -38,7 +38,7 @@ _SUDO_VALUES = "user group host prompt chdir chroot role type close-from command
 
 
 def _options(words: list[str], letters: str, has_value: Callable[[str], bool]) -> tuple[Options, list[str]]:
-    """Reads as getopt does, up to the first word that is no option. `letters` are those that take a value."""
+    """Parse options as getopt does, up to the first word that is none. `letters` are those that take a value."""
     options: Options = []
     at = 0
     while at < len(words) and (word := words[at]).startswith("-"):
@@ -63,18 +63,18 @@ def _values(options: Options, *names: str) -> list[str]:
 
 
 def assigned(words: list[str], context: Context) -> tuple[list[str], Context]:
-    """Takes the leading NAME=VALUE words."""
+    """Move the leading NAME=VALUE words into the context."""
     found = list(takewhile(ASSIGNMENT.match, words))
     return words[len(found) :], context.setting(dict(word.split("=", 1) for word in found))
 
 
 def _cleared(context: Context) -> Context:
-    """For a program that inherits nothing. It is still planned with this machine's tools and folders."""
+    """The context of a program that inherits no variables. It still has this machine's tools and folders."""
     return replace(context, variables=dict.fromkeys(filter(_OF_THE_SERVER.match, os.environ)), functions={})
 
 
 def _given(items: list[str], outer: Context, inner: Context, program: str) -> Context:
-    """Each item is NAME=VALUE, or a name that is passed on if it is set."""
+    """Set variables in `inner`. Each item is NAME=VALUE, or a name that is passed on from `outer`."""
     variables: dict[str, str | None] = {}
     for name, equals, value in (item.partition("=") for item in items):
         if not is_known(name):
@@ -129,7 +129,7 @@ def _env(words: list[str], context: Context) -> Started:
 
 
 def _sudo(words: list[str], context: Context) -> Started:
-    """With the usual policy, `env_reset`."""
+    """The command that sudo starts, under the usual policy, `env_reset`."""
     options, rest = _options(words, "ughpDRrtCTU", lambda name: name in _SUDO_VALUES.split())
     kept = _values(options, "E", "preserve-env")
     names = [name for value in kept for name in value.split(",")]
@@ -200,7 +200,10 @@ def _slurm_options(words: list[str], letters: str) -> tuple[Options, list[str]]:
 
 
 def _exported(setting: str, context: Context) -> Iterator[Context]:
-    """Slurm's manual and its source differ on whether ALL or a given value wins, so both are planned."""
+    """The environments that Slurm's `--export` may give.
+
+    Slurm's manual and its source differ on whether ALL or a given value wins, so both are planned.
+    """
     items = re.findall(r"""(?:[^,'"]|'[^']*'|"[^"]*")+""", setting)
     items = [re.sub(r"""=(['"])(.*)\1$""", r"=\2", item) for item in items]
     named = [item for item in items if item.upper() not in ("ALL", "NONE", "NIL")]

@@ -26,7 +26,7 @@ _LEAST_ROOM = 32 << 20
 
 
 def shell_safe(path: str | Path) -> bool:
-    """Whether the path survives DeepGEMM, which pastes paths into a shell command unquoted."""
+    """Whether the path needs no quoting, since DeepGEMM pastes paths into a shell command unquoted."""
     return re.fullmatch(r"[\w@%+=,./:-]+", str(path)) is not None
 
 
@@ -72,7 +72,7 @@ def _in_group(group: int) -> dict[str, Any]:
 
 
 class ChildProcesses:
-    """One process group for all the children of a job. `also_remove` goes with the scratch folder."""
+    """Runs a job's children in one process group. `also_remove` is deleted along with the scratch folder."""
 
     def __init__(self, also_remove: Sequence[Path] = ()) -> None:
         self.folder = make_scratch_folder()

@@ -1,4 +1,4 @@
-"""What this process may really use, where affinity and container limits count, and what to say when it runs out."""
+"""Finds the cores and memory that affinity and container limits allow, and explains running out of them."""
 
 import errno
 import math
@@ -37,7 +37,7 @@ def default_jobs(cgroups: Path = Path("/sys/fs/cgroup"), membership: Path = Path
 
 @contextmanager
 def shortages_explained() -> Iterator[None]:
-    """A limit shows as a failure of whichever step happens to reach it. This names the limit instead."""
+    """Turn an error that comes of a limit on memory, processes, files or disk into one that names the limit."""
     try:
         yield
     except (DgprecompileError, OSError, RuntimeError, MemoryError) as error:
@@ -78,7 +78,7 @@ def _read(file: Path) -> str:
 
 
 def _numbers(file: Path) -> list[int]:
-    """Empty for a file that is missing or says `max`."""
+    """The numbers in a cgroup file; none if it is missing or says `max`."""
     try:
         return [int(word) for word in _read(file).split()]
     except ValueError:
@@ -86,7 +86,7 @@ def _numbers(file: Path) -> list[int]:
 
 
 def _unreclaimable(folder: Path) -> int:
-    """The group's usage less its file cache, which a model's weights fill and the kernel gives back."""
+    """The cgroup's memory usage less its page cache, which a model's weights fill and Linux can reclaim."""
     stats = dict(line.split() for line in _read(folder / "memory.stat").splitlines() if len(line.split()) == 2)
     # Version 1 has `shmem` too, as a part of `total_shmem`.
     names = ("total_rss", "total_shmem") if "total_rss" in stats else ("anon", "shmem")

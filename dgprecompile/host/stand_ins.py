@@ -27,14 +27,14 @@ def _write(path: Path, nvcc: str, body: str) -> Path:
 
 
 def recorder(folder: Path, nvcc: str, placeholder: Path | None = None) -> Path:
-    """Notes its arguments beside the source, and writes a placeholder. Only ever for a private cache."""
+    """Write an nvcc that notes its arguments beside the source, and gives a placeholder. For private caches only."""
     fill = f"cat {shlex.quote(str(placeholder))}" if placeholder else 'echo "placeholder for $source"'
     body = f"""printf '%s\\0' "$@" >"${{source%/*}}/{ARGUMENTS_FILE}" && {fill} >"$output"\n"""
     return _write(folder / "record-nvcc", nvcc, body)
 
 
 def monitor(folder: Path, nvcc: str, log: Path, refuse: bool) -> Path:
-    """Adds the kernel's name and template arguments to `log`, if it can, then compiles it or refuses to."""
+    """Write an nvcc that logs the kernel's name and template arguments, if it can, then compiles it or refuses to."""
     body = f"""\
 kernel=$(tr -d ' \\n' <"$source" | sed -e 's/.*(&//' -e 's/);.*//' | cut -c 1-2000)
 note() {{ printf '%s\\n' "$1" 2>/dev/null 1<>{shlex.quote(str(log))}; }}

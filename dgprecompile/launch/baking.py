@@ -72,7 +72,7 @@ def complete_in_child(
 
 
 class _Child:
-    """Started without `subprocess`, which waits for the end of a pipe that a fork could keep open."""
+    """The bake's process. It avoids `subprocess`, which waits for the end of a pipe that a fork could keep open."""
 
     def __init__(self, streams: list[int]) -> None:
         self.fate = ""
@@ -98,7 +98,7 @@ class _Child:
         return not self.fate
 
     def end(self) -> None:
-        """Its watchdog then stops the compilers, and the system frees its locks."""
+        """Kill the process. Its watchdog then stops the compilers, and the system frees its locks."""
         if self.runs():
             with suppress(ProcessLookupError):
                 os.kill(self._pid, signal.SIGKILL)
@@ -116,7 +116,7 @@ class _Child:
 
 
 def _messages(file: int, child: _Child, check: Callable[[], None]) -> Iterator[Any]:
-    """Each is a line of the file."""
+    """Yield the child's messages, one from each line of the file, until it ends."""
     offset, runs = 0, True
     while runs:
         time.sleep(_POLL_SECONDS)
@@ -148,7 +148,7 @@ def _die_with(parent: int) -> None:
 
 
 def main() -> None:
-    """The child."""
+    """The child process: run the bake that the standard input describes, and send back how it ended."""
     os.closerange(3, max(map(int, os.listdir("/proc/self/fd"))) + 1)  # what the server's libraries let through
     parent, cache, targets, store = pickle.load(sys.stdin.buffer)
     threading.Thread(target=_die_with, args=(parent,), daemon=True).start()

@@ -18,7 +18,7 @@ _lock = threading.Lock()  # a file's lock does not keep out this process's own t
 
 
 def join() -> None:
-    """Open an ancestor's board, or else start one."""
+    """Open the list of an ancestor process, or else start one."""
     global _file
     path, _, identity = os.environ.get(_VARIABLE, "").partition(" ")
     with suppress(OSError):
@@ -41,7 +41,7 @@ def _read(file: int) -> bytes:
 
 
 def claim(topic: str, name: str = "") -> bool:
-    """Whether this is the node's first claim to it. With no board, every claim is."""
+    """Add an item to the list, and return whether it is new on this node. With no list, every item is."""
     line = os.fsencode(f"\n{topic}: {name};")
     if _file is not None:
         with _lock, suppress(OSError):

@@ -1,4 +1,6 @@
-"""For servers that learn their shapes as they run. The names are SGLang's, so that it can stand in for its hook.
+"""Bakes and loads a shape's kernels at its first call, for servers that learn their shapes as they run.
+
+The names are SGLang's, so that this can stand in for its hook.
 
 Ranks get here at different times, and some never, so nothing here waits for another rank: the first to
 arrive on a node bakes, under the cache's lock.
@@ -50,7 +52,7 @@ class Settings:
     memory_budget: int | None = None
 
     def plan_for(self, model: str | None = None, **options: Any) -> Plan:
-        """`options` are the planner's."""
+        """Plan for the current GPU with these settings. `options` are the planner's."""
         flags = replace(self.flags, model=model)
         options |= {"engine": self.engine.name, "mode": self.mode, "max_m": self.max_m}
         made = plan(None, flags, gpu=current_gpu(), allow_empty=True, from_engine=bool(model), **options)
@@ -62,7 +64,7 @@ class Settings:
 
 
 def _find_num_sms() -> int:
-    """Puts DeepGEMM's own getter in its place, so that later calls pay for nothing else."""
+    """Return DeepGEMM's SM count, and bind `_num_sms` to its getter, so that later calls pay for nothing else."""
     global _num_sms
     current_gpu()  # says so if there is none
     import torch
@@ -114,7 +116,7 @@ def is_new(kernel_type: IntEnum, n: int, k: int, groups: int) -> bool:
 def deep_gemm_execution_hook(
     m: int, n: int, k: int, num_groups: int, kernel_type: IntEnum
 ) -> AbstractContextManager[None]:
-    """Wrap a DeepGEMM call in it. The first call for a shape and SM count bakes and loads all its kernels.
+    """Wrap a DeepGEMM call, so that the first for each shape and SM count bakes and loads all its kernels.
 
     Under graph capture that is put off to the next eager call. After a failure, which raises, it is tried again.
     """

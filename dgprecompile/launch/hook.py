@@ -45,7 +45,7 @@ def _settle(outcome: Future[Any], work: Callable[[], object]) -> None:
 
 
 def decline(cause: BaseException, group: Any = None) -> None:
-    """In place of a `Launch`, on a rank that cannot make one, so that the others do not wait for it."""
+    """Tell the other ranks that this one cannot make a `Launch`, so that they do not wait for it."""
     with suppress(Exception):  # `cause` is the error to report
         symm_guard.NodeJob(lambda: None, name=_MEETING, timeout=30, background=False, group=group).cancel(cause)
 
@@ -134,7 +134,10 @@ class Launch:
         return self._result
 
     def cancel(self, cause: BaseException) -> None:
-        """In place of `finish`, on a rank that cannot go on. The bake stops, and `finish` raises on the others."""
+        """Give up, in place of `finish`, on a rank that cannot go on.
+
+        The bake stops, and `finish` raises on the others.
+        """
         self._stopped = True
         if self._job is not None and os.getpid() == self._pid:
             self._job.cancel(cause)

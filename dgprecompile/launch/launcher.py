@@ -55,13 +55,13 @@ def _describe(error: Exception) -> str:
 
 
 def _has_group() -> bool:
-    """While the engine is being imported there is none, and torch may be half imported."""
+    """Whether there is a process group. It imports nothing, since torch may be half imported."""
     dist = sys.modules.get("torch.distributed")
     return dist is not None and bool(dist.is_available() and dist.is_initialized())
 
 
 def _store() -> Any:
-    """For a failure after the ranks have met. None until they have a process group, and keys that they agree on."""
+    """The store through which ranks report a late failure. None until they have a process group and agree on keys."""
     import torch.distributed as dist
 
     if not _has_group() or (attempt := attempt_name()) is None:
@@ -90,7 +90,7 @@ class Launcher:
 
     @contextmanager
     def counting(self) -> Iterator[None]:
-        """Guards what only counts compiles, and so is no reason to fall back."""
+        """Turn an error in the counting of compiles into a warning, since it is no reason to fall back."""
         try:
             yield
         except Exception as error:
@@ -207,7 +207,10 @@ class Launcher:
                     store.compare_set("failed", "", f"rank {report.rank()} failed: {_describe(error)}")
 
     def _follow_others(self) -> None:
-        """Ranks come to a new shape at different times, and some never, so they leave a note and do not meet."""
+        """Raise if another rank has noted a failure in the store.
+
+        Ranks come to a new shape at different times, and some never, so they cannot wait for each other.
+        """
         failure = None
         with suppress(RuntimeError):  # the store's host may have left an elastic group
             if (store := _store()) is not None and store.check(["failed"]):

@@ -61,12 +61,12 @@ def is_covered(shape: Shape) -> bool:
 
 
 def covered_weights() -> set[tuple[int, int, int]]:
-    """The N, K and groups of those shapes."""
+    """The N, K and groups of the shapes that this process has dealt with."""
     return {identity[1:4] for identity in _covered}
 
 
 def load(baked: Inspection, cache: Cache, memory_budget: int | None) -> tuple[list[str], list[str]]:
-    """Returns the entries that were left for their first use, and what DeepGEMM compiled meanwhile."""
+    """Load the baked kernels. Returns the entries left for their first use, and what DeepGEMM compiled meanwhile."""
     import torch
 
     stack = baked.target.stack
@@ -90,7 +90,7 @@ def load(baked: Inspection, cache: Cache, memory_budget: int | None) -> tuple[li
 
 
 def is_deep_gemms_own(cache: Cache, entry: str) -> bool:
-    """A bake may be adding entries too; those have our checksum."""
+    """Whether DeepGEMM compiled the entry itself. Those that a bake adds have our checksum."""
     return not (cache.locate(entry).folder / SEAL).exists()
 
 
@@ -100,13 +100,13 @@ def children_cpu() -> float:
 
 
 def _can_put_back(library: DeepGemm, settings: Iterable[str]) -> bool:
-    """A recorded call may need a setting whose present value DeepGEMM cannot report. The server's own must stay."""
+    """Whether these settings can be restored to the server's values. DeepGEMM can set some that it cannot report."""
     needed = (library.SETTINGS[name] for name in settings)
     return all(library.find(setting.getter) or not library.find(setting.setter) for setting in needed)
 
 
 def _choose(baked: Inspection, library: DeepGemm, budget: int, mirrored: bool) -> list[_Call]:
-    """The smallest M of each kernel, in the first shape where that fits. The calls share one buffer."""
+    """Pick a call for each kernel: its smallest M, in the first shape that fits the budget. All share one buffer."""
     calls, reached = [], set(_loaded)
     buffer = workspace = 0
     for shape, kernels in baked.maps.items():

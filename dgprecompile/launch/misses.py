@@ -84,13 +84,13 @@ def start_counting(warns: bool) -> None:
 
 
 def note_baked(entries: Iterable[str]) -> None:
-    """A bake after start-up holds up a request, just as DeepGEMM's own compile does."""
+    """Count the kernels that were baked after start-up, which hold up a request as DeepGEMM's own compiles do."""
     for entry in sorted(entries) if _serving else ():
         _note(entry, "plugin")
 
 
 def _note(entry: str, source: str) -> bool:
-    """Several ranks may compile one kernel, and it counts once."""
+    """Count a miss once for the node, however many ranks compile the kernel. Returns whether it was new."""
     if not board.claim("late" if _serving else "missed", entry):
         return False
     events.emit("miss", kernel=entry, source=source, after_start=_serving)

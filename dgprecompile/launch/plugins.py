@@ -17,7 +17,10 @@ def register_vllm() -> None:
 
 
 def _find_caches(engine: str, asked: bool) -> None:
-    """Planning meets any trouble here too, and reports it. DeepGEMM's cache goes first, since vLLM's may hold it."""
+    """Point the server at the baked caches. Errors are ignored, since planning meets them too and reports them.
+
+    DeepGEMM's cache goes first, since vLLM's may hold it.
+    """
     with suppress(Exception):
         from dgprecompile.pipeline import server_folders
 

@@ -33,7 +33,7 @@ class _Forward(logging.Handler):
 
 
 def log_through(engine: str) -> None:
-    """An engine may set up only its own logger, so our lines go to a child of that."""
+    """Send our log lines to a child of the engine's logger, since an engine may set up only its own."""
     ours = logging.getLogger("dgprecompile")
     ours.handlers = [*(handler for handler in ours.handlers if not isinstance(handler, _Forward)), _Forward(engine)]
     ours.propagate = False
@@ -41,7 +41,7 @@ def log_through(engine: str) -> None:
 
 
 class BakeProgress:
-    """Logs a line now and then."""
+    """Logs a bake's progress now and then."""
 
     def __init__(self) -> None:
         self._due: dict[str, float] = {}
@@ -63,7 +63,10 @@ def claim_line(plan: Plan) -> bool:
 
 
 def loaded(plan: Plan, result: LoadResult, bake_seconds: float, leads: bool) -> None:
-    """An event for each rank, and a line for each node. A rank that compiled always speaks, since only it knows."""
+    """Report a load, with an event for each rank and a log line for each node.
+
+    A rank that compiled always logs, since only it knows.
+    """
     events.emit("load", rank=rank(), **asdict(result) | {"seconds": round(result.seconds, 3)})
     first = leads and claim_line(plan)
     log.log(

@@ -1,4 +1,4 @@
-"""The pieces that families are made of."""
+"""The attention and MLP blocks that model families are made of."""
 
 from collections.abc import Sequence
 

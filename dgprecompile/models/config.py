@@ -11,12 +11,12 @@ _MAX_DIMENSION = 1 << 20
 
 
 def _whole(value: Any) -> Any:
-    """Some tools write 128 as 128.0."""
+    """Turn a whole float into an int, since some tools write 128 as 128.0."""
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 class Config:
-    """Multimodal configs keep the language model's values in `text_config`; those come first."""
+    """A model's config. The values in `text_config`, where multimodal models keep their language model's, win."""
 
     def __init__(self, data: dict[str, Any], origin: str, quant_file: dict[str, Any] | None = None) -> None:
         self.data, self.origin = data, origin
@@ -55,7 +55,7 @@ class Config:
         return [_whole(item) for item in value]
 
     def overridden(self, changes: dict[str, Any]) -> Config:
-        """With an engine's overrides, which reach the language model's values too."""
+        """A copy with an engine's overrides, which reach the language model's values too."""
         nested = changes.get("text_config")
         text = {**self.text, **{name: value for name, value in changes.items() if name in self.text}}
         text.update(nested if isinstance(nested, dict) else {})

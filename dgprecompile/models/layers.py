@@ -19,7 +19,7 @@ class Part(NamedTuple):
 
 @dataclass(frozen=True)
 class Linear:
-    """`split` is the dimension that tensor parallelism divides, if any."""
+    """A linear layer. `split` is the dimension that tensor parallelism divides, if any."""
 
     path: str  # within a decoder layer
     parts: tuple[Part, ...]

@@ -23,13 +23,13 @@ class Model(NamedTuple):
     quantization: Quantization
 
     def not_covered(self) -> list[str]:
-        """What no engine's rules describe."""
+        """The model's DeepGEMM calls that no engine's rules describe."""
         found, quantization = list(self.layers.not_covered), self.quantization
         if "mxfp8" in quantization.description.lower():
             found.append("MXFP8 GEMMs, where the engine gives them to DeepGEMM")
         return found
 
     def computes_in_bf16(self, dtype_flag: str) -> bool:
-        """DeepGEMM's FP8 GEMMs write nothing else."""
+        """Whether the model runs in BF16, the only type that DeepGEMM's FP8 GEMMs write."""
         own = self.config.get("torch_dtype") or self.config.get("dtype")
         return own != "float16" if dtype_flag == "auto" else dtype_flag == "bfloat16"

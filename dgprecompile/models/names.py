@@ -33,7 +33,7 @@ class Names:
         self._by_spelling = bool(self._wildcards) or any(name.startswith("re:") for name in names)
 
     def among(self, paths: Iterable[str], through: str | None = None) -> set[str]:
-        """The paths that it names one by one. With `through`, a plain name counts only if that part is in it."""
+        """The paths that the list names, other than by `Linear`. With `through`, a plain name must hold that part."""
         if not self.names:
             return set()
         spellings = {path: [prefix + path for prefix in _PREFIXES if self._by_spelling] for path in paths}

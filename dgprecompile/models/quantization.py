@@ -44,7 +44,7 @@ class Quantization:
         return set(paths) if self.ignored.everything else self.ignored.among(paths, through)
 
     def _targeted(self, paths: Sequence[str]) -> set[str]:
-        """A module that is named goes by its name, and not by its class."""
+        """The paths that block FP8 targets. A module that is named goes by its name, and not by its class."""
         rest = set(paths) - _named(self.others, paths) if self.targets.everything else set()
         return _named(self.targets, paths) | rest if self.block else set()
 
@@ -79,7 +79,10 @@ class Quantization:
         return self._precisions(experts, _prefixes(experts.layers), "experts")
 
     def leaves_draft_in_bf16(self, experts: Experts, layers: int) -> bool:
-        """Checkpoints keep the draft layer after the last of the `layers`, or under `mtp`."""
+        """Whether the draft layer's experts are BF16.
+
+        Checkpoints keep it after the last of `layers`, or under `mtp`.
+        """
         return "bf16" in self._precisions(experts, [f"layers.{layers}.", "mtp.layers.0."], None)
 
     def _precisions(self, experts: Experts, prefixes: Sequence[str], through: str | None) -> list[str]:
@@ -94,11 +97,11 @@ class Quantization:
         return [precision for precision, members in groups.items() if members]
 
     def or_as_asked(self, method: str | None) -> "Quantization":
-        """An engine's --quantization decides where the checkpoint says nothing."""
+        """This quantization, or that of the engine's --quantization where the checkpoint has none."""
         return self if self.method or method in (None, "unquant", "None") else _by_method(str(method), _NONE)
 
     def in_blocks_at_load(self) -> "Quantization":
-        """With all that the checkpoint keeps in BF16 turned into block FP8."""
+        """The quantization after the engine has turned all that the checkpoint keeps in BF16 into block FP8."""
         if self.block:
             return replace(self, ignored=_NONE, targets=_ALL)
         return replace(BLOCK_FP8, method="online", others=Names(["experts"]) if self.method else _NONE)
@@ -138,7 +141,7 @@ def read_quantization(config: Config) -> Quantization:
 
 
 def _by_method(method: str, ignored: Names) -> Quantization:
-    """A method whose name says it all."""
+    """The quantization of a method that is known by its name alone."""
     if method == "w4afp8":
         description = f"{_BLOCKS_OF_128}, with 4-bit experts"
         return Quantization(method, 128, description, targets=_ALL, others=Names(["experts"]))

@@ -16,7 +16,10 @@ _INSTEAD = "or give --model a folder or a copy of its config.json"
 
 
 def load_config(model: str, revision: str | None = None) -> Config:
-    """A path wins over a name. A built-in name needs no network, unless a revision is asked for."""
+    """Load a config from a path, the built-in models or the Hub.
+
+    A path wins over a name. A built-in name needs no network, unless a revision is asked for.
+    """
     path = Path(os.path.expanduser(model))
     if model and os.path.isdir(path):
         path /= "config.json"
@@ -57,7 +60,10 @@ def _read(path: Path, name: str = "config.json") -> Config:
 
 
 def _download_quant_file(model: str, revision: str | None, config: Config) -> dict[str, Any] | None:
-    """Most checkpoints have none. Not knowing matters only where the config does not say how it is quantized."""
+    """Fetch hf_quant_config.json, which most checkpoints lack.
+
+    A failure matters only where the config does not say how the model is quantized.
+    """
     from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
 
     needed = not _section(config) or _is_modelopt_without_details(config)

@@ -37,7 +37,7 @@ def parse_shape(text: str) -> Shape:
 
 
 def _unbounded(call: GemmCall) -> GemmCall:
-    """With no model to say how far serving reaches, it is taken to reach as far as the engine's sweep."""
+    """Extend a call's Ms as far as the engine's sweep, since no model says how far serving reaches."""
     if not call.max_m:
         return call
     return call._replace(max_m=max(call.max_m, _REQUESTS)) if by_request(call.shape) else call._replace(swept=True)
@@ -67,7 +67,7 @@ def recorded_gpus(recordings: list[Recording]) -> list[str]:
 
 
 def _recorded_for(device: Gpu, recordings: list[Recording]) -> list[GemmCall]:
-    """Another generation's calls have scales of another type, so they are a last resort."""
+    """The recorded calls of this GPU's generation, or failing that all: another's scales have another type."""
     seen_on = recorded_gpus(recordings)
     alike = [spec for spec in seen_on if re.fullmatch(rf"sm{device.major}[0-9]:[0-9]+", spec)]
     if len(seen_on) < 2 or not alike:

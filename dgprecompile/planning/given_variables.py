@@ -16,13 +16,13 @@ _NVCC = ("DG_JIT_NVCC_COMPILER", "DJ_JIT_NVCC_COMPILER", "NVCC_PREPEND_FLAGS", "
 
 
 def for_the_cache(changes: Mapping[str, str | None]) -> Changes:
-    """Those that choose the server's cache, or decide who opens it."""
+    """The variables that choose the server's cache, or decide who opens it."""
     endings = ("CACHE_DIR", "CACHE_ROOT", "CACHE_HOME", "_PLUGINS", "DEEPGEMM_PRECOMPILE")
     return tuple((n, v) for n, v in changes.items() if n.endswith(endings) or n in ("HOME", "DGPRECOMPILE"))
 
 
 def for_the_stack(changes: Mapping[str, str | None], engine: Engine[Any]) -> tuple[Changes, list[str]]:
-    """Those that choose nvcc or are in DeepGEMM's keys, and a sentence for each whose value is not known."""
+    """The variables that choose nvcc or are in DeepGEMM's keys, and a message for each whose value is not known."""
     chosen_by_path = not any(map(server_variables(changes).get, _TOOLKIT))
     names = (*_TOOLKIT, *_NVCC, *engine.nvrtc_switches, *["PATH"] * chosen_by_path)
     given = {name: value for name, value in changes.items() if name in names or _in_keys(name, engine)}

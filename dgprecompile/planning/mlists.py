@@ -22,7 +22,7 @@ def up_to(mode: str, top: int) -> MSet:
 
 
 def sweep(mode: str, chunk: int, overshoot: bool) -> MSet:
-    """SGLang's start-up sweep. Its fast one `overshoot`s, running on to the end of its last octave."""
+    """The Ms of SGLang's start-up sweep. With `overshoot`, the fast one runs on to the end of its last octave."""
     if mode == "full":
         return MSet.span(1, 65536 if chunk < 1 else min(131072, max(16384, 2 * chunk)))
     top = 16384 if chunk < 1 else min(chunk, 32768)

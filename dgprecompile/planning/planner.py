@@ -37,7 +37,7 @@ log = logging.getLogger(__name__)
 
 
 def _gpu_meant(gpu: str | Gpu | None) -> Gpu | None:
-    """The one that is named, or else the one that is present."""
+    """The GPU that is named, or else the one that is present."""
     if isinstance(gpu, Gpu):
         return gpu
     if not isinstance(gpu, str | None):
@@ -64,7 +64,7 @@ def choose_gpu(gpu: str | Gpu | None, fallback: str | None = None) -> Gpu:
 
 
 def gpu_not_named() -> InputError:
-    """For `verify`: a check against a GPU that was assumed would prove nothing about the server's."""
+    """The error for `verify` with no GPU present or named: an assumed one would prove nothing about the server's."""
     return InputError(f"{_no_gpu()}, and none is named. Give --gpu with the one that will serve, such as h200.")
 
 
@@ -91,7 +91,7 @@ def plan(
     entry_point: str | None = None,
     files: Mapping[str, str] | None = None,
 ) -> Plan:
-    """See `dgprecompile.plan`.
+    """Make a plan; see `dgprecompile.plan`.
 
     This goes by the rules alone. The plan's `question` says whether the engine is to be asked too.
     """
@@ -151,7 +151,7 @@ def _unknown(server: Server) -> tuple[str, ...]:
 
 @dataclass(frozen=True)
 class _Planner:
-    """What the servers of one command have in common."""
+    """Plans each server of one command, and holds what they have in common."""
 
     gpu: Gpu
     gpu_assumed: bool

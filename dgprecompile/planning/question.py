@@ -1,4 +1,4 @@
-"""What the planner leaves for a rehearsal, which is another stage's work, and what it makes of the answer."""
+"""Holds what a rehearsal of a plan needs, and merges the rehearsal's result into the plan."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -21,7 +21,7 @@ RECORD_IT = "Record a run that uses it, and add --replay and --allow-partial."
 
 @dataclass(frozen=True)
 class Question:
-    """Which calls does the engine make for this deployment?"""
+    """All that a rehearsal needs to find which calls the engine makes for a deployment."""
 
     engine: Engine[Any]
     model: str
@@ -38,7 +38,7 @@ class Question:
 
     @property
     def required(self) -> bool:
-        """Whether there is no plan without an answer."""
+        """Whether the plan cannot do without a rehearsal."""
         return bool(self.from_engine or self.refusal)
 
     @property
@@ -46,7 +46,10 @@ class Question:
         return self.required or (self.from_engine is None and bool(self.settles))
 
     def answered(self, plan: Plan, rehearsals: Sequence[Rehearsal]) -> Plan:
-        """The plan with the engine's calls, and without the gaps that they close. With none, it is asked no more."""
+        """The plan with the engine's calls, and without the gaps that they close.
+
+        With no rehearsals, the plan stops asking for one.
+        """
         failed = [found for found in rehearsals if found.failure]
         if self.refusal and (not rehearsals or (failed and not isinstance(self.refusal, UnknownArchitectureError))):
             raise self.refusal

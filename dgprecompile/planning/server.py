@@ -53,7 +53,7 @@ def read_servers(
     entry_point: str | None = None,
     files: Mapping[str, str] | None = None,
 ) -> list[Server]:
-    """One for each server that the command starts. Flags alone stand for one, which has `entry_point`'s defaults.
+    """The servers that the command starts. Flags alone stand for one, which has `entry_point`'s defaults.
 
     A mapping holds the keyword arguments of the engine's Python class, and has the defaults of that.
     """
@@ -115,7 +115,7 @@ def _read(model: str | None, found: ServerCommand, flags: GivenFlags, folder: Pa
 
 
 def refuse_unknown(unknown: Sequence[str]) -> None:
-    """A plan that went on without these could lack kernels, and `verify` would agree with it."""
+    """Refuse values that are not known: a plan without them could lack kernels, and `verify` would agree with it."""
     if unknown:
         lines = "".join(f"\n  - {line}" for line in unknown[:_MOST_LISTED])
         raise InputError(
@@ -124,7 +124,7 @@ def refuse_unknown(unknown: Sequence[str]) -> None:
 
 
 def located(model: str, folder: Path | None) -> str:
-    """A model that a file names is looked for beside that file first."""
+    """The model's path in `folder`, beside the file that names it, if it is there; or else `model` as it is."""
     return str(folder / model) if model and folder and os.path.exists(folder / model) else model
 
 

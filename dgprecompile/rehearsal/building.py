@@ -51,7 +51,7 @@ class Order:
                 self.progress("other JITs", self._ended, self._ended + len(self._open))
 
     def close(self) -> None:
-        """The process has ended, so a build that has not is lost."""
+        """Mark the builds that had not ended with the process as failed."""
         while self._open:
             jit, name = self._open.popitem()[1]
             self.outcomes[jit].failed.append(f"{name}: its process was killed; if memory ran out, lower --jobs")

@@ -68,12 +68,15 @@ class Performance:
 
 
 def home_of(children: ChildProcesses) -> Path:
-    """The home folder of the engine that runs among these children."""
+    """The home folder of the rehearsal's engine."""
     return children.folder / "home"
 
 
 def perform(children: ChildProcesses, request: Request, thorough: bool, order: Order | None) -> Performance:
-    """Raises InputError if the engine refuses the flags. `thorough` drives all the sizes that other JITs tell apart."""
+    """Run a rehearsal.
+
+    Raises InputError if the engine refuses the flags. `thorough` drives all the sizes that other JITs tell apart.
+    """
     folder, stack = children.folder, request.stack
     recorder = stand_ins.recorder(folder, stack.toolchain.nvcc)
     environment = _environment(children, request) | {"DG_JIT_NVCC_COMPILER": str(recorder)}
@@ -101,7 +104,7 @@ def _play(
     order: Order | None,
     plain: bool,
 ) -> Performance:
-    """The first rank, and then each encore that it asks for."""
+    """Run the engine as the first rank, and then make each further run that it asks for."""
     folder, shown = children.folder, Performance()
     model = request.model.write(folder / "model", plain)
     job = {
@@ -170,7 +173,7 @@ def _environment(children: ChildProcesses, request: Request) -> dict[str, str]:
 
 
 def _run(children: ChildProcesses, environment: dict[str, str], usual_seconds: int) -> Iterator[dict[str, Any]]:
-    """The process's events as they come, and then how it ended, for when it could not say so itself."""
+    """Start the engine's process, and yield its events. The last says how it ended, in case it could not say so."""
     seconds = Variables(os.environ).number("DGPRECOMPILE_REHEARSAL_TIMEOUT", usual_seconds)
     memory = os.environ.get("DGPRECOMPILE_REHEARSAL_MEMORY") or _MEMORY
     try:

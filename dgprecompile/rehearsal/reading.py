@@ -1,4 +1,4 @@
-"""Turns the calls that the engine made into calls of our kinds, stretched over every M that serving can bring."""
+"""Turns the engine's calls into calls of our kinds, extended to every M that serving can reach."""
 
 import json
 from collections import defaultdict
@@ -62,7 +62,7 @@ def read(shown: Performance, engine: Engine[Any], gpu: Gpu, probe: Probe) -> tup
 
 
 def _rows(line: dict[str, Any]) -> int:
-    """Of the first tensor, for a call that is replayed only as it was seen."""
+    """The rows of a call's first tensor, which stand for M in a call that is replayed only as it was seen."""
     first = (line["args"] or [None])[0]
     first = first[0] if isinstance(first, list) and first else first
     return max(1, first["shape"][0]) if isinstance(first, dict) and first.get("shape") else 1

@@ -1,4 +1,4 @@
-"""All that a rehearsal goes by, and the keys under which its result is kept."""
+"""The inputs of a rehearsal, and the keys under which its result is kept."""
 
 import json
 import os
@@ -46,7 +46,7 @@ class Checkpoint(NamedTuple):
         return {"config.json": self.config.data, **quant}
 
     def write(self, parent: Path, plain: bool) -> str:
-        """Without its `auto_map`, none of the model's code is looked for. `plain` puts a class of ours there."""
+        """Write the checkpoint without its `auto_map`, so no remote code is looked for. `plain` adds our own class."""
         # Engines go by the folder's name for some models.
         folder = parent / (re.sub(r"[^\w.-]", "_", os.path.basename(self.name.rstrip("/"))).strip(".") or "model")
         folder.mkdir(parents=True, exist_ok=True)
@@ -87,7 +87,10 @@ class Request:
 
     @property
     def keys_for_other_jits(self) -> list[str]:
-        """They also go by the host's tools. A second key, which holds paths too, is that of a format 1 inventory."""
+        """The keys of the other JITs' inventory, which also depend on the host's tools.
+
+        A second key, which holds paths too, is that of a format 1 inventory.
+        """
         variables = {name: value for name, value in self.variables.items() if _JIT_VARIABLE.match(name)}
         flags = {name: value for name in NVCC_FLAGS if (value := self.variables.get(name))}
         compiler, toolchain = shutil.which(self.variables.get("CXX") or "c++"), self.stack.toolchain
@@ -135,7 +138,7 @@ def _has_unknown(values: Sequence[str]) -> bool:
 
 
 def _as_the_engine_spells(flags: Flags, name: str) -> str:
-    """The rules take `--tp` and `-tp` for either engine, and each engine takes only one of them."""
+    """A flag as this engine spells it. The rules take `--tp` and `-tp` for either, and each engine only one."""
     real = flags.known().values
     if any(other.startswith(name) for other in real):
         return name
@@ -149,12 +152,12 @@ def _located(value: str, folder: Path | None) -> str:
 
 
 def _contents(value: str) -> str:
-    """A flag that names a file changes with that file."""
+    """A flag's value for a key: the digest of the file that it names, or else the value itself."""
     return digest(Path(value).read_bytes().hex()) if os.path.isabs(value) and os.path.isfile(value) else value
 
 
 def server_key(engine: Engine[Any], stack: Stack, config: Config, flags: Mapping[str, Any]) -> str:
-    """Of what a rehearsal and a live server's plugin both see. `flags` are as the engine has resolved them."""
+    """A key of what a rehearsal and a live server's plugin both see. `flags` are as the engine has resolved them."""
     model = [config.get(name) for name in ("architectures", "hidden_size", "num_hidden_layers")]
     same = [flags.get(name) for name in engine.part("rehearsal").SAME_WHEN_LIVE]
     return digest([engine.name, engine_version(engine.name), stack.fingerprint.key, model, same])[:16]
@@ -167,7 +170,7 @@ def installed() -> dict[str, str]:
 
 
 def _packages() -> list[str]:
-    """Their names and versions, from the names of their folders, which is far quicker than reading metadata."""
+    """The installed kernel packages, from their `.dist-info` names, which is far quicker than reading metadata."""
     found: set[str] = set()
     for folder in sys.path:
         with suppress(OSError):

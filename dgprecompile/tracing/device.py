@@ -20,7 +20,10 @@ _DEVICE_FILES = ("/dev/nvidia[0-9]*", "/dev/dxg")
 
 
 def dry_variables(named: Sequence[str], engine: str | None, variables: Mapping[str, str]) -> dict[str, str]:
-    """For the program that this process is about to become, which has `variables`. None are needed with a GPU."""
+    """The variables that put the program about to be executed on the dry device; none if there is a GPU.
+
+    `variables` are those that it has already.
+    """
     if not named or "DGPRECOMPILE_DRY_NAME" in variables or present_gpu() or any(map(glob.glob, _DEVICE_FILES)):
         return {}
     if len(set(named)) > 1:
@@ -38,7 +41,7 @@ def dry_variables(named: Sequence[str], engine: str | None, variables: Mapping[s
 
 
 def _kept_open(library: Path) -> str:
-    """A path for a copy that lasts as long as the program, since nobody is left to delete a file."""
+    """Copy a library into an inherited, nameless file, and return its path. Nobody will be left to delete a file."""
     file = nameless_file()
     os.set_inheritable(file, True)
     with open(file, "wb", closefd=False) as stream:

@@ -57,7 +57,7 @@ def _describe(value: Any, torch: Any) -> Any:
 
 
 def _replace_everywhere(replacements: dict[int, Any]) -> None:
-    """Servers hold copies made by `from deep_gemm import ...`, so every module's globals are searched."""
+    """Replace objects in every module's globals, since servers hold copies made by `from deep_gemm import ...`."""
     for module in list(sys.modules.values()):
         if type(module) is ModuleType and not module.__name__.endswith("._C"):
             for name, value in list(vars(module).items()):

@@ -51,7 +51,7 @@ class Einsum(Kind):
 
 
 class QuantizingEinsum(Einsum):
-    """The same in MXFP8, output included. The output's scales come in tiles of 128 tokens."""
+    """The einsum in MXFP8, output included. The output's scales come in tiles of 128 tokens."""
 
     name, blocks = "mxfp8_einsum", Blocks(32, 1, 32)
 

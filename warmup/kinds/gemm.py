@@ -23,7 +23,7 @@ _BLOCKS = {"fp8": Blocks(), "block32": Blocks(32, 32, 32), "fp4": Blocks(128, 1,
 
 
 class Gemm(Kind):
-    """`precision` is fp8, block32 (FP8 in 32-wide blocks), fp4 (FP8 by FP4 weights) or bf16."""
+    """A GEMM whose `precision` is fp8, block32 (FP8 in 32-wide blocks), fp4 (FP8 by FP4 weights) or bf16."""
 
     def __init__(self, name: str, function: str, precision: str = "fp8") -> None:
         self.name, self.function, self.precision = name, function, precision
@@ -85,7 +85,7 @@ class Dense(Gemm):
 
 
 class Contiguous(Gemm):
-    """The experts' rows follow each other, each expert padded to the row alignment."""
+    """A grouped GEMM in which the experts' rows follow each other, each expert padded to the row alignment."""
 
     grouped = True
 
@@ -114,7 +114,7 @@ class Contiguous(Gemm):
 
 
 class Masked(Gemm):
-    """Every expert has a buffer of its own, and a count of the rows in use. M is `expected_m`."""
+    """A grouped GEMM in which each expert has its own buffer, and a count of the rows in use. M is `expected_m`."""
 
     grouped = True
 

@@ -18,17 +18,17 @@ CONTEXT = 768
 
 
 def _unified(shape: Shape) -> bool:
-    """vLLM calls the functions that take FP4 as well as FP8."""
+    """Whether the call uses the functions that take FP4 as well as FP8, as vLLM's do."""
     return shape.style.startswith("vllm")
 
 
 def _older(shape: Shape) -> bool:
-    """vLLM 0.26 gives the logits no width or dtype, and calls them alike on every GPU."""
+    """Whether the call is vLLM 0.26's, which gives the logits no width or dtype, and is alike on every GPU."""
     return shape.style == "vllm-older"
 
 
 def _mx_scales(shape: Shape, target: Target) -> bool:
-    """On Blackwell vLLM passes packed exponents with queries and keys, and a request index per row."""
+    """Whether queries and keys come with packed exponents, and each row with a request index: vLLM on Blackwell."""
     return _unified(shape) and target.blackwell and not _older(shape)
 
 
@@ -48,7 +48,7 @@ def _weights(shape: Shape, rows: int, target: Target) -> Operand:
 
 
 def _schedule_slots(shape: Shape, target: Target) -> int:
-    """Hopper pairs its SMs for four speculative tokens, and schedules each pair as one."""
+    """The schedule's slots: one for each SM, or for each pair of SMs with four speculative tokens on Hopper."""
     paired = target.hopper and shape.groups == 4
     return (shape.num_sms or target.num_sms) // (2 if paired else 1)
 
@@ -76,7 +76,7 @@ class Indexer(Kind):
 
 
 class Logits(Indexer):
-    """Prefill. M counts query tokens."""
+    """The indexer's logits in prefill. M counts query tokens."""
 
     name = "logits"
 
@@ -109,7 +109,7 @@ class Logits(Indexer):
 
 
 class Paged(Indexer):
-    """Decode. `groups` is the number of tokens that each request verifies."""
+    """The indexer's calls in decode. `groups` is the number of tokens that each request verifies."""
 
     grouped = True
 
@@ -172,14 +172,17 @@ class PagedMetadata(Paged):
         return Call("get_paged_mqa_logits_metadata", args, _indices(shape, m, target), (slots + 1) * 8)
 
     def shape_of(self, call: Call) -> Shape | None:
-        """The call does not show the heads, and its kernel does not depend on them."""
+        # The call does not show the heads, and its kernel does not depend on them.
         if call.function != "get_paged_mqa_logits_metadata":
             return None
         style = "vllm" if call.kwargs.get("indices") or any(call.args[3:]) else ""
         return Shape(self.name, 1, 1, tensor_of(call.args[0]).shape[1], page=call.args[1], style=style)
 
     def check(self, library: DeepGemm, shape: Shape, args: tuple[Any, ...], run: Run) -> Results:
-        """With as many equal parts in each request as there are slots, slot i starts i / slots of the way in."""
+        """Check that the schedule spreads equal requests evenly.
+
+        With as many equal parts in each request as there are slots, slot i starts i / slots of the way in.
+        """
         import torch
 
         lengths, _, slots = args

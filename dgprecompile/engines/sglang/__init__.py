@@ -20,7 +20,7 @@ _LOCKS_SINCE = (0, 5, 17)  # 0.5.16 takes no lock around its sweep
 
 
 def as_read(variables: Variables, version: str | None) -> Variables:
-    """SGLang 0.5.x copies each SGL_ variable over its SGLANG_ namesake."""
+    """The variables as SGLang reads them: 0.5.x copies each SGL_ variable over its SGLANG_ namesake."""
     old = {f"SGLANG_{name[4:]}": value for name, value in variables.items() if name.startswith("SGL_")}
     return variables if re.match(r"[1-9]", version or "") else Variables(variables | old)
 
@@ -32,7 +32,7 @@ def _as_read_here(variables: Variables) -> Variables:
 
 
 def _reads_old_folder() -> bool:
-    """The folder moved in 0.5.18. Without SGLang, its DeepGEMM's version tells which one is meant."""
+    """Whether SGLang reads the cache folder of before 0.5.18. Without SGLang, its DeepGEMM's version decides."""
     if package_folder("sglang"):
         return before(engine_version("sglang"), 0, 5, 18)
     with suppress(SetupError):
@@ -73,7 +73,7 @@ class Sglang(Engine[SglangFlags]):
         return {} if _reads_old_folder() else {**moved, "FLASHINFER_WORKSPACE_BASE": root}
 
     def imports_before_plugins(self, version: str | None) -> tuple[str, ...]:
-        """0.5.16 imports FlashInfer with `sglang` itself, and 0.5.23 does not. Those between are taken to."""
+        # 0.5.16 imports FlashInfer with `sglang` itself, and 0.5.23 does not. Those between are taken to.
         return ("flashinfer",) if before(version, 0, 5, 23) else ()
 
     def chunk_size(self, flags: SglangFlags, variables: Variables, gpu: Gpu) -> int:

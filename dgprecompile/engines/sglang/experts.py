@@ -31,7 +31,7 @@ class Mixture(NamedTuple):
 
 
 def mixtures(deployment: Deployment[SglangFlags], layout: Layout) -> list[Mixture]:
-    """The model's own comes first."""
+    """The mixture-of-experts layers of the model, and then those of its draft layer, if it runs one."""
     model, flags, experts = deployment.model, deployment.flags, deployment.model.layers.experts
     if experts is None:
         return []
@@ -126,7 +126,7 @@ def add_experts(found: CallSet, deployment: Deployment[SglangFlags], layout: Lay
 
 
 def _on_deep_gemm(found: CallSet, mixture: Mixture, width: int) -> list[str]:
-    """The precisions that are planned. `found` is told what becomes of the others."""
+    """The experts' precisions that go to DeepGEMM. `found` is told what becomes of the others."""
     quantization, named, planned = mixture.model.quantization, mixture.runner == "deep_gemm", []
     for precision in mixture.precisions:
         chosen = named or (mixture.runner == "auto" and mixture.a2a in _CHOOSE_DEEP_GEMM and precision != "bf16")
@@ -152,7 +152,7 @@ def _on_deep_gemm(found: CallSet, mixture: Mixture, width: int) -> list[str]:
 def _max_ms(
     deployment: Deployment[SglangFlags], layout: Layout, mixture: Mixture, experts: Experts, groups: int
 ) -> dict[str, int]:
-    """For each layout of the grouped GEMM that is used."""
+    """The largest M of each layout of the grouped GEMM that is used."""
     flags, variables, a2a = deployment.flags, deployment.variables, mixture.a2a
     top_k, tokens, slots = experts.top_k + mixture.fused, layout.gathered, experts.count + flags.redundant
     max_ms = {"contiguous": sharding.contiguous_max_m(tokens, top_k, groups), "masked": -(-tokens * top_k // slots)}

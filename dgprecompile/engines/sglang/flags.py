@@ -75,24 +75,24 @@ class SglangFlags(Flags):
 
     @property
     def replicas(self) -> int:
-        """Of attention."""
+        """The number of data-parallel attention replicas."""
         return self.attn_dp or (self.dp if self.dp_attention else 1)
 
     @property
     def all_to_all(self) -> str:
-        """The backend that SGLang ends up with."""
+        """The all-to-all backend that SGLang ends up with."""
         named = "megamoe" if self.runner == "megamoe" else self.a2a or ("deepep" if self.deepep_moe else "none")
         return "deepep" if self.waterfill and named != "megamoe" else named
 
     @property
     def prefill_strategy(self) -> str | None:
-        """How a prompt is shared between ranks, whichever release's flags ask for it."""
+        """How context parallelism splits a prompt between ranks, whichever release's flags ask for it."""
         if not (self.prefill_cp or self.old_cp or self.old_sparse_cp):
             return None
         mode = self.old_cp_mode if self.old_cp else self.old_sparse_cp_mode
         return self.cp_strategy or ("zigzag" if mode == "in-seq-split" else "interleave")
 
     def chunk_size(self, gpu: Gpu) -> int:
-        """What SGLang's M-lists go by: data-parallel attention divides it."""
+        """The prefill chunk of one attention replica, which SGLang's warm-up sweep goes by."""
         usual = next((chunk for gib, chunk in ((20, 2048), (60, 4096), (160, 8192)) if gpu.memory_gib < gib), 16384)
         return (usual if self.chunk is None else self.chunk) // self.replicas

@@ -29,12 +29,12 @@ class Layout:
 
     @property
     def gathered(self) -> int:
-        """Layers that stay sharded over all ranks see the tokens of every attention replica."""
+        """The tokens of all attention replicas, which a layer that is sharded over all ranks sees."""
         return self.tokens * self.attn_dp
 
 
 def layouts(deployment: Deployment[SglangFlags]) -> list[Layout]:
-    """More than one where releases differ, and it is not known which will run."""
+    """The deployment's parallel layout, or several where releases differ and it is not known which will run."""
     version = deployment.version
     if before(version, 0, 5, 17):
         releases = [True]
@@ -46,7 +46,7 @@ def layouts(deployment: Deployment[SglangFlags]) -> list[Layout]:
 
 
 def _with_prefill_cp(deployment: Deployment[SglangFlags], old_release: bool) -> SglangFlags:
-    """For DeepSeek's families, context parallelism in prefill overrules other flags."""
+    """The flags after prefill context parallelism has overruled others, as it does for DeepSeek's families."""
     flags, family = deployment.flags, deployment.model.layers.family
     if not flags.prefill_strategy or family not in ("deepseek_v3", "deepseek_v32", "glm_moe_dsa", "deepseek_v4"):
         return flags
@@ -69,7 +69,7 @@ def _draft_tokens(flags: SglangFlags) -> int:
 
 
 def _default_requests(flags: SglangFlags, family: str) -> int | None:
-    """None where it goes by free memory, or where the tokens that a request brings are not known."""
+    """SGLang's default limit on running requests. None if it goes by free memory, or draft tokens are not known."""
     algorithm = (flags.speculative or "").upper()
     if algorithm and (flags.adaptive or not (flags.draft_tokens or algorithm in _EAGLE)):
         return None

@@ -121,7 +121,7 @@ def _resolved(server_args: Any) -> dict[str, Any]:
 
 
 def flags_of(values: dict[str, Any]) -> SglangFlags:
-    """SGLang keeps each argument under one of its spellings, and JSON as text."""
+    """Read the flags from SGLang's resolved arguments, which have one spelling each, and JSON as text."""
     found: dict[str, Any] = {}
     for name, flag in SglangFlags.table().items():
         given = (values.get(spelling.lstrip("-").replace("-", "_")) for spelling in flag.spellings)

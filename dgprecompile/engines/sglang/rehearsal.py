@@ -1,4 +1,4 @@
-"""SGLang's own `Scheduler`, with its workers, graph capture and event loop, as one rank."""
+"""Rehearses SGLang: runs its own `Scheduler`, with its workers, graph capture and event loop, as one rank."""
 
 import argparse
 import importlib
@@ -128,7 +128,7 @@ class Player:
         )
 
     def _ports(self) -> Any:
-        """Socket files of our own, where SGLang would derive ports from the server's."""
+        """SGLang's `PortArgs`, with socket files of our own where it would derive ports from the server's."""
         wanted = [field.name for field in fields(self._arguments.PortArgs) if field.default is MISSING]
         sockets = {name: f"ipc://{tempfile.gettempdir()}/{index}" for index, name in enumerate(wanted)}
         unused = {name: None for name in wanted if not name.endswith("_ipc_name") or "worker" in name}
@@ -196,5 +196,5 @@ class Player:
         return request
 
     def encores(self) -> list[Encore]:
-        """SGLang refuses experts that its ranks do not divide."""
+        # All ranks are alike, since SGLang refuses experts that its ranks do not divide.
         return []

@@ -77,7 +77,7 @@ class _Rules:
             left.append("the indexer's kernels for other draft lengths of --speculative-adaptive")
 
     def _linears(self) -> Iterator[Linear]:
-        """Those that SGLang builds, but for the shared expert's."""
+        """The linear layers that SGLang builds, but for the shared expert's."""
         layers = self.model.layers
         for linear in layers.linears:
             if linear.name == "wqkv_a" and not self.env.switch("SGLANG_OPT_FUSE_WQA_WKV", True):

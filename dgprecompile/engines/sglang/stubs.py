@@ -44,7 +44,7 @@ def _accepting_one(resolve: Any) -> Any:
 
 
 def _declined(try_small_copy: Any) -> Any:
-    """It is still called, so that its kernel is asked for."""
+    """Wrap the copy so that it reports failure. It is still called, so that its kernel is asked for."""
     return lambda *args, **kwargs: try_small_copy(*args, **kwargs) and False
 
 

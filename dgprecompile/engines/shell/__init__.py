@@ -27,13 +27,13 @@ def check_length(characters: int) -> None:
 
 
 def never_closed(text: str, at: int) -> InputError:
-    """The text is not quoted, since it may hold a key."""
+    """The error for an unclosed quote or bracket. It does not show the text, which may hold a key."""
     line = text.count("\n", 0, at) + 1
     return InputError(f"the {text[at]} on line {line} of the command is never closed. Check its quotes.")
 
 
 def split_flags(text: str) -> list[str]:
-    """Quotes, continuations and comments count. A new line is a space, and `$` and `;` are ordinary letters."""
+    """Split flags at spaces and new lines, with a shell's quotes, continuations and comments. `$` and `;` are text."""
     check_length(len(text))
     pattern = re.compile(_FLAG_PIECE, re.DOTALL)
     words: list[list[str]] = [[]]

@@ -1,4 +1,4 @@
-"""The shell's everyday arithmetic, which Python's parser reads alike: + - * / %, comparisons, && and ||."""
+"""Evaluates common shell arithmetic with Python's parser: + - * / %, comparisons, && and ||."""
 
 import ast
 import operator
@@ -33,7 +33,7 @@ _UNARY: dict[type, Callable[[int], int]] = {ast.USub: operator.neg, ast.UAdd: op
 
 
 def calculate(text: str, get: Callable[[str], int], put: Callable[[str, str], None]) -> int:
-    """Raises ValueError for anything else. Only the whole expression may be an assignment."""
+    """Evaluate an expression, or raise ValueError if it is not supported. An assignment must be the whole of it."""
     if found := _STEP.fullmatch(text := text.strip() or "0"):
         name, step = found[1] or found[4], 1 if "+" in text else -1
         put(name, str((old := _value_of(name, get)) + step))

@@ -18,7 +18,7 @@ _CHANGING_THE_LANGUAGE = ("expand_aliases", "nocasematch", "lastpipe", "localvar
 
 
 def value_of(word: Word, state: State, expander: Expander) -> str | tuple[str, ...]:
-    """What an assignment makes of its variable."""
+    """The value that an assignment gives its variable."""
     name, (indexed, appends, items) = word[0].text, word[0].inner
     old, marks = state.find(name) or Variable(None)
     listed = () if old is None or not appends else (old,) if isinstance(old, str) else old

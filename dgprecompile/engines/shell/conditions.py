@@ -1,4 +1,4 @@
-"""`test`, `[` and `[[`. Where the answer is not known, the script goes on both ways."""
+"""Evaluates `test`, `[` and `[[`. Where the answer is not known, both branches are followed."""
 
 import operator
 import re
@@ -18,7 +18,7 @@ _BINARY = ("=", "==", "=~", "<", ">", "-nt", "-ot", "-ef", *_ORDER, *_OPPOSITE)
 
 
 def both_ways(state: State, expander: Expander, fact: Fact | None = None) -> Answers:
-    """A way keeps to what it has taken a `fact` to be, so that two tests of one rank agree."""
+    """Fork the state for a test of unknown result. Each remembers its `fact`, so that two tests of one rank agree."""
     if fact and not expander.reading.changing.isdisjoint("".join(fact)):
         fact = None
     if fact and (verdict := state.verdict(fact)) is not None:
@@ -55,7 +55,7 @@ def _either(first: Question, second: Question, settled_by: bool) -> Question:
 
 
 class Condition:
-    """Of `[[` if it is given words, and of `test` if it is given their values."""
+    """Evaluates a condition: of `[[` if it is given words, and of `test` if it is given their values."""
 
     def __init__(self, words: Sequence[Word] | Sequence[str], expander: Expander, extended: bool) -> None:
         self.expander, self.extended = expander, extended

@@ -46,7 +46,7 @@ class Reading:
         self.spend(1 + characters // 32)
 
     def unknown(self, written: str, source: Hashable = None) -> str:
-        """The character for a variable; or, with a `source`, for whatever that place in the script gives."""
+        """The placeholder character for an unknown variable; or, with a `source`, for what that place gives."""
         key = (written, source)
         if key in self._characters:
             self.changing.update([self._characters[key]] if source is not None else [])
@@ -59,7 +59,7 @@ class Reading:
         return self._characters[key]
 
     def marked(self, text: str) -> str:
-        """A value from outside, in which `$NAME` stands for what is not known."""
+        """Put a placeholder character for each `$NAME` in a value from outside the script."""
         return re.sub(_WRITTEN, lambda found: self.unknown(found[0]), text) if "$" in text else text
 
     def written(self, text: str) -> str:
@@ -83,7 +83,7 @@ class Context:
     functions: Mapping[str, Any] = field(default_factory=dict)
     stdin: str | None = None
     doubts: tuple[str, ...] = ()
-    depends_on: str = ""  # the unknown values that decide whether this way through a script is taken
+    depends_on: str = ""  # the unknown values that decide whether this path through a script is taken
     depth: int = 0  # the shells around it
 
     def get(self, name: str) -> str | None:

@@ -29,7 +29,7 @@ class Shell(Flow):
         self.start, self.nesting = start, 0
 
     def run(self, text: str, context: Context, arguments: Sequence[str] | None, options: str = "") -> None:
-        """With no `arguments`, the text was pasted and no shell will read it."""
+        """Follow a script, executing nothing. With no `arguments`, the text was pasted and no shell will read it."""
         variables = {name: Variable(value, "" if value is None else "x") for name, value in context.variables.items()}
         variables["IFS"] = Variable(" \t\n")
         state = State(context, variables, None if arguments is None else tuple(arguments), options=frozenset(options))

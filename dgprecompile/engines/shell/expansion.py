@@ -22,7 +22,7 @@ class Expander:
         self.seeks_default = False  # as in `[ -z "$TP" ] && TP=8`, which is read like `${TP:=8}`
 
     def fields(self, words: Sequence[Word], state: State, globs: bool = False) -> list[str]:
-        """A pattern for files stays as it is written; with `globs` it is a value that is not known."""
+        """Expand words into arguments. A glob stays as it is written; with `globs` it becomes an unknown value."""
         fields: list[str] = []
         size = 0
         for word in map(self.unbraced, words):
@@ -50,7 +50,7 @@ class Expander:
         return "".join(texts)
 
     def pattern(self, word: Word, state: State) -> str:
-        """For `fnmatch`. What that would read otherwise than bash is not known."""
+        """Expand a word into an `fnmatch` pattern, or an unknown value if that would read it otherwise than bash."""
         pieces = list(self.pieces(word, state))
         if any(kind != "quoted" and re.search(r"[\\(]|\[[:=.]", text) for text, kind in pieces):
             return self.reading.unknown("$(...)", id(word))
@@ -62,7 +62,7 @@ class Expander:
         return fnmatchcase(text, pattern)
 
     def number(self, text: str, state: State) -> int | str:
-        """A result that is not known is the character that stands for it."""
+        """Evaluate arithmetic. An unknown result is its placeholder character."""
         values = [text]
 
         def get(name: str, depth: int = 0) -> int:
@@ -113,7 +113,7 @@ class Expander:
         return items
 
     def unbraced(self, word: Word) -> Word:
-        """What `{a,b}` and `{1..4}` expand to is not followed."""
+        """Replace a brace expansion, such as `{a,b}` or `{1..4}`, with an unknown value."""
         plain = "".join(part.text if part.kind == "text" and not part.quoted else " " for part in word)
         inside = plain.partition("{")[2].rpartition("}")[0]
         return (Part("text", self.reading.unknown("${...}", id(word))),) if "," in inside or ".." in inside else word

@@ -1,4 +1,4 @@
-"""Follows lists, branches and loops along every way that a script may take."""
+"""Follows lists, branches and loops along every execution path of a script."""
 
 from collections.abc import Callable, Hashable
 from dataclasses import replace
@@ -14,7 +14,7 @@ _ROUNDS, _UNKNOWN_ROUNDS = 300, 2  # of a loop, after which what it changes is t
 
 
 class Flow:
-    """A node is followed by the method that is named after its kind. `Shell` adds the one for simple commands."""
+    """Walks a script's tree, with a method for each kind of node. `Shell` adds the one for simple commands."""
 
     def __init__(self, reading: Reading, name: str) -> None:
         self.reading, self.expander = reading, Expander(reading, name, self._output_of)
@@ -59,7 +59,7 @@ class Flow:
             state.context = replace(context, files={**context.files, context.full_path(path): text})
 
     def _answers(self, node: Node, states: list[State]) -> tuple[list[State], list[State]]:
-        """The ways on which it succeeds, and the others."""
+        """Follow a condition. Returns the states in which it succeeds, and those in which it fails."""
         self.tested += 1
         ways: tuple[list[State], list[State]] = ([], [])
         for state in states:
@@ -70,7 +70,7 @@ class Flow:
         return ways
 
     def _asked(self, node: Node, state: State) -> Answers:
-        """Unlike `follow`, it does not join the ways of a test, which would lose what each takes to be true."""
+        """Each result of a condition, with its state. Unlike `follow` it merges none, which would lose their facts."""
         while node.kind in ("sequence", "link") and len(node.children) == 1 and not node.redirects:
             node = node.children[0]
         answers: Answers = []
@@ -104,7 +104,7 @@ class Flow:
         return good + bad
 
     def _apart(self, node: Node, state: State, **changes: str | None) -> list[State]:
-        """In a subshell, from which only the status, the output and the files come back."""
+        """Follow a node in a subshell, from which only the status, the output and the files come back."""
         self.reading.spend(4 + len(state.variables) // 16)
         child = state.copy()
         child.output = changes.get("output", state.output)
@@ -134,7 +134,7 @@ class Flow:
     def _output_of(self, node: Node, state: State) -> str:
         ends = self._apart(node, state, output="", substituted="")
         state.status = ends[0].status if len({end.status for end in ends}) == 1 else None
-        # A way that fails with no output, as `cd X && pwd` may, gives no value to start a server with.
+        # A branch that fails with no output, as `cd X && pwd` may, gives no value to start a server with.
         outputs = {end.output or "" for end in ends if end.output or not end.status} or {""}
         return outputs.pop() if len(outputs) == 1 else self.reading.unknown("$(...)", node)
 
@@ -157,7 +157,7 @@ class Flow:
         return done + self.follow(Node("sequence"), waiting)
 
     def _round(self, body: Node, states: list[State], done: list[State]) -> list[State]:
-        """Follows a loop's body once. The ways that leave the loop go to `done`, and the others are returned."""
+        """Follow a loop's body once. The states that leave the loop go to `done`, and the others are returned."""
         going: list[State] = []
         for each in self.follow(body, states):
             kind, levels = each.jump or ("continue", 1)
@@ -168,7 +168,7 @@ class Flow:
     def _repeat(
         self, enter: Callable[[list[State], int], tuple[list[State], list[State]]], body: Node, state: State
     ) -> list[State]:
-        """Until no way is left that has not been seen. `enter` gives the ways that go round, and those that stop."""
+        """Follow a loop until it gives no new state. `enter` returns the states that go round, and those that stop."""
         done, going, seen, number, unknown = list[State](), [state], set[Hashable](), 0, 0
         while going:
             before = [each.copy() for each in going]

@@ -63,7 +63,7 @@ class Grammar:
         deadline = time.thread_time() + self.reading.parser_seconds
 
         def read(at: int, point: object) -> bytes:
-            """Recovering from errors can take it quadratic time, and an early end of the text stops it."""
+            """Feed the parser, and end the text at the deadline: recovering from errors can take it quadratic time."""
             return data[at : at + _CHUNK] if time.thread_time() < deadline else b""
 
         root = tree_sitter.Parser(_language()).parse(read).root_node
@@ -81,7 +81,7 @@ class Grammar:
         return self.refusal(next(places, 0))
 
     def simple(self, found: Any) -> Node:
-        """The grammar takes a keyword that is out of place for a word."""
+        """The node of a simple command. Refuses a misplaced keyword, which the grammar takes for a word."""
         token = self.tokens.get(found.start_byte)
         if token is None or found.text != COMMAND.encode():
             raise self.refused(found)

@@ -1,4 +1,4 @@
-"""A shell's state along one way through a script."""
+"""A shell's state along one execution path of a script."""
 
 import os
 import re
@@ -31,7 +31,7 @@ Fact = tuple[str, str, str]  # an operator, and what it compares
 
 @dataclass(slots=True)
 class State:
-    """`exported` gives its variables as a program gets them; those of `context` are not kept up."""
+    """A shell's state. `exported` gives its variables as a program gets them; those of `context` go stale."""
 
     context: Context
     variables: dict[str, Variable]
@@ -41,7 +41,7 @@ class State:
     status: int | None = 0
     jump: tuple[str, int] | None = None  # exit, return, break or continue, and out of how many loops
     output: str | None = None  # None unless something reads it
-    facts: dict[Fact, bool] = field(default_factory=dict)  # what this way takes unknown values to be
+    facts: dict[Fact, bool] = field(default_factory=dict)  # what this path takes unknown values to be
 
     def copy(self) -> "State":
         return replace(self, variables=dict(self.variables), facts=dict(self.facts))
@@ -106,7 +106,7 @@ class State:
 
 
 def distinct(states: list[State], reading: Reading) -> list[State]:
-    """Ways that differ in nothing become one. Too many become one too, and what they differ in is then unknown."""
+    """Merge equal states. If too many are left they are merged too, and what they differ in becomes unknown."""
     if len(states) < 2:
         return states
     groups: dict[Hashable, list[State]] = {}
@@ -161,5 +161,5 @@ def widened(states: Iterable[State], reading: Reading) -> list[State]:
 
 
 def first_unknown(*texts: str) -> str:
-    """The first value in them that is not known, or nothing."""
+    """The first placeholder for an unknown value in the texts, or an empty string."""
     return next((found[0] for text in texts if not text.isascii() and (found := UNKNOWN.search(text))), "")

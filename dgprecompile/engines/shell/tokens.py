@@ -22,7 +22,7 @@ _IN_TEST = re.compile(r"&&|\|\||[()<>]")
 
 
 def parse(text: str, reading: Reading, pasted: bool = False) -> Node:
-    """In `pasted` text, a line that starts with a flag goes on from the one before it."""
+    """Parse a script. In `pasted` text, a line that starts with a flag continues the one before it."""
     check_length(len(text))
     reader = _Reader(text, reading)
     node = reader.script(pasted)
@@ -45,7 +45,7 @@ class _Reader(WordReader):
         return node
 
     def script(self, pasted: bool = False) -> Node:
-        """Up to the end, or to a `)` that closes nothing within."""
+        """Parse commands up to the end, or to an unmatched `)`."""
         tokens: list[Token] = []
         opened: list[str] = []
         while self.skip() not in ("", *([] if opened else ")")):

@@ -50,7 +50,7 @@ def _plain(ends: str) -> re.Pattern[str]:
 
 
 def literal(word: Word) -> str | None:
-    """Its text, if it has no quotes and no expansions."""
+    """The word's text, if it has no quotes and no expansions."""
     return "".join(part.text for part in word) if all(p.kind == "text" and not p.quoted for p in word) else None
 
 
@@ -75,7 +75,7 @@ class WordReader:
         return found
 
     def parts(self, ends: str, quoted: bool = False, escaped: str = '$`"\\') -> Word:
-        """Up to one of `ends`. Where it is `quoted`, a backslash escapes only what is in `escaped`."""
+        """Read a word up to one of `ends`. Where it is `quoted`, a backslash escapes only what is in `escaped`."""
         text, parts = self.text, list[Part]()
         while self.at < len(text) and (first := text[self.at]) not in ends:
             self.reading.spend(1)
@@ -107,7 +107,7 @@ class WordReader:
         return parts
 
     def arithmetic(self) -> Word:
-        """From after `((` to after `))`."""
+        """Read an arithmetic expression, from after `((` to after `))`."""
         start, parts, depth = self.at - 1, list[Part](), 0
         while True:
             parts += self.parts("()", quoted=True)

@@ -1,4 +1,4 @@
-"""vLLM."""
+"""vLLM's cache folders and defaults."""
 
 import os
 import re

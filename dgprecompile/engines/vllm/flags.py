@@ -68,5 +68,5 @@ class VllmFlags(Flags):
 
 
 def _large(gpu: Gpu) -> bool:
-    """The GB10's memory is its host's too, and vLLM takes it for a small GPU."""
+    """Whether vLLM uses its defaults for large GPUs. It does not on the GB10, whose memory is its host's too."""
     return gpu.memory_gib >= 70 and (gpu.major, gpu.minor) != (12, 1)

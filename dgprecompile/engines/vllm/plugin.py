@@ -53,7 +53,7 @@ class _Plugin:
 
     def patch_sweeps(self, module: Any) -> None:
         def sweep(own_sweep: Any, model: Any, max_tokens: int, *args: Any, **kwargs: Any) -> None:
-            """What is left by now is a draft model's."""
+            """Replace vLLM's sweep: load the kernels that are still left, which are a draft model's."""
             with self.launcher.guarded():
                 self.launcher.configure(VllmFlags(tokens=max_tokens))
                 self.launcher.finish(self._shapes_of(model))
@@ -97,11 +97,11 @@ class _Plugin:
         module.Worker.compile_or_warm_up_model = warm_up
 
     def patch_metrics(self, module: Any) -> None:
-        """With a single API server, vLLM serves that process's registry, and no worker's."""
+        """Add our count to this process's Prometheus registry, the only one that a single API server serves."""
         self.launcher.expose(module.REGISTRY)
 
     def _shapes_of(self, model: Any) -> Iterator[Shape]:
-        """vLLM's own tests say which modules call DeepGEMM."""
+        """The shapes of the modules that call DeepGEMM, going by vLLM's own checks."""
         if self.warmup is None:
             return
         for module in model.modules():
@@ -125,7 +125,7 @@ def _may_call_deep_gemm(worker: Any) -> bool:
 
 
 def _read(root: Any, path: str) -> Any:
-    """None for what this release lacks."""
+    """The attribute at a dotted path, or None if this release lacks it."""
     return reduce(lambda owner, name: getattr(owner, name, None), path.split("."), root)
 
 

@@ -1,4 +1,4 @@
-"""vLLM's own `EngineCore`, with its scheduler, worker and model, as one rank."""
+"""Rehearses vLLM: runs its own `EngineCore`, with its scheduler, worker and model, as one rank."""
 
 import importlib
 import os
@@ -113,7 +113,7 @@ class Player:
                 return "tcp://127.0.0.1:1", rank, 0
 
             def collective_rpc(self, method: Any, *args: Any, **kwargs: Any) -> Any:
-                """The other ranks answer as this one does."""
+                """Call this rank's worker, and repeat its answer for the other ranks where vLLM wants one from each."""
                 answers = super().collective_rpc(method, *args, **kwargs)
                 # The dry device only estimates what is free, and it holds the weights of every stage.
                 if method == "determine_available_memory" and not self.vllm_config.cache_config.kv_cache_memory_bytes:
@@ -160,7 +160,7 @@ class Player:
             core.abort_requests([name for name in names if last_steps[name] == step])
 
     def encores(self) -> list[Encore]:
-        """Where the ranks do not divide the experts, the last one holds fewer."""
+        """A run as the last rank, if the ranks do not divide the experts and it so holds fewer."""
         model, parallel = self._config.model_config, self._config.parallel_config
         ranks = parallel.world_size * parallel.data_parallel_size
         experts = model.get_num_experts() + parallel.eplb_config.num_redundant_experts

@@ -30,7 +30,7 @@ def calls_of(deployment: Deployment[VllmFlags]) -> CallSet:
 
 
 def _count(values: dict[str, Any] | None, name: str, default: int, spelling: str) -> int:
-    """vLLM takes "32" and 32.0 for 32."""
+    """A count within a flag's JSON value. vLLM takes "32" and 32.0 for 32."""
     value = (values or {}).get(name)
     if isinstance(value, str | float) and (whole := re.fullmatch(r"\+?([0-9]{1,9})(\.0*)?", str(value).strip())):
         value = int(whole[1])
@@ -154,7 +154,10 @@ class _Rules:
         return asked or self.batched or unopposed
 
     def _expert_width(self, experts: Experts, ranks: int) -> int:
-        """Where a split cuts a block, vLLM pads for a backend that was named, or else gives Triton finer blocks."""
+        """An expert's width on one rank.
+
+        Where a split cuts a block, vLLM pads for a backend that was named, or else gives Triton finer blocks.
+        """
         quantization, remedy = self.model.quantization, "Add --enable-expert-parallel."
         if quantization.method not in ("fp8", "online") or quantization.block != 128 or experts.fp4:
             return sharding.expert_width(self.model, experts, ranks, remedy, quantization.block)

@@ -10,7 +10,7 @@ from dgprecompile.core.stubs import Nothing, Stub, returning
 
 
 def _as_every_replica(dist: Any) -> Any:
-    """Each replica fills its own column of a table, and they sum the tables."""
+    """Fake the all-reduce of a table with a column for each replica, as if all had filled in the same values."""
     return SimpleNamespace(all_reduce=lambda table, group: table.copy_(table.sum(-1, keepdim=True).expand_as(table)))
 
 
@@ -23,7 +23,7 @@ def _untouched_when_large(zeros: Any) -> Any:
     importlib.import_module("torch.utils._device")._device_constructors()  # it is cached, and must hold the original
 
     def made(*size: Any, **options: Any) -> Any:
-        """The system gives large blocks fresh pages, which are zero and cost nothing until they are written."""
+        """`torch.zeros`, but it does not write to a large host tensor, whose fresh pages are zero and cost nothing."""
         on_host = str(options.get("device")) == "cpu"
         large = on_host and zeros(*size, dtype=options.get("dtype"), device="meta").nbytes >= 64 << 20
         return (torch.empty if large else zeros)(*size, **options)
@@ -42,7 +42,7 @@ def _with_usual_scales(process: Any) -> Any:
 
 def _without_nvlink(manager: Any) -> Any:
     def dispatch(x: Any, ids: Any, weights: Any, hidden_states_scale: Any, runtime_max_tokens_per_rank: int) -> Any:
-        """Each rank has a slot for every other's tokens."""
+        """Fake a dispatch, with empty tensors that have a slot for every rank's tokens."""
         rows = manager.world_size * runtime_max_tokens_per_rank
         sent = {
             "hidden_states": x,

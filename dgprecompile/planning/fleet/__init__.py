@@ -67,7 +67,7 @@ def _listed(names: Iterable[str]) -> str:
 
 
 def _refuse_patches(entries: list[Entry]) -> None:
-    """Whole servers may share a name. A part of one changes the other of its name, and neither is right alone."""
+    """Refuse a patch to another entry of the same name, since neither is right alone. Whole servers may share one."""
     first: dict[str, Entry] = {}
     for entry in entries:
         other = first.setdefault(entry.name, entry)
@@ -80,7 +80,7 @@ def _refuse_patches(entries: list[Entry]) -> None:
 
 
 def _with_model(entries: list[Entry], model: str, engine: str | None) -> list[Entry]:
-    """`--model` stands for the one model that is on the servers' own disks."""
+    """Put `--model` in place of the one model that is only on the servers' own disks."""
     absent: dict[int, set[str]] = {}
     for at, entry in enumerate(entries):
         own, flags, command, env, files = map(entry.options.get, ("model", "flags", "command", "env", "files"))
@@ -100,7 +100,7 @@ def _with_model(entries: list[Entry], model: str, engine: str | None) -> list[En
 
 
 def _chosen(entries: list[Entry], only: Sequence[str]) -> list[Entry]:
-    """A name that is no deployment's whole name may be some parts of one, such as the object's name."""
+    """The entries that `--only` names: by whole name, or else by some parts of one, such as the object's name."""
     chosen: set[int] = set()
     for name in only:
         found = [entry for entry in entries if name and entry.name == name]

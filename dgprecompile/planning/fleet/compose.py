@@ -76,7 +76,7 @@ class _Project:
         return interpolated(text_of(value, key), self.variables, self.budget)
 
     def service(self, path: Path, name: Any, depth: int = 0) -> Table:
-        """With its variables filled in, and with the service that it extends merged in."""
+        """A service, with its variables filled in and the service that it extends merged in."""
         self.budget.spend(_COST)
         if depth > MAX_DEPTH or name not in self.services(path):
             raise InputError(
@@ -111,13 +111,13 @@ class _Project:
         return self.text(value, key) if key == "image" else value
 
     def setting(self, name: str, value: Any) -> str | None:
-        """A name alone passes on the variable of the shell that deploys."""
+        """The value of an `environment` item. A name alone passes on the variable of the shell that deploys."""
         if isinstance(value, Tagged):
             return self.setting(name, value.value) if value.tag == "!override" else None
         return self.variables.get(name, placeholder(name)) if value is None else self.text(value, "environment")
 
     def words(self, value: Any, key: str) -> list[str]:
-        """Compose splits a string as a shell would, and runs no shell."""
+        """Split a string as Compose does: by a shell's rules, with no shell."""
         if len(text := self.text(value, key)) > MAX_CHARACTERS:
             raise InputError(f"`{key}` is over the limit of {MAX_CHARACTERS} characters. Check that it is one.")
         self.budget.spend(len(text) // 4)  # shlex is slow
@@ -162,7 +162,7 @@ def _listed(value: Any) -> list[Any]:
 
 
 def _on_host(word: str, mounts: dict[str, Path | None]) -> str:
-    """A model, config or script that is mounted into the container is read where it is on this machine."""
+    """Turn the path of a mounted model, config or script into its path on this machine."""
     found = re.fullmatch(r"(--[\w-]+=)?(/\S{1,1024})", word)
     for target in (Path(found[2]), *Path(found[2]).parents) if found and mounts else ():
         if found and str(target) in mounts:

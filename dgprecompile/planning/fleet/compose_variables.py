@@ -17,7 +17,10 @@ _ESCAPES = {"n": "\n", "r": "\r", "t": "\t", "\\": "\\", '"': '"', "$": "$$"}
 
 
 def interpolated(text: str, variables: Mapping[str, str], budget: Budget) -> str:
-    """A variable that has neither a value nor a default stays as `${NAME}`: the shell that deploys may set it."""
+    """Fill in `$NAME` and `${...}`.
+
+    A variable that has neither a value nor a default stays as `${NAME}`: the shell that deploys may set it.
+    """
     budget.spend(1, len(text))
     opened: list[tuple[str, str, list[str]]] = []  # each `${NAME:-` or plain `{` within one, and what came before it
     parts: list[str] = []

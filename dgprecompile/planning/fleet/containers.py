@@ -34,7 +34,7 @@ class Container(NamedTuple):
 
 
 def placeholder(name: str) -> str:
-    """The value of a variable that cannot be known."""
+    """The placeholder for a variable whose value cannot be known."""
     return "$" + re.sub(r"\W|^(?=\d)|^$", "_", name, flags=re.ASCII)
 
 
@@ -43,7 +43,7 @@ def is_credential(variable: str) -> bool:
 
 
 def holds_credentials(name: str) -> bool:
-    """Whether the name of a Secret or a file says so, as `hf-token-secret` does and `tuning-secret` does not."""
+    """Whether a Secret's or a file's name suggests credentials: `hf-token-secret` does, `tuning-secret` does not."""
     return re.search(_CREDENTIAL_NAME, name.lower()) is not None
 
 

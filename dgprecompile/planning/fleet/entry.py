@@ -51,7 +51,7 @@ class Budget:
 
 @contextmanager
 def located(path: Path, label: str) -> Iterator[None]:
-    """Puts the place in front of a message."""
+    """Put the file and the entry's label in front of any error's message."""
     try:
         yield
     except (InputError, OSError) as error:
@@ -59,7 +59,7 @@ def located(path: Path, label: str) -> Iterator[None]:
 
 
 def raise_if_past_limit(error: InputError) -> None:
-    """Reaching a limit takes seconds, so the first entry that does ends the reading."""
+    """Raise the error again if it is about a size limit: reaching one takes seconds, so the first ends the reading."""
     if "the limit of" in str(error):
         raise error
 

@@ -28,7 +28,7 @@ _SPACE = re.compile(r"\s*")
 
 
 def entries_in(paths: Iterable[Path], engine: str | None) -> list[Entry]:
-    """In the order of the files. A Kubernetes object may refer to those of any of them."""
+    """The entries of all the files, in order. A Kubernetes object may refer to those of any of them."""
     found: list[Entry | Object] = []
     for path in paths:
         data = read_bytes(path, _EXPECTED)
@@ -49,7 +49,7 @@ def entries_in(paths: Iterable[Path], engine: str | None) -> list[Entry]:
 
 
 def _script(text: str, path: Path, engine: str | None) -> Entry:
-    """The text goes with the command, since a pipe can be read only once."""
+    """The entry for a shell script. Its text goes with the command, since a pipe can be read only once."""
     file = os.path.abspath(path)
     program = "sbatch" if re.search(r"(?m)^#SBATCH\s", text) else "exec" if text.startswith("#!") else "bash"
     options = {"command": [program, file], "files": {file: text}}
@@ -58,14 +58,14 @@ def _script(text: str, path: Path, engine: str | None) -> Entry:
 
 
 def _kind_by_content(data: bytes) -> str:
-    """For a pipe, or a name that does not say."""
+    """Tell a script, YAML and TOML apart by content, for a pipe or a name that does not say."""
     if data.startswith(b"#!"):
         return "script"
     return "yaml" if b"\0" in data or re.search(_MANIFEST, data) else "toml"
 
 
 def _documents(data: bytes, origin: str) -> list[Any]:
-    """kubectl takes JSON first, one object after another, and YAML if it is not that."""
+    """Parse documents as kubectl does: as JSON, one object after another, or else as YAML."""
     try:
         # Each value but the first follows one of these, so a file of too many is left to the reader that stops early.
         documents = _json_documents(data) if sum(map(data.count, b",:[{")) <= 2 * MAX_VALUES else None

@@ -118,13 +118,13 @@ def _read(
 
 
 def _only_joins_ray(command: str) -> bool:
-    """By Ray's own command, or by the script in vLLM's image."""
+    """Whether the command only joins a Ray cluster, by `ray start` or by the script in vLLM's image."""
     joins = re.search(r"\bray start [^;&|\n]{0,200}--address|(multi-node-serving|ray_init)\.sh worker\b", command)
     return bool(joins) and not re.search(r"(vllm|sglang)( serve|\.)", command)
 
 
 def _with_model(entry: Entry, uri: str) -> Entry:
-    """The server reads its model from where the operator has put it."""
+    """The entry with the model at `uri`, which the operator would fetch and mount for the server."""
     if found := re.fullmatch(r"hf://([^:@]+?)/?(?:[:@](.+))?", uri):
         return replace(entry, options={**entry.options, "model": found[1], "revision": found[2]})
     return entry if os.path.exists(MODEL_MOUNT) else replace(entry, options={**entry.options, "model": uri})

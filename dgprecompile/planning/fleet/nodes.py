@@ -26,7 +26,7 @@ class _Requirement(NamedTuple):
 
 
 def gpu_count(node: Table) -> int:
-    """Of a container's or a Dynamo service's `resources`. A claim counts as one, since its devices are elsewhere."""
+    """The GPUs that a container or a Dynamo service asks for. A claim counts as one, as its devices are elsewhere."""
     counts = [value for name, value in _resources(node) if re.search(r"gpu$|/mig-|gpu\.shared$", name)]
     numbers = [int(value) if re.fullmatch(r"[0-9]{1,9}", value) else 1 for value in counts]
     return max(numbers, default=min(1, len(list_at(table_at(node, "resources"), "claims"))))
@@ -44,7 +44,7 @@ def other_accelerator(container: Table) -> str | None:
 
 
 def placement(pod: Table, container: Table) -> Placement:
-    """A node has to match the selector, and any one of the required terms."""
+    """The GPUs that a pod may get. A node has to match the selector, and any one of the required terms."""
     if slices := [name for name, value in _resources(container) if "/mig-" in name and value != "0"]:
         return Placement(unknown=f"the MIG slice {slices[0]}")
     labels = table_at(pod, "nodeSelector").items()
@@ -84,7 +84,7 @@ def _is_about_gpus(requirement: _Requirement) -> bool:
 
 
 def _allowed(requirements: list[_Requirement]) -> Placement:
-    """What meets all of them. One that names only known GPUs settles what the others leave open."""
+    """The GPUs that meet all the requirements. One that names only known GPUs settles what the others leave open."""
     exact: list[list[gpus.Gpu]] = []
     partly: list[gpus.Gpu] = []
     excluded: set[gpus.Gpu | None] = set()

@@ -19,7 +19,7 @@ class Object(NamedTuple):
 
     @property
     def title(self) -> str:
-        """Empty if it has no name."""
+        """Its namespace, kind and name, or an empty string if it has no name."""
         return "/".join(filter(None, [self.namespace, self.kind, self.name])) if self.name else ""
 
     @property
@@ -44,7 +44,7 @@ class Pod(NamedTuple):
 
 
 def objects_in(document: Any, path: Path, place: str) -> Iterator[Object]:
-    """`kubectl get` prints several as one List."""
+    """The objects in a document. `kubectl get` prints several as one List."""
     if isinstance(document, list):
         for item in document:
             yield from objects_in(item, path, place)
@@ -82,7 +82,7 @@ class Objects:
         self.budget.spend(count_values(value) or 0)
 
     def find(self, kind: str, name: str, user: Object) -> Object | None:
-        """The one that `user` refers to. One with no namespace is in whichever it is applied to."""
+        """The object that `user` refers to. One with no namespace is in whichever it is applied to."""
         named = self._by_name.get((kind, name), [])
         self.budget.spend(len(named))
         fitting = [each for each in named if each.namespace == user.namespace]

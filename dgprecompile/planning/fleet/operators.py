@@ -28,7 +28,7 @@ def _number(node: Table, key: str, default: int) -> int:
 
 
 def group_pods(place: tuple[str, ...], group: Table) -> Iterator[Pod]:
-    """Of a `leaderWorkerTemplate`. With no template of its own, the leader is one of the workers."""
+    """The pods of a `leaderWorkerTemplate`. With no template of its own, the leader is one of the workers."""
     size = text_at(group, "size") or "1"
     if leader := table_at(group, "leaderTemplate", "spec"):
         yield Pod((*place, "leader"), leader, injected=_group_variables(size, True))
@@ -37,7 +37,7 @@ def group_pods(place: tuple[str, ...], group: Table) -> Iterator[Pod]:
 
 
 def _dynamo_graph(found: Object, objects: Objects) -> Iterator[Pod]:
-    """v1alpha1 has `services` and `envs`, and v1beta1 has `components` and `env`."""
+    """The pods of a Dynamo graph. v1alpha1 has `services` and `envs`, and v1beta1 has `components` and `env`."""
     shared = [*tables_at(found.spec, "envs"), *tables_at(found.spec, "env")]
     services = table_at(found.spec, "services")
     for name in services:
@@ -51,7 +51,7 @@ def _dynamo_component(found: Object, objects: Objects) -> Iterator[Pod]:
 
 
 def _dynamo_pods(place: tuple[str, ...], component: Table, shared: list[Table]) -> Iterator[Pod]:
-    """The operator changes only the main container."""
+    """The pods of a Dynamo component. The operator changes only the main container."""
     pod = table_at(component, "podTemplate", "spec") or table_at(component, "extraPodSpec")
     containers = tables_at(pod, "containers")
     main = next((each for each in containers if each.get("name") == "main"), None)
@@ -86,7 +86,7 @@ def _llm_service(found: Object, objects: Objects) -> Iterator[Pod]:
 
 
 def _llm_pods(place: tuple[str, ...], workload: Table, spec: Table) -> Iterator[Pod]:
-    """Where the main container has no command, KServe's own templates give it this one."""
+    """The pods of a KServe LLM workload. A main container with no command gets that of KServe's own templates."""
     sizes, has_workers = table_at(workload, "parallelism"), workload.get("worker") is not None
     command = ["vllm", "serve", MODEL_MOUNT, "--tensor-parallel-size", text_at(sizes, "tensor") or "1"]
     data, local = _number(sizes, "data", 1), _number(sizes, "dataLocal", 1)
@@ -152,7 +152,7 @@ def _no_runtime(name: str) -> Pod:
 
 
 def _runtime(found: Object, objects: Objects) -> Iterator[Pod]:
-    """One that a service of the input uses is planned with that service."""
+    """The pods of a ServingRuntime, unless a service of the input uses it: it is then planned with that service."""
     if any(_runtime_of(each, objects)[1] is found for each in objects.of_kind("InferenceService", found.group)):
         return
     if re.search(rf"\$[({{]?MODEL_PATH|{MODEL_MOUNT}", text := json.dumps(found.spec)) and '"MODEL_PATH"' not in text:
@@ -240,6 +240,6 @@ _OPERATORS: dict[tuple[str, str], Callable[[Object, Objects], Iterator[Pod]]] = 
 
 
 def operated_pods(found: Object, objects: Objects) -> Iterator[Pod] | None:
-    """None for a kind whose pods are written out in it."""
+    """The pods that an operator makes of an object. None for a kind whose pods are written out in it."""
     operator = _OPERATORS.get((found.group, found.kind.removeprefix("Cluster")))
     return operator(found, objects) if operator else None

@@ -15,7 +15,10 @@ _SOURCES = {"configMap": "ConfigMap", "secret": "Secret"}
 
 
 def expanded(text: str, env: Mapping[str, str], budget: Budget) -> str:
-    """Kubernetes fills in `$(NAME)`, reads `$$` as `$`, and leaves all else up to the next `)` as it is."""
+    """Expand a container's variables in `text`.
+
+    Kubernetes fills in `$(NAME)`, reads `$$` as `$`, and leaves all else up to the next `)` as it is.
+    """
     room = MAX_CHARACTERS
 
     def value(found: re.Match[str]) -> str:
@@ -38,7 +41,7 @@ def _keys(source: Object) -> list[str]:
 
 
 def _value(source: Object, key: str, variable: str) -> str | None:
-    """A credential is never taken out of its Secret, so no message can show it."""
+    """A key's value in a ConfigMap or Secret. A credential becomes a placeholder, so that no message can show it."""
     plain, data = table_at(source.body, "stringData"), table_at(source.body, "data")
     if key not in plain and key not in data:
         return None
@@ -53,7 +56,7 @@ def _value(source: Object, key: str, variable: str) -> str | None:
 
 
 def variables_of(container: Table, pod: Pod, owner: Object, objects: Objects) -> tuple[dict[str, str], list[str]]:
-    """The variables, and a sentence for each whole ConfigMap or Secret that is missing."""
+    """A container's variables, and a message for each whole ConfigMap or Secret that is missing."""
     env, unknown = dict(pod.defaults or {}), []
     for item in tables_at(container, "envFrom"):
         objects.budget.spend(1)
@@ -93,7 +96,7 @@ def _is_used(prefix: str, container: Table, budget: Budget) -> bool:
 
 
 def _referred(reference: Table, variable: str, owner: Object, objects: Objects) -> str | None:
-    """None if it is optional, and its source is here and lacks it."""
+    """The value of a `valueFrom`. None if it is optional, and its source is here and lacks it."""
     for field, kind in _SOURCES.items():
         selector = table_at(reference, f"{field}KeyRef")
         if selector and (source := objects.find(kind, text_at(selector, "name"), owner)):

@@ -99,7 +99,7 @@ def tables_in(text: str, path: Path, engine: str | None) -> Iterator[Entry]:
 
 
 def _with_defaults(own: dict[str, Any], common: dict[str, Any], engine: str | None, folder: Path) -> dict[str, Any]:
-    """What a deployment says wins over the keys above the tables, also where its command or its flags say it."""
+    """Merge the file's top-level keys into a deployment. Its own keys win, and so do its command and its flags."""
     options = {**common, **own, "env": {**common.get("env", {}), **own.get("env", {})}}
     if isinstance(common.get("flags"), dict) and isinstance(own.get("flags"), dict):
         options["flags"] = merged(common["flags"], own["flags"])

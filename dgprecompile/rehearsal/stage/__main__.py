@@ -26,7 +26,7 @@ from dgprecompile.rehearsal.stage.watcher import Watcher
 
 
 def _said(error: BaseException) -> str:
-    """A bare assertion says nothing, so its line stands in."""
+    """An error's message, or its source line if it has none, as with a bare assertion."""
     return str(error) or str(traceback.extract_tb(error.__traceback__)[-1].line)
 
 

@@ -22,7 +22,7 @@ class _Job(NamedTuple):
 
 
 class Forks:
-    """Implements `Builds`. `order` is None where only DeepGEMM's calls are wanted."""
+    """Implements `Builds` with forks of this process. `order` is None where only DeepGEMM's calls are wanted."""
 
     def __init__(self, order: Mapping[str, Any] | None, report: Callable[..., None]) -> None:
         self._order, self._report, self.in_a_build = order or {}, report, False

@@ -42,7 +42,7 @@ class Buffer:
     def dispatch(
         self, x: Any, *, topk_idx: Any, topk_weights: Any, num_tokens_per_expert: Any, **options: Any
     ) -> tuple[Any, ...]:
-        """The peers' tokens spread evenly, so as many pairs of a token and an expert come in as go out."""
+        """Fake a dispatch with the peers' tokens spread evenly: as many token-expert pairs come in as go out."""
         experts, step = len(num_tokens_per_expert) // self.group_size, options.get("expert_alignment", 1)
         rows = -(-topk_idx.numel() // (experts * step)) * step
         return x, topk_idx, topk_weights, [rows] * experts, (len(topk_idx),), EventOverlap()
@@ -73,7 +73,10 @@ class Buffer:
 
 
 def install(words: Sequence[str]) -> None:
-    """Only where the server will have it, since engines choose by what they find. Prefill CP may turn it on."""
+    """Install the fake `deep_ep`, only where the server will have DeepEP, since engines choose by what they find.
+
+    Prefill context parallelism may turn it on.
+    """
     if package_folder("deep_ep") or any(re.search("deepep|prefill-(cp|context)", word) for word in words):
         module = sys.modules["deep_ep"] = ModuleType("deep_ep")
         vars(module).update(

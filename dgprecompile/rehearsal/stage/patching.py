@@ -18,13 +18,13 @@ class MovedError(Exception):
 
 
 class Patches:
-    """`complain` hears of each such error too, since an engine may swallow what an import raises."""
+    """Applies stubs. `complain` also hears of each moved target, since an engine may swallow what an import raises."""
 
     def __init__(self, complain: Callable[[str], None]) -> None:
         self._complain = complain
 
     def add(self, stubs: Iterable[Stub]) -> None:
-        """A stub for a package that is not installed is left out."""
+        """Apply each stub when its module is imported, unless its package is not installed."""
         for stub in stubs:
             module = stub.target.partition(":")[0]
             package, *inner = module.split(".")

@@ -1,4 +1,4 @@
-"""The other ranks. One process plays one rank, and every peer seems to hold what it holds."""
+"""Fakes the other ranks. One process runs one rank, and every peer seems to hold what it holds."""
 
 import sys
 from typing import Any
@@ -42,7 +42,7 @@ class _Rendezvous:
         return self._tensor.new_empty(sizes, dtype=dtype)
 
     def barrier(self, *args: Any, **options: Any) -> None:
-        """Nobody else is there."""
+        """Do nothing, since there are no peers to wait for."""
 
 
 _ALONE = "no other rank is there to answer"

@@ -16,7 +16,7 @@ _first_tokens = count(10)
 
 
 def _prompt(length: int, limits: Limits) -> list[int]:
-    """It shares no prefix with an earlier one."""
+    """A prompt of up to `length` tokens that shares no prefix with an earlier one."""
     first = next(_first_tokens)
     return [10 + first % 200, 10 + first // 200, *[7] * length][
         : max(1, min(length, limits.longest_prompt - _ROOM_TO_ANSWER))
@@ -39,7 +39,7 @@ def usual(limits: Limits) -> Iterator[Batch]:
 
 
 def ladder(limits: Limits) -> Iterator[Batch]:
-    """Steps of many sizes, for kernels that only the engine can ask for."""
+    """Prompts of growing length, for kernels that only the engine can ask for."""
     length = 1
     while length < min(limits.tokens, limits.longest_prompt, _MOST_TOKENS):
         yield Batch(f"a prompt of {length} tokens", [_prompt(length, limits)], 1)
@@ -47,7 +47,7 @@ def ladder(limits: Limits) -> Iterator[Batch]:
 
 
 def varied(limits: Limits) -> Iterator[Batch]:
-    """For the other JITs, which compile a kernel again for a size of 1, a multiple of 16, and each power of two."""
+    """Batches for the other JITs, which specialise a kernel for a size of 1, a multiple of 16, and each power of 2."""
     step = min(limits.tokens, _MOST_TOKENS)
     powers = [1 << power for power in range(step.bit_length())]
     for length in sorted({size for power in powers for size in (power, power + 1, power * 3 // 2) if size <= step}):

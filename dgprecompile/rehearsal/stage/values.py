@@ -60,7 +60,7 @@ def _on_device(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 def _mapped(change: Callable[[Any], Any], value: Any) -> Any:
-    """An operator's arguments nest only lists, and this is several times as quick as torch's own walk."""
+    """Apply `change` throughout an operator's arguments. They nest only lists, so this beats torch's own walk."""
     if isinstance(value, list | tuple):
         return (list if isinstance(value, list) else tuple)([_mapped(change, item) for item in value])
     return change(value)
@@ -112,7 +112,7 @@ class _SmallValues(TorchDispatchMode):
 
 
 def _made_on_the_host(make: Any) -> Any:
-    """`torch.tensor` copies to the device where no dispatch mode sees it."""
+    """Wrap `torch.tensor` to build on the CPU and then copy, since no dispatch mode sees its own copy."""
 
     def made(data: Any, *args: Any, device: Any = None, **kwargs: Any) -> Any:
         if isinstance(data, torch.Tensor):

@@ -1,1 +1,1 @@
-"""Put on PYTHONPATH by `dgprecompile run --record`."""
+"""The folder that `dgprecompile run --record` puts on PYTHONPATH."""

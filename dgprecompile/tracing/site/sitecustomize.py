@@ -23,7 +23,7 @@ def _start_recorder(path: str) -> None:
     from dgprecompile.core.imports import AfterImport
 
     def watch(module: ModuleType) -> None:
-        """Most processes never import DeepGEMM, and pay for none of this."""
+        """Start recording DeepGEMM. The import is late, since most processes never use DeepGEMM."""
         from dgprecompile.tracing.recorder import Recorder
 
         Recorder(path).watch(module)
