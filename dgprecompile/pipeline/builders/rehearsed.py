@@ -61,6 +61,7 @@ def settle_in(cache: Cache, plan: Plan, found: Survey) -> Survey:
         if not on_record or inventory not in cache.kept(INVENTORIES, inventory.key):
             with suppress(SetupError), Writer(cache) as writer:
                 writer.save(INVENTORIES, inventory)
+                found = Survey.of(inventories)  # a prune may have taken some while no inventory of ours listed them
     return found._replace(inventories=inventories)
 
 
