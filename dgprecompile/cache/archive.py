@@ -41,7 +41,7 @@ _IN_INDEX = {"inventories": INVENTORIES, "rehearsals": REHEARSALS}  # where form
 
 @dataclass
 class Contents:
-    """Artifacts that have been examined, wherever they lie, and records."""
+    """The contents of an archive: artifacts that have been examined, wherever they lie, and records."""
 
     artifacts: dict[Artifact, Health] = field(default_factory=dict)
     records: list[tuple[Kind[Any], Any]] = field(default_factory=list)
@@ -55,7 +55,7 @@ class Contents:
 
 
 def _members(contents: Contents) -> Iterator[tuple[str, bytes | Path, str]]:
-    """Each one's name, content and SHA-256."""
+    """The name, content and SHA-256 of each member of the archive."""
     made = {f"{OURS}/{kind.folder}/{kind.file_name(record)}": kind.encode(record) for kind, record in contents.records}
     for artifact, health in contents.artifacts.items():
         place = artifact.key if artifact.jit == "deep_gemm" else f"jits/{artifact.jit}/{artifact.key}"
@@ -191,7 +191,7 @@ def _write(source: BinaryIO, path: Path, folder: Path) -> str:
             raise InputError(f"holds {str(path.relative_to(folder))!r} as both a file and a folder") from None
 
         class Explained:
-            """Keeps a full disk from passing for a damaged archive."""
+            """A file whose write errors name the folder, so that a full disk does not pass for a damaged archive."""
 
             def write(self, data: bytes) -> None:
                 with explained(folder):

@@ -1,4 +1,4 @@
-"""An artifact is a folder that a JIT hits or misses as a whole. This reads one, and says whether it can be trusted.
+"""Checks an artifact, which is a folder that a JIT hits or misses as a whole.
 
 Its *seal* is a file inside it with the SHA-256 of each of the others. The two arrive by one rename, since racing
 writers may produce different bytes.
@@ -37,7 +37,7 @@ class Artifact(NamedTuple):
 
 
 class Health(NamedTuple):
-    """`unsealed` is what the JIT wrote itself: it looks whole, but nothing proves that."""
+    """The result of checking an artifact. An `unsealed` one, written by the JIT, looks whole but has no checksums."""
 
     state: Literal["sound", "unsealed", "missing", "corrupt"]
     reason: str = ""
@@ -69,7 +69,7 @@ def seal_for(name: str, sums: Mapping[str, str], build: str) -> bytes:
 
 
 def files_in(jit: str, folder: Path) -> dict[str, Path]:
-    """Those that a seal covers."""
+    """The files of an artifact that its checksums cover."""
     paths = (Path(parent, name) for parent, _, names in os.walk(folder) for name in names if name != SEAL)
     return {name: path for path in paths if JITS[jit].is_sealed(name := str(path.relative_to(folder)))}
 
@@ -130,7 +130,7 @@ def inspect(artifact: Artifact, expected: Mapping[str, str] = {}) -> Health:
 
 
 def scan(jit: str, root: Path) -> Iterator[Artifact]:
-    """The artifacts in a JIT's cache that have a seal."""
+    """The artifacts in a JIT's cache that have a checksum file."""
     for parent, folders, names in os.walk(root):
         if SEAL in names and parent != str(root):
             folders.clear()

@@ -1,4 +1,4 @@
-"""Writes files that last. Those of a cache can be read by every user, whatever the umask."""
+"""Writes files durably. Those of a cache can be read by every user, whatever the umask."""
 
 import errno
 import os

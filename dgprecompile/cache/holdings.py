@@ -46,5 +46,5 @@ class Holdings:
         return needed
 
     def everything(self) -> dict[Artifact, dict[str, str]]:
-        """Those of every record, and the entries that none lists."""
+        """The artifacts of every record, and the entries that none lists."""
         return {self.cache.locate(e): {} for e in self.cache.reachable_names()} | self.needs(*self.records.values())

@@ -1,4 +1,4 @@
-"""A second way into the cache: from a key for what decides the machine code, to an entry that holds that code."""
+"""A second index of the cache: from a key for what decides the machine code, to an entry that holds that code."""
 
 import hashlib
 import json
@@ -32,7 +32,7 @@ class Pointer(NamedTuple):
 
     @classmethod
     def from_bytes(cls, key: str, data: bytes) -> "Pointer":
-        """Raises ValueError."""
+        """Parse a pointer. Raises ValueError if it is damaged, or is for another key."""
         with suppress(KeyError, TypeError, RecursionError):
             fields = json.loads(data)
             found = cls(fields["key"], fields["entry"], fields["cubin_sha256"], fields.get("build", ""))

@@ -17,7 +17,7 @@ from dgprecompile.jits import OTHER_JITS
 
 @dataclass(frozen=True)
 class Listing:
-    """One JIT's part."""
+    """One JIT's part of an inventory."""
 
     folder: str | None = None  # its cache, in the bake
     keys: list[str] = field(default_factory=list)
@@ -47,7 +47,7 @@ class Inventory:
         return [Artifact(jit, roots[jit], key) for jit, listing in self.jits.items() for key in listing.keys]
 
     def moved_to(self, roots: Mapping[str, Path]) -> "Inventory":
-        """The same for other caches. Only this user's own variables and commands ever choose a folder to write to."""
+        """A copy that names other caches. Only this user's own variables and commands choose a folder to write to."""
         usual = roots_for(ENGINES[self.engine], os.environ)
         jits = {
             jit: replace(own, folder=str(roots.get(jit, "")) or None, set_by_command=roots.get(jit) != usual.get(jit))

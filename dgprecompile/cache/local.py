@@ -40,7 +40,7 @@ RECORDS: tuple[Kind[Any], ...] = (REHEARSALS, INVENTORIES, MANIFESTS, OUTCOMES)
 
 
 class Cache:
-    """`others` are further roots that DeepGEMM reads but does not write to."""
+    """A cache folder. `others` are further roots that DeepGEMM reads but does not write to."""
 
     def __init__(self, root: str | Path, others: Sequence[str | Path] = ()) -> None:
         self.root = Path(os.path.abspath(root))
@@ -102,7 +102,7 @@ class Cache:
         return found
 
     def kept(self, kind: Kind[R], key: str = "") -> list[R]:
-        """Those of them that can be used. Where two roots have one name, the first counts."""
+        """The usable records that have `key` in their names. Where two roots have one name, the first counts."""
         usable = [found for found in self.files(kind, key).values() if not isinstance(found, Exception)]
         return list({kind.name_of(record): record for record in reversed(usable)}.values())[::-1]
 

@@ -39,7 +39,7 @@ class Manifest:
 
 
 def sources_of(finds: Iterable[KernelMap | Manifest]) -> dict[str, str]:
-    """Every entry that they name, with the digest of its source."""
+    """Every entry that these maps or manifests name, with the digest of its source."""
     return {entry: source for find in finds for entry, source in find.sources.items()}
 
 

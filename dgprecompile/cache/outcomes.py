@@ -12,7 +12,7 @@ State = Literal["whole", "shard", "partial", "failed"]
 
 @dataclass(frozen=True)
 class Outcome:
-    """`partial` is a bake with gaps that `--allow-partial` accepted."""
+    """How a bake ended. `partial` is one with gaps that `--allow-partial` accepted."""
 
     deployment: str
     engine: str
@@ -25,7 +25,7 @@ class Outcome:
 
     @property
     def key(self) -> str:
-        """The same for a later bake of the deployment, whatever its stack and its Ms."""
+        """A key that stays the same for a later bake of the deployment, whatever its stack and its Ms."""
         return digest([self.deployment, self.engine, self.gpu, self.variables])[:16]
 
     def __str__(self) -> str:

@@ -29,14 +29,14 @@ def misplaced(artifact: Artifact) -> dict[Path, object]:
 
 
 def _resolved(value: object) -> object:
-    """One folder may have several names."""
+    """A JSON value with the links in its paths resolved, since one folder may have several names."""
     if isinstance(value, dict):
         return {name: _resolved(inner) for name, inner in value.items()}
     return os.path.realpath(value) if isinstance(value, str) and os.path.isabs(value) else value
 
 
 def mend(artifact: Artifact) -> None:
-    """Write those files. Raises OSError."""
+    """Write the files through which the JIT finds an artifact where it now is. Raises OSError."""
     for path, wanted in misplaced(artifact).items():
         if path.is_symlink():  # as `cp -rs` leaves it, and the original is not ours to change
             path.unlink(missing_ok=True)

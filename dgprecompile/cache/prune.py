@@ -43,7 +43,7 @@ class Leftover:
 
 
 class Pruner:
-    """`roots` are the other JITs' caches, and `usual` the caches that use them without having said so."""
+    """Prunes a cache, and the other JITs' in `roots`. `usual` are caches that use those without having registered."""
 
     def __init__(self, cache: Cache, roots: Collection[tuple[str, Path]], usual: Collection[Path]) -> None:
         self._cache, self._own = cache, cache.root.resolve()
@@ -53,7 +53,7 @@ class Pruner:
         self._roots = {cache.root, *(root for _, root in self._users)}
 
     def prune(self, unused: bool, dry_run: bool, retire: Retire | None = None) -> list[Leftover]:
-        """Returns what was removed, or would be."""
+        """Remove leftovers and what is retired or unused. Returns what was removed, or would be."""
         cache = self._cache
         spare, leftovers = self._spare(unused, retire) if unused or retire else {}, self._leftovers()
         telling = [
@@ -99,7 +99,7 @@ class Pruner:
         return [Leftover(path, reason, size_of(path)) for path, reason in found.items() if os.path.lexists(path)]
 
     def _set_aside(self) -> list[tuple[Path, bool]]:
-        """Each damaged list, and whether its key has been baked again."""
+        """Each damaged manifest or inventory that was set aside, and whether its key has been baked again."""
         return [
             (path, bool(self._cache.kept(kind, re.sub(r"(-[0-9a-f]{8})?\.json$", "", path.stem))))
             for kind in _LISTS
@@ -139,7 +139,7 @@ class Pruner:
         return needed
 
     def _remove(self, path: Path) -> None:
-        """A bake's watchdog, or another prune, may be removing the same files."""
+        """Remove a leftover, or set a damaged record aside. A watchdog or another prune may be removing it too."""
         while os.path.lexists(path):
             with suppress(FileNotFoundError):
                 if path.suffix == ".json" and path.parent in map(self._cache.folder_of, _LISTS):
@@ -161,7 +161,7 @@ def _require_readable(problems: Mapping[Path, Exception]) -> None:
 
 
 def _is_only_ours(artifact: Artifact, listed: bool) -> bool:
-    """Whether it holds nothing that a user or a server has added."""
+    """Whether an artifact holds nothing that a user or a server has added."""
     if artifact.jit == "deep_gemm":
         return _holds_only_a_kernel(artifact.folder)
     health, jit = examine(artifact), JITS[artifact.jit]
@@ -175,5 +175,5 @@ def _holds_only_a_kernel(folder: Path) -> bool:
 
 
 def _children(folder: Path) -> list[Path]:
-    """None of a folder that is a link: what it points to is not ours."""
+    """The paths in a folder; none if it is a link, since what it points to is not ours."""
     return [] if folder.is_symlink() else [folder / name for name in list_folder(folder)]

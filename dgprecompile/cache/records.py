@@ -12,7 +12,7 @@ R = TypeVar("R")
 
 
 class NewerFormatError(ValueError):
-    """A later release wrote it."""
+    """A later release wrote the record."""
 
 
 @dataclass(frozen=True)
@@ -37,12 +37,12 @@ class Kind(Generic[R]):
         return re.fullmatch(rf"({self.pattern})\.json", name) is not None
 
     def encode(self, record: R) -> bytes:
-        """With no time and no host in it, the same bake gives the same bytes."""
+        """A record as JSON with a checksum. It holds no time and no host, so the same bake gives the same bytes."""
         body = {"format": self.format, **self.dump(record)}
         return json.dumps({**body, "sha256": digest(body)}, sort_keys=True, indent=1).encode() + b"\n"
 
     def decode(self, data: bytes) -> R:
-        """Raises ValueError, with a phrase that says what is wrong."""
+        """Check and parse a record. Raises ValueError, with a phrase that says what is wrong."""
         try:
             body = json.loads(data)
             checksum, version = body.pop("sha256", None), body["format"]
@@ -59,6 +59,6 @@ class Kind(Generic[R]):
 
 
 def require_text(*values: object) -> None:
-    """For `Kind.load`. A checksum shows that nothing changed, not that the writer made sense."""
+    """Raise TypeError unless all are strings. A checksum shows that nothing changed, not that the writer made sense."""
     if not all(isinstance(value, str) for value in values):
         raise TypeError

@@ -1,4 +1,4 @@
-"""The result of a rehearsal is kept, so that the engine runs once. Like a manifest, it proves nothing."""
+"""The record of a rehearsal, kept so that the engine runs once. It does not prove that the kernels are there."""
 
 from typing import Any
 

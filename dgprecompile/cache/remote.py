@@ -34,7 +34,7 @@ class TooLargeError(ValueError):
 
 
 class Remote:
-    """Thread-safe. `url` is a folder's whole path, or has a scheme. A request that fails gives None.
+    """A thread-safe connection to `url`, a folder's absolute path or a URL. A request that fails gives None.
 
     If it is `patient`, an upload or a listing may take longer than `timeout`.
     """
@@ -89,7 +89,7 @@ class Remote:
         return self._call("write", lambda transport: [request(transport)], extra_seconds) is not None
 
     def list(self, folder: str, long: bool = True) -> dict[str, Stored]:
-        """Raises SetupError if the store cannot be listed."""
+        """The objects under a folder. Raises SetupError if the store cannot be listed."""
         if not self._has_answered:  # a download shows, within its limits, whether there is a store at all
             with tempfile.TemporaryDirectory(prefix="dgprecompile-") as scratch, suppress(TooLargeError):
                 self.get(f"{folder}/absent", Path(scratch, "object"), 1 << 20)
@@ -139,7 +139,10 @@ class Remote:
                 self._open, self._extra_seconds = self._open - 1, self._extra_seconds - extra_seconds
 
     def _note_failure(self, way: str, error: BaseException, is_final: bool = False) -> None:
-        """One failure is enough to give up on a store that has never answered."""
+        """Count a failed request, and give up on the store after too many.
+
+        If it has never answered, one failed read is enough.
+        """
         problem = f"{'cannot be read' if way == 'read' else 'takes no uploads'}: {self._describe(error)}"
         with self._lock:
             self.failure = self.failure or problem
@@ -158,14 +161,17 @@ class Remote:
         return hide(" ".join(str(error).split()))[:300].rstrip(".") or type(error).__name__
 
     def warn(self, problem: str) -> None:
-        """Only the first problem is a warning."""
+        """Log a problem with the store: the first as a warning, and the rest at debug level."""
         with self._lock:
             level, self._has_warned = logging.DEBUG if self._has_warned else logging.WARNING, True
         log.log(level, "the store %s %s.", self, problem)
 
 
 def open_remote(url: str | os.PathLike[str] | None, read_only: bool, for_server: bool) -> Remote | None:
-    """The variables fill in for the first two. An empty `url` is no store. Nothing is sent yet."""
+    """The store at `url`, or None if that is empty. Nothing is sent yet.
+
+    The environment's variables fill in for `url` and `read_only`.
+    """
     variables = Variables(os.environ)
     url = (variables.get("DGPRECOMPILE_REMOTE", "") if url is None else os.fspath(url)).strip()
     if not url:

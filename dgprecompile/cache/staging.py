@@ -1,4 +1,4 @@
-"""The folders in which running processes show that they are changing a cache."""
+"""Staging folders, which hold files on their way into a cache, and show that a running process is changing it."""
 
 import fcntl
 import json
@@ -42,7 +42,7 @@ def claimed(root: Path, pruning: bool) -> Iterator[Path]:
 
 
 def _claim(owner: BinaryIO) -> None:
-    """The lock goes first: nobody tries the lock of an empty file, so this never has to wait."""
+    """Lock the owner file, then name this process in it. Nobody tries an empty file's lock, so this never waits."""
     import psutil
 
     with suppress(OSError):
@@ -90,7 +90,7 @@ def in_use(staging: Path) -> bool:
 
 
 def _wait_for_pruners(root: Path) -> None:
-    """A writer and a pruner each make their folder before they look for the other's, so one always sees the other."""
+    """Wait for any running prune. Each side makes its folder before it looks for the other's, so one sees the other."""
     deadline = time.monotonic() + _STARTING_SECONDS
     for folder in (folder_in(root) / name for name in list_folder(folder_in(root)) if name.endswith(PRUNING)):
         while in_use(folder) and (_age(folder) or 0) < _STARTING_SECONDS and time.monotonic() < deadline:

@@ -52,7 +52,7 @@ Maker = Callable[[], Contents | bytes | None]  # of an object; None where this n
 
 @dataclass(frozen=True)
 class Upload:
-    """The objects that a deployment needs. It is written before them, so that no prune takes them for unused."""
+    """The record of the objects that a deployment needs. It is written before them, so that no prune deletes them."""
 
     deployment: str
     engine: str
@@ -79,12 +79,12 @@ def name_of(upload: Upload) -> str:
 
 
 def _most_bytes(name: str, limit: int = USUAL_LIMIT) -> int:
-    """Unpacked. In format 1, an inventory's object holds its artifacts too."""
+    """The limit on an object's unpacked size. In format 1, an inventory's object holds its artifacts too."""
     return archive.MAX_BYTES if name.startswith("jits/") else max(limit, 4 * USUAL_LIMIT)
 
 
 class Store:
-    """Thread-safe. Whatever goes wrong in reading is a miss, and one warning."""
+    """Reads and writes a store's objects. Thread-safe. Whatever goes wrong in reading is a miss, and one warning."""
 
     def __init__(self, remote: Remote) -> None:
         self.remote = remote
@@ -120,12 +120,12 @@ class Store:
     def fetch(
         self, name: str, take: Callable[[Contents], _T], limit: int = USUAL_LIMIT, older: str | None = ""
     ) -> _T | None:
-        """The same for an archive, whose artifacts last only while `take` runs."""
+        """Download and unpack an archive, and hand it to `take`. Its artifacts last only while that runs."""
         most = _most_bytes(name, limit)
         return self.read(name, lambda file: take(archive.unpack(file, file.with_name("unpacked"), most)), limit, older)
 
     def _read_format_1(self, name: str, file: Path) -> bool:
-        """There, an object is a line of JSON and then its bytes, or else lists the parts that hold them."""
+        """Download an object of format 1: a line of JSON and then its bytes, or a list of the parts that hold them."""
         piece = file.with_name("piece")
         if not self.remote.get(f"v1/{name}", piece, 2 * _PART_BYTES):
             return False
@@ -154,15 +154,15 @@ class Store:
         return self._has[name]
 
     def missed(self, name: str) -> bool:
-        """Whether it has been asked for in vain."""
+        """Whether an object has been asked for in vain."""
         return self._has.get(name) is False
 
     def distrust(self, name: str) -> None:
-        """Have the next push replace it."""
+        """Count an object as absent, so that the next push replaces it."""
         self._has[name] = False
 
     def warn_if_empty(self) -> None:
-        """A reader cannot tell a mistyped name from a store that nobody has filled."""
+        """Warn a reader that found nothing, since it cannot tell a mistyped name from an empty store."""
         if self._has and not (self._found_any or any(self._has.values()) or self.remote.may_write):
             self.remote.warn("does not exist, or holds nothing for this deployment")
 
@@ -199,7 +199,10 @@ class Store:
         return self._has[name]
 
     def _wait_for_pruners(self) -> bool:
-        """False if one still runs. A writer and a pruner each leave their file before they look for the other's."""
+        """Wait for any running prune; False on a time-out.
+
+        Each side leaves its file before it looks for the other's.
+        """
         deadline = time.monotonic() + (PRUNE_SECONDS if self.remote.patient else self.remote.timeout)
         level = logging.INFO
         with suppress(SetupError):  # a writer that may not list it can still upload
@@ -214,7 +217,7 @@ class Store:
         return True
 
     def listing(self, folder: str = "") -> dict[str, Stored]:
-        """Of our own folders. Raises SetupError if the store cannot be listed."""
+        """The objects in our own folders. Raises SetupError if the store cannot be listed."""
         found = self.remote.list(f"v{FORMAT}/{folder}".rstrip("/"), long=not folder)
         return {name: stored for path, stored in found.items() if _OURS.fullmatch(name := path.partition("/")[2])}
 

@@ -23,7 +23,10 @@ class Stored(NamedTuple):
 
 
 class Transport(Protocol):
-    """Made from a URL and the seconds after which to try again. An absent file raises FileNotFoundError."""
+    """Reaches one kind of store, given a URL and the seconds after which to retry.
+
+    An absent file raises FileNotFoundError.
+    """
 
     def get(self, name: str, target: Path, heard: Heard) -> None: ...
 
@@ -56,7 +59,7 @@ class Folder:
 
     def list(self, folder: str) -> dict[str, Stored]:
         def refuse(error: OSError) -> None:
-            """A folder of records that cannot be read must not pass for an empty one."""
+            # A folder of records that cannot be read must not pass for an empty one.
             if not isinstance(error, FileNotFoundError):
                 raise error
 
@@ -72,7 +75,7 @@ class Folder:
 
 
 class Bucket:
-    """On S3 or Google Cloud Storage. Without credentials, it is taken to be public."""
+    """A bucket on S3 or Google Cloud Storage. Without credentials, it is taken to be public."""
 
     def __init__(self, url: str, timeout: float) -> None:
         scheme, _, path = url.partition("://")
@@ -139,7 +142,7 @@ def _gcs() -> Any:
 
 
 class WebServer:
-    """It can only be read."""
+    """A read-only store on a web server."""
 
     def __init__(self, url: str, timeout: float) -> None:
         import requests.adapters
@@ -147,7 +150,7 @@ class WebServer:
 
         class Adapter(requests.adapters.HTTPAdapter):
             def send(self, request: Any, *args: Any, **options: Any) -> Any:
-                """Every request passes here, also after a redirect or with a password from ~/.netrc."""
+                """Drop credentials that would go in clear, also after a redirect or when they come from ~/.netrc."""
                 if is_in_clear(request.url, requests.utils.select_proxy(request.url, options.get("proxies"))):
                     request.headers.pop("Authorization", None)
                     parts = urlsplit(request.url)

@@ -14,7 +14,7 @@ FORMAT = 1
 
 
 def register(cache: Cache, root: Path) -> None:
-    """The path is relative, so that a copy of both folders is used by its own copy of the cache."""
+    """Note that `cache` uses `root`, by a relative path, so that copies of the two folders refer to each other."""
     path = os.path.relpath(cache.root.resolve(), root.resolve())
     if not (note := root / OURS / "users" / digest(path)[:16]).exists():
         with explained(root), replacing(make_folder(note.parent, root) / note.name) as stream:

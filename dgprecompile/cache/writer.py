@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 
 
 class Writer:
-    """A context manager with a staging folder of its own in each JIT's cache that it changes. Thread-safe.
+    """A thread-safe context manager that writes through a staging folder in each JIT's cache that it changes.
 
     While one is open, `prune` removes no artifact. `pruning` is for `prune` itself.
     """
@@ -57,7 +57,9 @@ class Writer:
             return self._folders[root]
 
     def publish(self, artifact: Artifact, files: Mapping[str, bytes | Path], build: str = "") -> bool:
-        """Seal what we have built or checked, and put it in place. False if that was there: losing a race is fine.
+        """Put what we have built or checked in place, with its checksums.
+
+        False if it was there: losing a race is fine.
 
         An artifact that has no seal is replaced.
         """
@@ -79,7 +81,7 @@ class Writer:
         raise BakeError(f"{artifact.folder} keeps being replaced by a damaged copy. Stop whatever else writes there.")
 
     def seal(self, artifact: Artifact, sums: Mapping[str, str], build: str) -> None:
-        """Seal files where they are, so that a running server never finds them gone. They have been checked."""
+        """Add checksums to checked files where they are, so that a running server never finds them gone."""
         self.write(artifact.folder / SEAL, seal_for(artifact.name, sums, build))
 
     def _place_unsealed(self, artifact: Artifact, files: Mapping[str, Path]) -> bool:

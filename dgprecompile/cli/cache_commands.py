@@ -1,4 +1,4 @@
-"""doctor, prune, export and import."""
+"""The commands `doctor`, `prune`, `export` and `import`."""
 
 import logging
 import os

@@ -31,7 +31,7 @@ def _cli() -> None:
 
 
 def _run_until_stopped(args: list[str]) -> int:
-    """After SIGINT or SIGTERM the work unwinds, and then the process dies of that signal."""
+    """Run the command. After SIGINT or SIGTERM the work unwinds, and then the process dies of that signal."""
     try:
         try:
             signals.unwind_first()

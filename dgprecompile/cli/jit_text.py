@@ -1,4 +1,4 @@
-"""The counts of the other JITs, for people."""
+"""Prints the counts of the other JITs' kernels."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any

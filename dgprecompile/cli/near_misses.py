@@ -20,7 +20,7 @@ def _options(command: click.Command) -> list[str]:
 
 
 def _has(flags: type[Flags], spelling: str) -> bool:
-    """An engine also takes a prefix that only one of its flags has."""
+    """Whether the engine has this flag, or exactly one that starts with it."""
     known, positive = flags.known(), spelling.replace("--no-", "--", 1)
     if positive in ("--tp", "--dp", "--pp") or {spelling, positive} & known.values.keys():
         return True
@@ -28,7 +28,7 @@ def _has(flags: type[Flags], spelling: str) -> bool:
 
 
 def refuse_near_misses(words: Sequence[str], context: click.Context) -> None:
-    """`words` are those that click has left over, of the ones before `--`."""
+    """Refuse a word that looks like one of our options misspelt. `words` are click's leftovers from before `--`."""
     own = _options(context.command)
     commands = getattr(context.find_root().command, "commands", {})
     elsewhere = {option for command in commands.values() for option in _options(command)}

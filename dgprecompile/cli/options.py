@@ -128,12 +128,12 @@ deployment = combine(
 
 
 def named_cache(cache_dir: str | None, engine: str | None) -> Cache:
-    """A folder that is named needs no engine."""
+    """The cache in `cache_dir`, which needs no engine, or else the engine's."""
     return open_cache(cache_dir, engine or (only_engine().name if cache_dir is None and installed_engines() else None))
 
 
 def typed_store(url: str | None, read_only: bool = True) -> "Store | None":
-    """For a command that works on a store in place of the cache. It never takes one from the variable."""
+    """The store that `--remote` names, never the variable's, for a command that works on it in place of the cache."""
     if url is not None and not url.strip():
         raise InputError("--remote is empty; expected a store. Leave it out to work on the cache.")
     return store_named(url or "", read_only)
@@ -150,7 +150,7 @@ def make_plans(
     only: Sequence[str] = (),
     **options: Any,
 ) -> list[Plan]:
-    """The plans of the rules, for the command line's options."""
+    """The plans that the rules give for the command line's options."""
     if options.get("all_jits") and options.get("from_engine") is False:
         raise InputError("--all-jits has to run the engine, which --no-from-engine forbids. Give one of them.")
     if not deployments:

@@ -22,7 +22,7 @@ _SECONDS_BETWEEN_LINES = 5
 
 
 def open_closed_streams() -> None:
-    """Otherwise the next file to be opened takes a closed stream's number, and what is printed with it."""
+    """Reopen closed standard streams, or the next file to be opened would take one's number and its output."""
     for number, name in enumerate(("stdin", "stdout", "stderr")):
         if getattr(sys, name) is None:
             _silence(number)
@@ -38,7 +38,7 @@ def _silence(number: int) -> None:
 
 
 def _echo(text: str, err: bool) -> None:
-    """A lost result is a failure. A lost log line is no reason to stop the work."""
+    """Print text. Failing to write a result to stdout is an error; losing a log line is not."""
     try:
         click.echo(text, err=err)
     except OSError as error:
@@ -108,7 +108,7 @@ def start_logging() -> None:
 
 @contextmanager
 def progress() -> Iterator[Progress]:
-    """Bars on a terminal; elsewhere a plain line now and then."""
+    """A progress callback that draws bars on a terminal, and elsewhere prints a plain line now and then."""
     lock = threading.Lock()
     bars: dict[str, Any] = {}
     printed: dict[str, float] = {}

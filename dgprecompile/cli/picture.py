@@ -32,7 +32,10 @@ def axis(top: int, width: int) -> str:
 
 
 def strip(kernels: KernelMap, health: Mapping[str, Health], top: int, width: int) -> str:
-    """Where several kernels share a column, the one with most of its Ms is shown; a missing one always is."""
+    """Draw a shape's row, with a letter for the kernel that serves most Ms of each column.
+
+    A missing one always shows.
+    """
     served: dict[str, MSet] = {}
     for entries in kernels.forms.values():
         for entry, ms in entries.items():

@@ -1,4 +1,4 @@
-"""bake, plan and verify."""
+"""The commands `bake`, `plan` and `verify`."""
 
 import logging
 from collections.abc import Sequence
@@ -106,7 +106,7 @@ def _status(failure: str | None) -> int:
 
 
 def _all_of(described: list[dict[str, Any]]) -> dict[str, Any]:
-    """The keys of one plan, for several. Each shape names its own GPU."""
+    """Merge the JSON of several plans into the keys of one. Each shape names its own GPU."""
     report: dict[str, Any] = {}
     for key, first in described[0].items():
         values = [plan[key] for plan in described]

@@ -1,4 +1,4 @@
-"""A plan, for people."""
+"""Prints a plan as text."""
 
 from dgprecompile.cli import output
 from dgprecompile.core.plan import Plan
@@ -11,7 +11,7 @@ def joined(plans: list[Plan], field: str) -> list[str]:
 
 
 def harmless_flags(plans: list[Plan]) -> list[str]:
-    """A rehearsal hands the engine the flags that the rules ignore."""
+    """The ignored flags that change no kernel. A rehearsed plan has none, since its engine was given them."""
     unchecked, by_rules = joined(plans, "unchecked"), [plan for plan in plans if not plan.rehearsals]
     return [flag for flag in joined(by_rules, "ignored_flags") if flag not in unchecked]
 

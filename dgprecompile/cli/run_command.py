@@ -171,7 +171,7 @@ def _nothing_baked() -> dict[str, Any]:
 
 
 def _split(command: Sequence[str]) -> tuple[dict[str, str], list[str]]:
-    """The leading NAME=VALUE words, which no shell is there to read, and the rest."""
+    """Split a command into its leading NAME=VALUE words, which no shell is there to read, and the rest."""
     assignments = list(takewhile(ASSIGNMENT.match, command))
     return dict(word.split("=", 1) for word in assignments), list(command[len(assignments) :])
 
@@ -228,7 +228,10 @@ def _usable(cache: Cache, report: dict[str, Any]) -> str:
 
 
 def _plugin_variables(server: ServerCommand, by_default: bool, given: dict[str, Any]) -> dict[str, str]:
-    """What the command itself sets wins over these, so the coverage is passed on even if the plugin seems off."""
+    """The variables that turn the plugin on and tell it what to cover.
+
+    What the command itself sets wins over these, so the coverage is passed on even if the plugin seems off.
+    """
     added = plugin_variables(given)
     if given["mode"] == "full" and os.environ.get("DGPRECOMPILE_MODE"):  # the option's default, which yields
         del added["DGPRECOMPILE_MODE"]
@@ -256,7 +259,7 @@ def _plans(
     given: dict[str, Any],
     look_up: Callable[[Plan], Plan],
 ) -> tuple[list[Plan], bool]:
-    """Also says whether they leave out no model that was named."""
+    """The plans for a command, and whether they leave out no model that was named."""
     common = {**given, "engine": engine, "allow_empty": True, "allow_partial": True}
     try:
         if server.flags:

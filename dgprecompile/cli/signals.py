@@ -38,7 +38,7 @@ def unwind_first() -> None:
 
 
 def before_exec() -> None:
-    """A signal that only Python has heard of would be lost in the exec."""
+    """Restore the default handlers, and raise Stopped if a signal has come: the exec would lose it."""
     # Python ignores the last two, and the next program would inherit that.
     for number in (*_caught(), signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)

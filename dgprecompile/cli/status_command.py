@@ -1,4 +1,4 @@
-"""status, of a cache or of a store."""
+"""The command `status`, for a cache or a store."""
 
 import shutil
 from collections.abc import Mapping

@@ -80,13 +80,13 @@ def _finds_header(children: ChildProcesses, search: Mapping[str, str], toolkit: 
 
 
 def _finds_library(children: ChildProcesses, search: Mapping[str, str], toolchain: Toolchain, name: str) -> bool:
-    """FlashInfer names one folder of the toolkit to the linker, which has its own as well."""
+    """Whether the linker finds a library, in its own folders or in the one of the toolkit that FlashInfer names."""
     _, path = children.run([host_compiler(), f"-print-file-name={name}"], env=search)
     return os.path.isabs(path) or Path(toolchain.home, "lib64", name).exists()
 
 
 def _wheels(toolchain: Toolchain) -> tuple[tuple[int, int] | None, list[Path]]:
-    """Their CUDA release, which only the runtime's version tells, and their folders. The toolkit's release wins."""
+    """The CUDA release of NVIDIA's wheels, going by the runtime's version, and their folders. The toolkit's wins."""
     found = dict(_releases())
     release = toolchain.release if toolchain.release in found else next(iter(found), None)
     return release, found[release] if release else []

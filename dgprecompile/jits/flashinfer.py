@@ -102,7 +102,10 @@ class _Requests:
         return request
 
     def no_downloads(self, jit_spec: Any) -> Any:
-        """By now its `jit` package has its generators, and nothing outside it has taken copies of them."""
+        """Patch FlashInfer's module generators so that none downloads cubins.
+
+        By now its `jit` package has them all, and nothing outside it has taken copies.
+        """
         for name, module in list(sys.modules.items()):
             for key in list(vars(module)) if name.startswith("flashinfer.jit") and type(module) is ModuleType else ():
                 if key == "setup_cubin_loader":
@@ -138,7 +141,7 @@ class _Requests:
 
 
 def _unsummed(unpack: Any) -> Any:
-    """An engine may ask for the experts' results before they are summed, in tensors that the module allocates."""
+    """Fake the experts' results before they are summed, which an engine may ask for and the module would allocate."""
 
     def unpacked(made: Any, output: Any, do_finalize: bool, *rest: Any) -> Any:
         if do_finalize:

@@ -82,7 +82,7 @@ def find(spec: Any) -> Path | None:
 
 
 def _is_whole(library: Path) -> bool:
-    """A library that is cut off kills the process that loads it."""
+    """Whether a library matches its checksum. One that is cut off kills the process that loads it."""
     with suppress(OSError, ValueError, LookupError):
         sums = json.loads(library.with_name(SEAL).read_bytes())["sha256"]
         return checksum(library) in (sums[name] for name in sums if os.path.basename(name) == library.name)

@@ -16,7 +16,7 @@ class Inductor(OtherJit):
         return setting.rpartition("/")[2].startswith("torchinductor_")
 
     def stubs(self, builds: Builds) -> list[Stub]:
-        """A rehearsal has it switched off, so this only names what the server would compile."""
+        # A rehearsal has it switched off, so this only names what the server would compile.
         noting = Stub("torch:compile", lambda original: partial(_compile, builds, original), "its uses are listed")
         return [noting] if builds.takes(self.name) else []
 

@@ -57,7 +57,7 @@ class Builds(Protocol):
         """False in a rehearsal that only wants DeepGEMM's calls, and for a JIT that has been skipped."""
 
     def asking(self, jit: str) -> AbstractContextManager[None]:
-        """Guards a request. Whatever is raised inside means that the JIT has changed, and is skipped from then on."""
+        """Wrap a request. Any error inside means that the JIT has changed, so it is skipped from then on."""
 
     def check_cache(self, jit: str, chosen: str | Path) -> None:
         """Raises if the JIT has not chosen the cache that its module says. A server's would be elsewhere too."""
@@ -73,7 +73,7 @@ class Builds(Protocol):
 
 
 class OtherJit(Jit, Protocol):
-    """One whose kernels are found by rehearsing the engine."""
+    """A JIT other than DeepGEMM, whose kernels are found by rehearsing the engine."""
 
     package: str
     is_baked: bool = True
@@ -99,9 +99,9 @@ class OtherJit(Jit, Protocol):
         return False
 
     def patch_server(self) -> None:
-        """In each process of a server whose cache holds such an artifact."""
+        """Patch the JIT so that it finds such artifacts. Called in each process of a server whose cache holds one."""
         return
 
     def follow(self, setting: str) -> None:
-        """In a server whose `variable` has just been set: move a JIT that has read it already."""
+        """Move the JIT's cache in a server whose `variable` has just been set, if the JIT has read it already."""
         return

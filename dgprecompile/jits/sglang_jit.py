@@ -39,7 +39,7 @@ class SglangJit(OtherJit):
         return name.endswith(".so") or name == _SOURCES
 
     def why_missed(self, folder: Path) -> str | None:
-        """Recent releases compare every file that a build read, the system's headers too."""
+        # Recent releases compare every file that a build read, the system's headers too.
         if not (sglang := package_folder("sglang")):
             return None
         if (folder / _SOURCES).exists() != _is_recent():
@@ -99,7 +99,7 @@ class _Requests:
 
 
 def _build(load: Callable[[], Any], folder: Path) -> list[Path]:
-    """The loader does not say which library it took, but the process's own map does."""
+    """Load a module, and return its libraries' folders. The loader does not name them, but /proc/self/maps does."""
 
     def mapped() -> set[str]:
         return set(re.findall(r" (/.*\.so)$", Path("/proc/self/maps").read_text(), re.MULTILINE))
@@ -111,7 +111,7 @@ def _build(load: Callable[[], Any], folder: Path) -> list[Path]:
 
 
 class _Module:
-    """Most of these kernels only write into tensors, so a module is loaded only once a caller wants an answer."""
+    """A module that is loaded only once a caller uses a result, since most of these kernels only write into tensors."""
 
     def __init__(self, load: Callable[[], Any]) -> None:
         self._load = cache(load)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 
 def checksum(path: str | Path) -> str | None:
-    """None if the file cannot be read. Modules share most of their headers, so each is read once."""
+    """A file's SHA-256, or None if it cannot be read. It is cached, since modules share most of their headers."""
     try:
         return _checksum(os.fspath(path), (stat := os.stat(path)).st_size, stat.st_ctime_ns)
     except OSError:
@@ -22,7 +22,10 @@ def _checksum(path: str, size: int, changed: int) -> str:
 
 
 def first_change(sources: Iterable[Sequence[str]], roots: Mapping[str, Path | None]) -> str | None:
-    """Each source is the name of a root, a path from there, and a SHA-256. Those in other roots are passed over."""
+    """A message for the first source that has changed, or None.
+
+    Each source is the name of a root, a path from there, and a SHA-256. Those in other roots are passed over.
+    """
     for root, path, expected in sources:
         if (folder := roots.get(root)) and checksum(file := os.path.join(folder, path)) != expected:
             return f"it was built from another {file}"

@@ -32,7 +32,7 @@ def _decorate(builds: Builds, jit: Any, function: Any = None, **options: Any) ->
 
 
 def _call(builds: Builds, kernel: Any, *args: Any, **kwargs: Any) -> Nothing:
-    """TileLang itself tells which calls need another kernel."""
+    """Pass a call on to TileLang, which itself tells whether it needs another kernel."""
     if builds.takes("tilelang"):
         with builds.asking("tilelang"):
             kernel(*args, **kwargs)

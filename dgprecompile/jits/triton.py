@@ -34,7 +34,7 @@ class Triton(OtherJit):
         return super().is_sealed(name) and not name.startswith(_GROUP)
 
     def pointers_to(self, folder: Path) -> dict[Path, object]:
-        """A kernel's group file lists its other files by their whole paths."""
+        # A kernel's group file lists its other files by their whole paths.
         files = sorted(folder.iterdir())
         return {
             folder / f"{_GROUP}{cubin.stem}.json": {
@@ -80,7 +80,10 @@ class _Requests:
         return request
 
     def candidates(self, run: Any) -> Any:
-        """The server compiles every candidate in order to time it, so all are baked and none is chosen."""
+        """Wrap the autotuner so that it bakes every candidate and chooses none.
+
+        The server compiles all to time them.
+        """
 
         def request(tuner: Any, *args: Any, **kwargs: Any) -> Nothing:
             if self._builds.takes("triton"):
@@ -147,7 +150,7 @@ class _Requests:
 
 
 def _link_against(folders: list[str]) -> None:
-    """Where they hold no driver, the linker goes on to the dry device's, which has the same name."""
+    """Have Triton link to libcuda in `folders`. If they hold none, the linker goes on to the dry device's."""
     driver: Any = sys.modules[_DRIVER]
     driver.libcuda_dirs = lambda: folders
     driver.library_dirs.cache_clear()

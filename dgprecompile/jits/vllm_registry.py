@@ -14,7 +14,10 @@ _RELEASE = "release.txt"
 
 
 class VllmRegistry(OtherJit):
-    """vLLM keeps all its notes in one folder, so the artifact is a copy in a folder beside them."""
+    """vLLM's model registry.
+
+    It keeps all its notes in one folder, so the artifact is a copy in a folder beside them.
+    """
 
     name, package = "vllm_registry", "vllm"
     variable, below = "VLLM_CACHE_ROOT", "modelinfos"
@@ -30,7 +33,7 @@ class VllmRegistry(OtherJit):
         return f"it is for vLLM {baked}" if baked and engine_version("vllm") not in (None, baked) else None
 
     def pointers_to(self, folder: Path) -> dict[Path, object]:
-        """After an upgrade, vLLM's own note must not be replaced by ours at each start."""
+        # After an upgrade, vLLM's own note must not be replaced by ours at each start.
         notes = (note for note in folder.glob("*.json") if note.name != SEAL and not self.why_missed(folder))
         return {folder.parent / note.name: json.loads(note.read_bytes()) for note in notes}
 

@@ -172,7 +172,7 @@ class Bake:
         return [entry for entry in sources if self._options.owns(sources[entry]) and not health[entry].usable]
 
     def _save_records(self) -> None:
-        """Note what a complete cache is now used for. A read-only one works without."""
+        """Save the manifests and rehearsals, to show what the cache is used for. A read-only cache works without."""
         cache, folder = self._cache, self._cache.folder_of(MANIFESTS)
         manifests = [manifest for found in self._baked.inspections for manifest in found.manifests()]
         rehearsals = [found for plan in self.plans for found in plan.rehearsals if not found.failure]
@@ -257,5 +257,5 @@ class Bake:
 
 
 def _is_saved(cache: Cache, kind: Kind[Any], record: Any) -> bool:
-    """Also under the name that an earlier format gave it."""
+    """Whether the cache has this record, even under the file name that an earlier format gave it."""
     return any(kind.name_of(found) == kind.name_of(record) for found in cache.kept(kind, record.key))

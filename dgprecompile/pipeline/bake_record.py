@@ -19,7 +19,7 @@ from dgprecompile.pipeline.targets import group
 
 
 class BakeRecord:
-    """A context manager. A bake that changes nothing, and ends as the last one did, writes nothing."""
+    """Records a bake's outcome, as a context manager. A bake that changes nothing and ends as before writes nothing."""
 
     def __init__(self, cache: Cache, plans: Sequence[Plan], options: Options) -> None:
         self._cache, self._options = cache, options
@@ -38,7 +38,7 @@ class BakeRecord:
         self._fail("it did not finish")
 
     def finish(self, plans: Sequence[Plan], gaps: Sequence[Sequence[str]]) -> None:
-        """`gaps` has those of each plan."""
+        """Record how the bake ended. `gaps` has those of each plan."""
         ended: dict[str, Outcome] = {}
         for outcome, own in zip(map(self._if_all_goes_well, plans), gaps, strict=True):
             # Two servers may differ only in a variable or in a flag that the rules do not know.
@@ -71,7 +71,7 @@ class BakeRecord:
         return listed and (not shards or hoped.shard in shards)
 
     def _is_news(self, outcome: Outcome) -> bool:
-        """A cache with no record is taken to be whole."""
+        """Whether an outcome differs from what is on record. A cache with no record is taken to be whole."""
         earlier = self._cache.files(OUTCOMES, outcome.key).values()
         return outcome not in earlier and bool(earlier or outcome.causes)
 

@@ -25,7 +25,7 @@ _OR_THE_PLUGIN = "or set DGPRECOMPILE=1 here and for the server, whose plugin th
 
 
 def require_kernels(plans: Sequence[Plan]) -> None:
-    """An older DeepGEMM would fail in discovery, with a message that blames the dry device."""
+    """Refuse a DeepGEMM that has no kernels for a plan's GPU. Discovery would fail too, but blame the dry device."""
     for plan in (plan for plan in plans if plan.shapes and plan.gpu.major > 10):
         library, header = find_library(plan.engine), plan.gpu.architecture.gemm_header
         if not os.path.isfile(f"{library.folder}/include/deep_gemm/impls/{header}.cuh"):
@@ -124,7 +124,7 @@ def of_the_folders(plan: Plan, cache: Cache, others: Survey | None) -> Iterator[
 
 
 def _unexpanded_tildes(plan: Plan, setting: str) -> list[str]:
-    """Engines expand `~` in their root folders, but hand DeepGEMM's own to it as it is."""
+    """A warning for each `~` in DeepGEMM's cache variable. Engines expand it only in their root folders."""
     return [
         f"{name} is {value!r}, and {engine.title} does not expand `~`, so it will miss this cache. "
         f"Set {name}={setting}, {_OR_THE_PLUGIN}."

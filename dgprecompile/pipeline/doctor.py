@@ -91,7 +91,7 @@ def diagnose(engine: str, gpu: Gpu, cache: Cache) -> Iterator[Check]:
 
 
 def _libraries() -> Check:
-    """Only --all-jits needs them, so their lack is no failure."""
+    """Check for the CUDA libraries. Only --all-jits needs them, so their lack is a warning."""
 
     def find() -> str:
         with ChildProcesses() as children:
@@ -115,7 +115,7 @@ def _release(engine: str, version: str) -> Check:
 
 
 def _plugin(engine: str) -> Check:
-    """A bake needs no plugin, so nothing here is a failure."""
+    """Check that the engine will load the plugin. A bake needs none, so a problem is only a warning."""
     title, variables = ENGINES[engine].title, Variables(os.environ)
     if not package_folder(engine):
         return Check(

@@ -25,7 +25,7 @@ def open_cache(cache_dir: CacheDir, *engines: str | None) -> Cache:
 
 
 def cache_for(plans: Iterable[Plan], cache_dir: CacheDir) -> Cache:
-    """The same for plans, whose servers may have been given variables of their own."""
+    """The folder that was asked for, or else the one that these plans' servers will read, given their variables."""
     return _open(cache_dir, [(None if plan.engine_assumed else plan.engine, plan.cache_variables) for plan in plans])
 
 
@@ -53,7 +53,7 @@ def _folder(engine: Engine[Any], changes: Changes) -> str:
 
 
 def _own_folder(engine: str | None, changes: Changes) -> str | None:
-    """With no engine named or installed the server is the user's own, and reads DeepGEMM's variable itself."""
+    """DG_JIT_CACHE_DIR, if no engine is named or installed: the server is then the user's own, and reads it itself."""
     return None if engine or installed_engines() else server_variables(changes).get("DG_JIT_CACHE_DIR")
 
 

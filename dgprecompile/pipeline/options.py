@@ -28,7 +28,10 @@ class Options:
     for_server: bool = False
 
     def owns(self, source_digest: str) -> bool:
-        """Shards go by the source, so every machine divides the kernels alike before it knows them all."""
+        """Whether a kernel is in this shard.
+
+        It goes by the source, so all machines agree before they know every kernel.
+        """
         return int(source_digest, 16) % self.shard[1] == self.shard[0] - 1
 
 
@@ -45,5 +48,5 @@ def store_named(url: str | os.PathLike[str] | None, read_only: bool, for_server:
 
 @cache
 def store_of_server(url: str | None, read_only: bool) -> Store | None:
-    """A server has one for all its bakes, so that it waits only once for a store that is down."""
+    """The store for a server, one for all its bakes, so that it waits only once for a store that is down."""
     return store_named(url, read_only or store_is_read_only(), for_server=True)

@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 
 def plugin_variables(options: Mapping[str, Any]) -> dict[str, str]:
-    """From the command line's options. Paths are made whole, since a server may change its folder."""
+    """The plugin's variables for the command line's options. Paths are absolute, as a server may change its folder."""
     model = options.get("model")
     remote = options.get("remote")
     values = {
@@ -62,7 +62,7 @@ def left_out(engine: str, variables: Variables) -> str | None:
 
 
 def say_how_to_start(plans: Sequence[Plan], cache_dir: str | None, options: Mapping[str, Any]) -> None:
-    """One line for the end of a bake, with the command line's `options`."""
+    """Log how to start a server on this cache, at the end of a bake with the command line's `options`."""
     engines = list(dict.fromkeys(plan.engine for plan in plans if plan.requests or plan.rehearsals))
     if not engines:
         return

@@ -24,7 +24,7 @@ from dgprecompile.pipeline.survey import differences
 def prune_cache(
     cache: Cache, retirement: Retirement, max_size: int | None, unused: bool, dry_run: bool
 ) -> tuple[list[Leftover], int]:
-    """Returns what was removed, or would be, and the bytes by which the cache is still over `max_size`."""
+    """Prune a cache. Returns what was removed, or would be, and the bytes by which it is still over `max_size`."""
     excess = 0
 
     def retire(held: Holdings, sizes: Mapping[Artifact, int]) -> dict[Path, str]:
@@ -43,7 +43,7 @@ def prune_cache(
 
 
 class _Records:
-    """The manifests are chosen first. Inventories and outcomes name no stack, so they follow their manifests."""
+    """Chooses the records to retire: manifests first. Inventories and outcomes name no stack, so they follow those."""
 
     def __init__(self, held: Holdings, retirement: Retirement) -> None:
         self._held, self._retirement = held, retirement

@@ -16,7 +16,7 @@ from dgprecompile.pipeline.sharing import stored_inventory
 
 
 def prune_store(store: Store, retirement: Retirement, hours: float, dry_run: bool) -> tuple[list[Leftover], int]:
-    """Returns what was removed, or would be, and how many objects stay only because they are recent."""
+    """Prune a store. Returns what was removed, or would be, and how many objects stay only because they are recent."""
     if dry_run:
         return _spare(store, retirement, hours)
     store.listing("pruning")  # a mistyped folder is not made

@@ -1,4 +1,4 @@
-"""Answers a plan's question: from a rehearsal that is kept, or by running one and keeping it."""
+"""Adds the engine's calls to a plan: from a rehearsal that is kept, or by running one and keeping it."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ log = logging.getLogger(__name__)
 
 
 def is_open(plan: Plan) -> bool:
-    """Whether the installed engine has still to be asked about a plan."""
+    """Whether a plan still wants a rehearsal, and its engine is installed."""
     return bool(plan.question and plan.question.wanted and not plan.rehearsals and package_folder(plan.engine))
 
 
@@ -70,7 +70,7 @@ def _named(plan: Plan) -> Iterator[None]:
 
 
 def _unanswered(plan: Plan, error: InputError | SetupError) -> Plan:
-    """Where the rules' plan stands by itself, whatever goes wrong with the engine is only one more gap."""
+    """The plan with a failed rehearsal noted as one more gap. Raises the error if the plan needs that rehearsal."""
     if plan.question.required:
         with _named(plan):
             raise error
@@ -155,7 +155,7 @@ class EngineRun:
         return home_of(self._children)
 
     def start(self, order: Order | None = None, thorough: bool = False) -> None:
-        """With an `order`, it builds for the other JITs too."""
+        """Start the rehearsal in the background. With an `order`, it builds for the other JITs too."""
         from dgprecompile.rehearsal.driver import perform
 
         request, question = self.request, self._plan.question

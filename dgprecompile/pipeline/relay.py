@@ -27,7 +27,10 @@ def _read(pid: str, name: str) -> bytes:
 
 
 def _parent(pid: str) -> str | None:
-    """None once it is dead. A zombie is dead: its parent may be waiting for our copy of stderr to close."""
+    """A process's parent, or None if it is dead.
+
+    A zombie counts as dead: its parent may be waiting for our copy of stderr to close.
+    """
     fields = _read(pid, "stat").rpartition(b")")[2].split()
     return fields[1].decode() if fields and fields[0] != b"Z" else None
 

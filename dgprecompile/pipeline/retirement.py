@@ -65,7 +65,10 @@ class Retirement:
 
     @cached_property
     def wanted(self) -> list[Wanted]:
-        """Without any engine that has a plan which cannot be made here. Raises SetupError if that leaves none."""
+        """The file's deployments, less all of an engine that has a plan which cannot be made here.
+
+        Raises SetupError if that leaves none.
+        """
         found, failures = [], dict[str, SetupError]()
         for plan in self.plans:
             try:
@@ -81,7 +84,7 @@ class Retirement:
 
     @property
     def engines(self) -> set[str]:
-        """Those of which the file is the whole list."""
+        """The engines for which the file lists every deployment."""
         return {each.engine for each in self.wanted}
 
     def require_names(self, known: Collection[str]) -> None:
@@ -93,7 +96,7 @@ class Retirement:
         return {key for wanted in self.wanted for key in _needed_by(wanted, deployed)}
 
     def choose(self, deployed: Mapping[_K, Deployed]) -> dict[_K, str]:
-        """Those that go, each with the reason."""
+        """The deployments to retire, each with the reason."""
         needed, retired = self.needed(deployed), {}
         for key, found in deployed.items():
             if found.name in self.names:
@@ -108,7 +111,7 @@ class Retirement:
         return retired
 
     def _could_be_planned(self, found: Deployed) -> bool:
-        """Whether it is of a stack that the file was planned on. Another image may have a file of its own."""
+        """Whether a deployment is of a stack that the file was planned on. Another image may have a file of its own."""
         made = found.fingerprint
         return (not found.packages or found.packages == installed()) and any(
             found.engine == each.engine
@@ -133,7 +136,7 @@ def _wanted(plan: Plan) -> Wanted:
 
 
 def _why_stale(found: Deployed) -> str:
-    """Any GPU and any variables can still be given to this stack. Raises SetupError if there is none."""
+    """Why this stack cannot hit a deployment, with any GPU and variables. Raises SetupError if none is installed."""
     here = fingerprint_of(find_library(found.engine), find_toolchain(), KNOWN["h200"])
     reasons = replace(here, variables=found.fingerprint.variables).differences(found.fingerprint, gpu=False)
     if found.packages and package_folder(found.engine) and found.packages != installed():

@@ -46,7 +46,7 @@ class ServerCaches(NamedTuple):
         return self.scripted.get((plan.engine, plan.cache_variables), self.first)
 
     def variables(self, setting: str) -> dict[str, str]:
-        """Those that lead a server to `setting`."""
+        """The variables that point a server at the cache `setting`."""
         unused = self.built_upon | ({OLD_SGLANG_VARIABLE} - os.environ.keys())
         found = {name: setting for name in CACHE_VARIABLES if name not in unused}
         return found | ({MEND_VARIABLE: "1"} if self.scripted else {})
@@ -64,7 +64,7 @@ def with_cache(command: Sequence[str], server: ServerCommand, setting: str) -> l
 
 
 def choose_caches(command: Sequence[str], server: ServerCommand, engine: str, cache_dir: str | None) -> ServerCaches:
-    """`cache_dir` wins wherever `run` can set the server's variable. Where it cannot, the server's own folder does."""
+    """Choose each server's cache: `cache_dir` wherever `run` can set its variable, and else its own folder."""
     servers, given = [server, *server.others], dict.fromkeys(CACHE_VARIABLES, _ANY_FOLDER)
     # What would be left of a folder that we gave the command.
     trial = ServerCommand(variables=given)

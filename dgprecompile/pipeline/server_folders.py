@@ -64,7 +64,10 @@ def is_writable(root: Path, artifacts: Sequence[Artifact]) -> bool:
 
 
 def _baked_in(name: str, setting: str, thorough: bool) -> list[Artifact]:
-    """Unless it is `thorough`, a cache with no folder of ours is not searched: Triton's may hold many thousands."""
+    """The baked artifacts in a JIT's cache.
+
+    Unless `thorough`, a cache with no folder of ours is not searched: Triton's may hold many thousands.
+    """
     jit, root = OTHER_JITS[name], Path(setting, OTHER_JITS[name].below)
     return list(scan(name, root)) if jit.is_baked and (thorough or jit.always_writes or (root / OURS).is_dir()) else []
 
@@ -119,7 +122,7 @@ def real_root(cache: Cache) -> Path:
 
 
 def nvcc_variables(variables: Mapping[str, str]) -> dict[str, str]:
-    """Those that make DeepGEMM find the nvcc that a bake uses. It does not look in PyPI's folder by itself."""
+    """The variables that make DeepGEMM find the nvcc that a bake uses. It does not look in PyPI's folder by itself."""
     with suppress(SetupError):  # a bake says that there is none
         if (toolchain := find_toolchain(variables)).needs_cuda_home:
             return {"CUDA_HOME": toolchain.home}
@@ -144,7 +147,7 @@ def mend_environment(engine: str) -> None:
 
 
 def _name(root: Path) -> str:
-    """The same in every process, so that all of a node's ranks come to one place, and restarts add nothing."""
+    """A name for `root` that is the same in every process, so that ranks share one place and restarts add nothing."""
     return digest(str(root))[:16]
 
 
@@ -172,7 +175,7 @@ def _private_name() -> str:
 
 
 def _private_folder() -> Path:
-    """Only this user can change it. Others may pass through, since a server may become another user."""
+    """A temporary folder that only this user can change. Others may pass through, as a server may change user."""
     for folder in (Path(parent, _private_name()) for parent in scratch_parents()):
         with suppress(OSError):
             with suppress(FileExistsError):

@@ -37,7 +37,7 @@ _T = TypeVar("_T")
 
 
 def _only(found: Iterable[_T]) -> _T:
-    """Raises ValueError unless an object holds exactly one of what its name promises."""
+    """The only item. Raises ValueError unless an object holds exactly one of what its name promises."""
     [one] = found
     return one
 
@@ -50,7 +50,7 @@ def _files(contents: Contents, jit: str, key: str, expected: Mapping[str, str] =
 
 
 class SharedEntries:
-    """The entries in a store that one stack would have compiled just so itself."""
+    """The entries in a store that match what one stack would have compiled itself."""
 
     def __init__(self, store: Store, stack: Stack) -> None:
         from dgprecompile.compiler.identity import build_of
@@ -84,7 +84,7 @@ class SharedEntries:
         return bool(self.store.fetch(self.name(entry), checked, older=f"entries/{entry}" if self._is_plain else None))
 
     def cubin_for(self, key: str) -> bytes | None:
-        """Follow a pointer. Its key holds the flags and headers that matter, so the entry may be of any build."""
+        """The cubin that the store's index has for `key`. That holds the flags and headers, so any build will do."""
         if pointer := self.store.read(f"index/{key}", lambda file: Pointer.from_bytes(key, file.read_bytes())):
             entry = pointer.entry
 

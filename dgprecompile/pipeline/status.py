@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
 
 class Status:
-    """Of a cache. It changes no file."""
+    """The status of a cache. It changes no file."""
 
     def __init__(self, cache: Cache, engine: str) -> None:
         self._cache, self._engine, self._held = cache, engine, Holdings.of(cache)
@@ -129,7 +129,7 @@ def of_store(store: Store) -> tuple[dict[str, Any], bool]:
 
 
 def _describe_uploads(uploads: list[Upload], stored: Mapping[str, Stored]) -> dict[str, Any]:
-    """One deployment on one stack. It has several records if it was baked for other Ms or flags too."""
+    """Describe one deployment on one stack. It has several records if it was baked for other Ms or flags too."""
     first, needed = uploads[0], {name for upload in uploads for name in upload.objects}
     return {
         "deployment": first.deployment,

@@ -38,7 +38,7 @@ class Survey(NamedTuple):
         return Survey(self.inventories + other.inventories, self.health | other.health, self.unbaked + other.unbaked)
 
     def as_it_lies(self) -> "Survey":
-        """The same for a server that does not mend a cache that has been moved."""
+        """This survey as a server without the plugin would see it, with moved artifacts counted as missing."""
         moved = (artifact for artifact, health in self.health.items() if health.usable and misplaced(artifact))
         why = Health("missing", "it has been moved, and is found again after a bake here, or with DGPRECOMPILE=1")
         return self._replace(health=self.health | dict.fromkeys(moved, why))
@@ -57,7 +57,7 @@ class Survey(NamedTuple):
 
     @property
     def failures(self) -> list[str]:
-        """What the next bake tries again."""
+        """The failed builds and skipped JITs, which the next bake tries again."""
         lines = [f"{jit} did not build {line}" for jit, listing in self._listings for line in listing.failed]
         lines += [
             f"{jit} was skipped, since {listing.skipped}. Install a release of it that dgprecompile was tested with."
@@ -90,7 +90,7 @@ class Survey(NamedTuple):
         return bool(self.problems or self.failures)
 
     def counts(self, compiled: Collection[Artifact] | None = None) -> dict[str, dict[str, Any]]:
-        """For each JIT, as the JSON has it: those of a bake if `compiled` is given, and otherwise those of a check."""
+        """The JSON counts for each JIT: those of a bake if `compiled` is given, and otherwise those of a check."""
         counts = {}
         for jit in OTHER_JITS:
             if listings := [inventory.jits[jit] for inventory in self.inventories if jit in inventory.jits]:

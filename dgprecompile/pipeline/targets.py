@@ -93,7 +93,7 @@ def as_list(plans: Plan | Iterable[Plan]) -> list[Plan]:
 
 
 def group(plans: Sequence[Plan]) -> list[BakeTarget]:
-    """An empty plan needs nothing, not even DeepGEMM."""
+    """Group plans by their stack's fingerprint. An empty plan is left out: it needs nothing, not even DeepGEMM."""
     targets: dict[str, BakeTarget] = {}
     for plan in (plan for plan in plans if plan.requests or plan.fixed):
         stack = find_stack(plan.engine, plan.gpu, plan.stack_variables)
@@ -106,7 +106,7 @@ def group(plans: Sequence[Plan]) -> list[BakeTarget]:
 
 
 def raise_for_given(plans: Sequence[Plan], rejected: Mapping[Shape, str]) -> None:
-    """A rejected shape that the user typed is bad input. Any other leaves the cache incomplete."""
+    """Raise InputError if DeepGEMM rejected a shape that the user typed. Any other only leaves the cache incomplete."""
     typed = {planned.shape for plan in plans for planned in plan.shapes if planned.layers == ("--shape",)}
     if reasons := [why for shape, why in rejected.items() if shape in typed]:
         raise InputError("\n".join(reasons))

@@ -68,7 +68,10 @@ def faults(contents: Contents) -> list[str]:
 
 
 def check_compatible(contents: Contents, name: str, unpacked: Path) -> None:
-    """Any GPU is fine, since one cache serves several. A stage that only unpacks may lack the tools to compare."""
+    """Refuse an archive that would not be hit here.
+
+    Any GPU is fine, since one cache serves several. A stage that only unpacks may lack the tools to compare.
+    """
     manifests, inventories = contents.of(MANIFESTS), contents.of(INVENTORIES)
     if not manifests and not inventories:
         log.warning("%s has no manifest, so nothing says which DeepGEMM and nvcc it is for", name)
@@ -88,7 +91,7 @@ def check_compatible(contents: Contents, name: str, unpacked: Path) -> None:
 
 
 def _missed(inventory: Inventory, unpacked: Path) -> list[str]:
-    """An inventory of format 1 does not name its packages, so its artifacts have to tell."""
+    """Why an inventory of format 1 would be missed here. It does not name its packages, so its artifacts must tell."""
     artifacts = [] if inventory.installed else inventory.artifacts(roots_in(unpacked))
     return [f"{a.name}: {why}" for a in artifacts if (why := JITS[a.jit].why_missed(a.folder))][:1]
 

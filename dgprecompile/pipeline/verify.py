@@ -77,7 +77,7 @@ def verify(
 
 
 class Verification:
-    """One check. With a store in `options`, it is of what a node with empty caches would fetch from there."""
+    """One run of `verify`. With a store in `options`, it checks what a node with empty caches would fetch from it."""
 
     def __init__(self, plans: list[Plan], cache_dir: CacheDir, options: Options) -> None:
         self.plans, self._cache_dir, self._options = plans, cache_dir, options
@@ -178,7 +178,7 @@ def _require_gpu(target: BakeTarget) -> None:
 
 
 def _misleading_manifests(cache: Cache, found: Inspection) -> list[str]:
-    """A bake trusts a manifest's list of kernels, so it never builds one that the list lacks."""
+    """A message for each manifest that omits a missing kernel. A bake trusts the list, so would never build it."""
     lines = []
     for path, manifest in cache.files(MANIFESTS).items():
         if isinstance(manifest, Manifest) and manifest.fingerprint == found.target.stack.fingerprint:

@@ -19,7 +19,7 @@ from dgprecompile.pipeline.targets import BakeTarget, Inspection, inspect_cache
 def complete(
     cache: Cache, targets: list[BakeTarget], options: Options, baked: Baked, kernels: Mapping[str, Kernel] = {}
 ) -> None:
-    """Check, lock, check again, build, and note all that in `baked`. Nothing is written if nothing is missing.
+    """Add the kernels that the cache lacks, under its lock, and note them in `baked`. A whole cache is only read.
 
     `kernels` are those of a rehearsal. One that only the engine can ask for stays missing if it is not among them.
     """

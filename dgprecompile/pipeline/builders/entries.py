@@ -35,7 +35,7 @@ class Baked:
 
 
 class Entries:
-    """Those of one stack in one cache. Thread-safe."""
+    """Adds the entries of one stack to one cache. Thread-safe."""
 
     def __init__(self, cache: Cache, stack: Stack, options: Options, baked: Baked) -> None:
         self.cache, self.stack, self.options, self.baked = cache, stack, options, baked

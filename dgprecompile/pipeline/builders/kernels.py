@@ -25,7 +25,7 @@ _LOOKS_AT_ONCE = 16
 
 
 class KernelQueue:
-    """A context manager. Leaving it waits for every kernel."""
+    """Fetches, reuses or compiles each kernel that it is given. Leaving its `with` block waits for all."""
 
     def __init__(self, entries: Entries, writer: Writer, children: ChildProcesses, jobs: int) -> None:
         self._entries, self._writer, self._jobs = entries, writer, jobs
@@ -39,7 +39,7 @@ class KernelQueue:
         self._seen: set[str] = set()
 
     def expect(self, stack: Stack, shapes: Collection[Shape]) -> None:
-        """Start on the usual headers, unless the code may well be there already under other keys."""
+        """Start parsing the usual headers, unless the code may well be there already under other keys."""
         if self._jobs > 1 and any(shape.kind in ("normal", "contiguous", "masked") for shape in shapes):
             manifests = self._writer.cache.kept(MANIFESTS)
             earlier = [

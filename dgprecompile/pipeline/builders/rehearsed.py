@@ -50,7 +50,7 @@ def _as_baked_here(inventory: Inventory, plan: Plan) -> Inventory:
 
 
 def settle_in(cache: Cache, plan: Plan, found: Survey) -> Survey:
-    """Mend artifacts that have been moved, and put them on record for this plan. A read-only cache works without."""
+    """Fix the paths in artifacts that have moved, and record them for this plan. A read-only cache works without."""
     for artifact in (artifact for artifact, health in found.health.items() if health.usable):
         with suppress(OSError):
             placing.mend(artifact)
@@ -95,7 +95,7 @@ class Collector:
             self.compiled.add(real)
 
     def save(self, plan: Plan) -> None:
-        """List what the rehearsal needed."""
+        """Save the inventory of what the rehearsal needed."""
         listings = {}
         for name, jit in OTHER_JITS.items():
             if outcome := self.order.outcomes.get(name):

@@ -9,7 +9,7 @@ from dgprecompile.pipeline.sharing import SharedEntries
 
 
 class Reuse:
-    """Thread-safe, for one bake."""
+    """Looks up and records machine code in the second index, for one bake. Thread-safe."""
 
     def __init__(self, writer: Writer, identity: Identity, shared: SharedEntries | None) -> None:
         self._writer, self._identity, self._shared = writer, identity, shared
@@ -27,7 +27,7 @@ class Reuse:
         return self._find(kernel, key) if self._may_find else None
 
     def note(self, kernel: Kernel, cubin: bytes, build: str) -> None:
-        """Of each kernel that has been published, whether it was compiled or found."""
+        """Add a published kernel to the index, whether it was compiled or found."""
         for key in filter(None, (self._identity.of_source(kernel), self._ptx_keys.get(kernel.entry))):
             self.pointers.append(pointer := Pointer.to(key, kernel.entry, cubin, build))
             self._writer.point(pointer)
