@@ -9,7 +9,7 @@ import pytest
 from dgprecompile.pipeline.server_folders import place_other_jits
 from tests.dgprecompile.configs import TOY, write
 from tests.recipes import build_image
-from tests.support import cli, jit, paired_python, run, snapshot
+from tests.support import cli, engine_python, jit, paired_python, run, snapshot
 
 FLAGS = "--attention-backend=TRITON_ATTN --max-num-batched-tokens=16 --max-num-seqs=1 --max-model-len=128"
 
