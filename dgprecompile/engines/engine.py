@@ -119,8 +119,8 @@ class Engine(Protocol[F]):
         """The variables with which it moves the caches of other JITs, unless they are set."""
         return {}
 
-    def imports_before_plugins(self, version: str | None) -> tuple[str, ...]:
-        """The other JITs that its own command imports before it loads any plugin."""
+    def imports_before_plugins(self, version: str | None, flags: F) -> tuple[str, ...]:
+        """The other JITs that it imports before it loads any plugin."""
         return ()
 
     def chunk_size(self, flags: F, variables: Variables, gpu: Gpu) -> int:

@@ -131,6 +131,7 @@ def with_defaults(flags: Flags, entry_point: str | None) -> Flags:
 
     `LLM` takes 8,192 tokens on a GPU under 70 GiB. The 16,384 of the others cover that.
     """
+    flags = replace(flags, entry_point=entry_point)
     if entry_point is None or not isinstance(flags, VllmFlags):
         return flags
     scale = 2 if flags.performance_mode == "throughput" else 1

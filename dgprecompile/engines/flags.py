@@ -40,6 +40,7 @@ class Flags:
     unchecked: tuple[str, ...] = ()  # flags and choices whose effect the rules do not know, though the engine does
     unknown: tuple[str, ...] = ()  # parts of the command whose values are not known here
     assumed: tuple[str, ...] = ()  # the fields that are left at their defaults, since their values are not known
+    entry_point: str | None = None  # what starts the engine, if that is not its server
     words: tuple[str, ...] = field(default=(), repr=False)  # all but the model; never shown, since some are keys
 
     @classmethod

@@ -1,8 +1,7 @@
 """The CUDA libraries that FlashInfer builds against: the toolkit's, or else those in NVIDIA's wheels.
 
 A toolkit is often installed without them, and torch brings them anyway. They reach the compilers through variables
-alone, so ninja's commands stay those that the server will compare, and its dependency files name the wheels' own
-headers, which the server has too.
+alone, so a module's flags stay those that the server will compare.
 """
 
 import os

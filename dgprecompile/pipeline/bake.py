@@ -243,8 +243,8 @@ class Bake:
         if result.gaps and not self._options.allow_partial:
             gaps = "".join(f"\n  - {gap}" for gap in result.gaps)
             raise IncompleteError(
-                f"the cache is incomplete, though all the rest was baked:{gaps}\n"
-                "--allow-partial accepts that, and the server then compiles what it lacks.",
+                "the cache is incomplete, though all the rest was baked. --allow-partial accepts these gaps, and the "
+                f"server then compiles what it lacks:{gaps}",
                 result,
             )
         if (store := self._options.store) and store.lacking and not self._options.for_server:

@@ -93,7 +93,7 @@ def _of_other_jits(plan: Plan, others: Survey | None) -> Iterator[str]:
         if is_writable(root, own) or not (jit.always_writes or any(map(misplaced, own))):
             continue
         trouble = "dies as it opens its log there" if jit.always_writes else "has it under another path"
-        if name in engine.imports_before_plugins(engine_version(engine.name)) and not is_moved:
+        if name in engine.imports_before_plugins(engine_version(engine.name), plan.question.flags) and not is_moved:
             yield (
                 f"{root} is read-only, and {name} {trouble}, before this {engine.title} loads any plugin. Make it "
                 f"writable, bake under {ROOT_VARIABLE}, or start the server under `dgprecompile run`."

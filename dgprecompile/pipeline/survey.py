@@ -69,7 +69,7 @@ class Survey(NamedTuple):
     @property
     def gaps(self) -> list[str]:
         """What the server will compile even if every listed kernel is there."""
-        remedy = "Choose a backend that does without it, or ship the cache of a server that has run."
+        remedy = "Choose a backend that does without it."
         beyond = (line for line in self._left_out if not _LEFT_TO_SERVER.match(line))
         return [*self.failures, *(f"not covered, of {line}. {remedy}" for line in beyond)]
 

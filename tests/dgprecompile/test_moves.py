@@ -57,6 +57,7 @@ def test_each_jit_builds_what_it_is_asked_for(tiny):
     for name, outcome in tiny.built.items():
         assert tiny.counts[name]["cached"] == len(outcome["keys"]) > 0
     assert compiled_between({}, products(tiny.home))["triton"].count("fill") == 4
+    assert sum("_norm_" in key for key in tiny.built["flashinfer"]["keys"]) == (jit() == "new")
     assert tiny.built["triton"]["not_covered"] == ["timing the candidates of fill"]
 
 

@@ -131,7 +131,7 @@ def test_the_monitor_stands_before_the_nvcc_that_the_command_names(tmp_path):
     call = f'"${name}" /dev/null/k.cu'
     done = cli("run", "--on-miss=warn", "--", "env", f"{name}={nvcc}", "sh", "-c", call).ok()
     assert "dgprecompile: compiling" in done.err and "not monitored" not in done.err and len(compiles(tmp_path)) == 1
-    assert "not monitored" in cli("run", "--on-miss=warn", "--", "sh", "-c", f"{name}={nvcc} true").ok().err
+    assert "not monitored" in cli("run", "--on-miss=warn", "--", "sh", "-c", f"{name}={nvcc} python3 -V").ok().err
 
 
 @pytest.mark.quick

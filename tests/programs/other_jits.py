@@ -7,6 +7,7 @@
 import json
 import os
 import sys
+from contextlib import nullcontext
 from importlib.util import find_spec
 from pathlib import Path
 from unittest.mock import patch
@@ -71,6 +72,14 @@ def ask_flashinfer(**flags):
     spec = gen_jit_spec("tiny", [FOLDER / "tiny.cu"], extra_ldflags=["-lnvrtc", "-lcublasLt"], **flags)
     spec.build_and_load()
     assert MODE == "bake" or str(spec.get_library_path().resolve()) in Path("/proc/self/maps").read_text()
+
+
+def ask_cutlass():
+    """FlashInfer's norms. The dry device cannot launch one."""
+    from flashinfer.norm.kernels import rmsnorm
+
+    with nullcontext() if MODE == "bake" else patch("cutlass.cute.compile", side_effect=AssertionError("it compiles")):
+        assert callable(rmsnorm._get_compiled_rmsnorm_kernel("bfloat16", 256, 0.0, False, 90))
 
 
 def ask_tilelang():

@@ -72,9 +72,9 @@ class Sglang(Engine[SglangFlags]):
         moved["TORCHINDUCTOR_CACHE_DIR"] = f"{root}/inductor"
         return {} if _reads_old_folder() else {**moved, "FLASHINFER_WORKSPACE_BASE": root}
 
-    def imports_before_plugins(self, version: str | None) -> tuple[str, ...]:
-        # 0.5.16 imports FlashInfer with `sglang` itself, and 0.5.23 does not. Those between are taken to.
-        return ("flashinfer",) if before(version, 0, 5, 23) else ()
+    def imports_before_plugins(self, version: str | None, flags: SglangFlags) -> tuple[str, ...]:
+        """FlashInfer, for `Engine` and in 0.5.16. The server of 0.5.23 does not, and those between are taken to."""
+        return ("flashinfer",) if flags.entry_point or before(version, 0, 5, 23) else ()
 
     def chunk_size(self, flags: SglangFlags, variables: Variables, gpu: Gpu) -> int:
         return flags.chunk_size(gpu)
