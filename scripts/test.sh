@@ -12,6 +12,9 @@ environment "$stack"
 bin=$ENVS/$stack/bin
 has_nvcc || export CUDA_HOME=$(site_packages "$stack")/nvidia/cu13
 
+# The tests start Python a thousand times, and PYTHONDONTWRITEBYTECODE may be set.
+"$bin/python" -m compileall -q dgprecompile symm_guard warmup
+
 # A file's tests stay together, since they share caches and engines that are slow to make.
 two_at_once=(-n 2 --dist loadfile)
 

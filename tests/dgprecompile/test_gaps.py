@@ -159,7 +159,7 @@ def test_the_engine_is_asked_about_what_the_rules_leave_open(tmp_path):
 
     # The kept rehearsal answers for the flag, and never for a value that is not known.
     for asked in ([], ["--from-engine"]):
-        again = command("bake", *asked, *flags, "$EXTRA_FLAGS").failed(1)
+        again = command("bake", *asked, "--allow-partial", *flags, "$EXTRA_FLAGS").ok()
         assert "rehearsing" not in again.err and ["EXTRA_FLAGS" in gap for gap in again.json["gaps"]] == [True]
     script = "import dgprecompile as d, sys; print(d.bake(d.plan(sys.argv[1], sys.argv[3:], gpu='h200', max_m=8), sys.argv[2]).gaps)"  # noqa: E501
     from_python = [engine_python("vllm"), "-c", script, tmp_path / "model", tmp_path / "jit", *flags]
