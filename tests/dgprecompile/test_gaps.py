@@ -56,7 +56,7 @@ def test_an_unknown_value_gives_status_2_unless_it_is_accepted(command):
 def test_the_rest_is_baked_first_and_python_raises(cache):
     made = plan(flags="--brand-new", shapes=["normal:256x512"], max_m=16, gpu="h200")
     shutil.rmtree(cache / "cache")
-    with pytest.raises(BakeError, match=r"(?s)--brand-new.*--allow-partial") as raised:
+    with pytest.raises(BakeError, match=r"(?s)--allow-partial.*--brand-new") as raised:
         dgprecompile.bake(made, cache)
     assert raised.value.result.compiled == len(entries(cache)) == 2
     assert dgprecompile.bake(made, cache, allow_partial=True).gaps == made.gaps

@@ -103,15 +103,20 @@ def test_json_has_the_keys_that_this_manual_and_the_last_ones_name(home):
         "run": [*model[:2], "--gpu=h200", FEW_MS, "--", "sh", "-c", f"true || {SERVE} --tp 2"],
         "run --dry-run": ["--", "true"],
         **{name: ["qwen.tar.gz"] for name in ("export", "import")},
+        "status --remote": ["store"],
         "doctor": ["--engine=vllm"],
         "error": ["--shape=normal"],
     }
+    home("bake", *model, "--remote=store").ok()
     last = run("git", "show", "2487569:docs/command-line.md").out if shutil.which("git") else ""
     named = [*json_keys(PAGES["command-line"]), *(json_keys(last) if last else ())]
     for name in dict(named):
-        report = home(*name.replace("error", "plan").split(), "--json", *arguments.get(name, ())).json
-        found = {*report, *(report["shapes"][0] if name == "plan" else ())}
+        command, *options = name.replace("error", "plan").split()
+        report = home(command, "--json", *options, *arguments.get(name, ())).json
+        inner = {"plan": "shapes", "status --remote": "deployments"}.get(name)
+        found = {*report, *(report[inner][0] if inner else ())}
         wanted = {key for other, keys in named if other == name for key in keys}
+        found |= home("prune", "--json", "--remote=store").ok().json.keys() if name == "prune" else set()
         assert wanted - found == ({"error"} if name in ("bake", "run") else set()), name
         if name == "run":
             assert wanted - home("run", "--json", "--", "true").json.keys() == {"error"}, "with nothing to bake"
@@ -144,7 +149,8 @@ group = dist.group.WORLD
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")])
 def test_the_python_runs_and_finds_its_kernels_baked(page, home, dry):
     cache = home.folder / ".cache" / "sglang" / "deep_gemm"
-    before, script = sorted(cache.glob("cache/*")), "\n".join(blocks(page, "python"))
+    own = (block for block in blocks(page, "python") if "import vllm" not in block)  # test_batch_jobs starts that
+    before, script = sorted(cache.glob("cache/*")), "\n".join(own)
     names = {"launch": SERVER, "symm-guard": ONE_RANK}.get(page, "")
     run(sys.executable, "-c", AT_FEW_MS + names + script, env={"HOME": home.folder, **(dry() if names else {})}).ok()
     assert sorted(cache.glob("cache/*")) == before != []
