@@ -161,11 +161,14 @@ def parse_toml(text: str, origin: str) -> dict[str, Any]:
     return parsed
 
 
-def yaml_documents(data: str | bytes, origin: str, *, typed: bool = True) -> list[Any]:
-    """Parse YAML, with the types that the engines' loader gives. If not `typed`, all but nulls stay as written."""
+def yaml_documents(data: str | bytes, origin: str, *, typed: bool = True, last_wins: bool = False) -> list[Any]:
+    """Parse YAML, with the types that the engines' loader gives. If not `typed`, all but nulls stay as written.
+
+    With `last_wins`, a `<<` also replaces the keys above it, as it does for kubectl.
+    """
     from dgprecompile.core import yaml_values
 
     try:
-        return yaml_values.load(data, origin, typed, yaml_values.Size(MAX_VALUES, MAX_BYTES, MAX_DEPTH))
+        return yaml_values.load(data, origin, typed, yaml_values.Size(MAX_VALUES, MAX_BYTES, MAX_DEPTH), last_wins)
     except OverflowError:
         raise too_large(origin) from None

@@ -30,13 +30,13 @@ class Tagged(NamedTuple):
     value: Any
 
 
-def load(data: str | bytes, origin: str, typed: bool, limit: Size) -> list[Any]:
+def load(data: str | bytes, origin: str, typed: bool, limit: Size, last_wins: bool = False) -> list[Any]:
     """Parse YAML documents.
 
     Raises OverflowError past the limit. Messages give a mistake's place and not its text, which may be a key.
     """
     try:
-        return _documents(getattr(yaml, "CSafeLoader", yaml.SafeLoader)(data), typed, limit)
+        return _documents(getattr(yaml, "CSafeLoader", yaml.SafeLoader)(data), typed, limit, last_wins)
     except yaml.MarkedYAMLError as error:
         if "nesting depth" in str(error.problem):  # newer releases of libyaml look ahead, and stop first
             raise OverflowError from None
@@ -53,7 +53,7 @@ def load(data: str | bytes, origin: str, typed: bool, limit: Size) -> list[Any]:
         raise InputError(f"{origin} holds a character or a value that YAML does not allow. Correct it.") from None
 
 
-def _documents(loader: Any, typed: bool, limit: Size) -> list[Any]:
+def _documents(loader: Any, typed: bool, limit: Size, last_wins: bool) -> list[Any]:
     """Build the documents, measuring the file as if every alias were written out, though none is."""
     items: list[Any] = []
     opened: list[tuple[Any, list[Any], int, int, int]] = []
@@ -75,7 +75,7 @@ def _documents(loader: Any, typed: bool, limit: Size) -> list[Any]:
             items, values, deepest = [], values + 1, len(opened)
         elif kind is yaml.SequenceEndEvent or kind is yaml.MappingEndEvent:
             start, outer, values_before, characters_before, deepest_before = opened.pop()
-            value = items if kind is yaml.SequenceEndEvent else _mapping(items, start)
+            value = items if kind is yaml.SequenceEndEvent else _mapping(items, start, last_wins)
             outer.append(_tagged(value, start, typed) if start.tag else value)
             if start.anchor and anchors[start.anchor][0] is start:
                 size = (values - values_before, characters - characters_before, deepest - len(opened))
@@ -120,7 +120,7 @@ def _scalar(loader: Any, event: Any, typed: bool) -> Any:
     return loader.yaml_constructors[tag](loader, yaml.ScalarNode(tag, text))
 
 
-def _mapping(items: list[Any], start: Any) -> dict[Any, Any]:
+def _mapping(items: list[Any], start: Any, last_wins: bool) -> dict[Any, Any]:
     merged: dict[Any, Any] = {}
     own: dict[Any, Any] = {}
     try:
@@ -130,7 +130,7 @@ def _mapping(items: list[Any], start: Any) -> dict[Any, Any]:
                 own[key] = value
                 continue
             for other in reversed(value) if isinstance(value, list) else [value]:
-                merged |= {**other}
+                (own if last_wins else merged).update({**other})
     except TypeError:
         raise _mistake("a key is not text, or a merge is not of mappings", start) from None
     return merged | own if merged else own

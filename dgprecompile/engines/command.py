@@ -21,6 +21,8 @@ _SHEBANG = rf"#![^\n]*[/ ]({'|'.join(_SHELLS)})\b([^\n]*)"
 _PREFIXES = "exec nohup numactl taskset nice ionice chrt stdbuf setsid timeout time tini dumb-init gosu uv conda nsys"
 # These only mention programs.
 _INERT = "apt apt-get cat chmod command cp curl git grep kill killall logger ls man pgrep pip pip3 pkill type which"
+# These stock scripts set up Ray, wait for a port or print a banner, and then at most run their arguments.
+_STOCK_SCRIPTS = ("multi-node-serving.sh", "ray_init.sh", "wait-for-it.sh", "nvidia_entrypoint.sh")
 _HOLDS_A_SERVER = re.compile(r"(vllm|sglang) serve\s|\s-m +(sglang|vllm|dynamo)[\w.]*\s|\s\S+\.(sh|sbatch)(\s|$)")
 _READ_BY_A_JIT = re.compile(r"(SGL|SGLANG|VLLM|TRITON|FLASHINFER|TILELANG|CUTE_DSL|TVM_FFI)_")
 _CHANGES_NO_KERNEL = re.compile(
@@ -194,11 +196,16 @@ class _Finder:
                 self.follow(text, self.passing(words[:index], context), words[index + 1 :], word, options)
                 break
             if (is_prefix or not index) and word.endswith(".sh"):
-                self.unread.append(f"the script {word} is not here. Copy it here, or give the server's own command.")
+                self.missing(word)
             if index and not program.startswith("python") and _HOLDS_A_SERVER.search(word):
                 self.within(word, words, self.passing(words[:index], context))  # as in `su -c` or `tmux new`
         if self.found == found:
             self.launcher(words, context)
+
+    def missing(self, script: str) -> None:
+        """A script that cannot be read may start another server, or set the variables of the one that it is given."""
+        doubts = self.unread if os.path.basename(script) in _STOCK_SCRIPTS else self.doubts
+        doubts.append(f"the script {script} is not here. Copy it here, or give the server's own command.")
 
     def within(self, text: str, words: list[str], context: Context) -> None:
         if any(word.startswith("--serve-params") for word in words):
@@ -256,7 +263,7 @@ class _Finder:
             self.follow(rest[0], context, rest[2:], [*rest[1:2], "bash"][0], letters)
         elif rest and "s" not in letters:
             if (text := context.read(rest[0], MAX_CHARACTERS + 1)) is None:
-                self.unread.append(f"the script {rest[0]} is not here. Copy it here, or give the server's own command.")
+                self.missing(rest[0])
             else:
                 self.follow(text, context, rest[1:], context.find(rest[0]) or rest[0], letters)
         elif context.stdin is not None:
@@ -267,6 +274,8 @@ class _Finder:
             return
         self.found += 1
         context, flags = self.passing(before, context), start.flags
+        if start.config and re.search(r"""(?m)(^|[{,]\s{0,80})["']?env["']? ?:""", context.read(start.config) or ""):
+            context = context.doubting(f"the `env` of {start.config} is not read here. Set those in the command.")
         self.reading.spend(16 + 4 * len(flags))
         values = [word.partition("=")[2] if word.startswith("-") else word for word in flags]
         files = {

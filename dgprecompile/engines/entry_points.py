@@ -40,6 +40,7 @@ class Start(NamedTuple):
     entry_point: str | None = None
     indirect: bool = False
     doubts: tuple[str, ...] = ()
+    config: str = ""  # a file that may set variables as well as flags
 
 
 def server_at(words: list[str], index: int) -> Start | None:
@@ -110,7 +111,8 @@ def _trl(words: list[str]) -> Start:
     source = ""
     with suppress(OSError):
         source = (folder / "scripts" / "vllm_serve.py").read_text() if (folder := package_folder("trl")) else ""
-    return Start("vllm", flags, None if "vllm.entrypoints.cli.main" in source else LLM_CLASS, indirect=True)
+    entry_point = None if "vllm.entrypoints.cli.main" in source else LLM_CLASS
+    return Start("vllm", flags, entry_point, indirect=True, config=_without("--config", flags)[1].get("--config", ""))
 
 
 def engine_taking(keywords: Mapping[str, Any]) -> str | None:

@@ -3,12 +3,15 @@
 Each function is given the words after the program's name, and yields the commands that it starts.
 """
 
+import json
 import os
 import re
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from itertools import takewhile
 
+from dgprecompile.core.errors import InputError
 from dgprecompile.engines import ENGINES
 from dgprecompile.engines.shell import ASSIGNMENT, split_flags
 from dgprecompile.engines.shell.context import Context, is_known
@@ -19,9 +22,11 @@ Options = list[tuple[str, str]]
 # What an engine or DeepGEMM reads, but for the places of caches and tools, which describe this machine.
 _OF_THE_SERVER = re.compile(r"(SGL|SGLANG|VLLM|DG|DJ|NVCC)_(?!\w*(CACHE_DIR|CACHE_ROOT|COMPILER|CCBIN)$)")
 _PROGRAM = r"python[0-9.]*|vllm|sglang|trl|(ba)?sh|env|uv|torchrun|.*\.(sh|py)"
+_MAX_PATTERNS = 64  # each is matched against every variable
 _DOCKER_SWITCHES = (
     "detach interactive tty init privileged publish-all quiet read-only rm no-healthcheck oom-kill-disable sig-proxy "
-    "disable-content-trust use-api-socket env-host replace rmi no-hosts http-proxy tls tlsverify debug"
+    "disable-content-trust use-api-socket env-host replace rmi no-hosts http-proxy tls tlsverify debug "
+    "no-hostname passwd read-only-tmpfs remote rootfs tls-verify unsetenv-all insecure-registry"
 )
 _APPTAINER_VALUES = (
     "add-caps app apply-cgroups authfile bind blkio-weight cdi-dirs config cpu-shares cpus cpuset-cpus cpuset-mems cwd "
@@ -34,18 +39,27 @@ _SLURM_SWITCHES = (
     "propagate immediate multi-prog disable-status quit-on-interrupt reboot container-mount-home container-remap-root "
     "container-writable container-readonly container-entrypoint"
 )
-_SUDO_VALUES = "user group host prompt chdir chroot role type close-from command-timeout other-user"
+_SUDO_VALUES = (
+    "user group host prompt chdir chroot role type close-from command-timeout other-user auth-type login-class"
+)
 
 
-def _options(words: list[str], letters: str, has_value: Callable[[str], bool]) -> tuple[Options, list[str]]:
-    """Parse options as getopt does, up to the first word that is none. `letters` are those that take a value."""
+def _options(
+    words: list[str], letters: str, has_value: Callable[[str], bool], mixed: bool = False
+) -> tuple[Options, list[str]]:
+    """Parse options as getopt does, up to the first word that is none. `letters` are those that take a value.
+
+    If `mixed`, NAME=VALUE words may be among them, and count as values of the option `=`.
+    """
     options: Options = []
     at = 0
-    while at < len(words) and (word := words[at]).startswith("-"):
+    while at < len(words) and ((word := words[at]).startswith("-") or (mixed and ASSIGNMENT.match(word))):
         at += 1
         if word == "--":
             break
-        if word.startswith("--"):
+        if not word.startswith("-"):
+            name, value, waits = "=", word, False
+        elif word.startswith("--"):
             name, equals, value = word[2:].partition("=")
             waits = not equals and has_value(name) and not "".join(words[at : at + 1]).startswith("--")
         else:
@@ -60,6 +74,11 @@ def _options(words: list[str], letters: str, has_value: Callable[[str], bool]) -
 
 def _values(options: Options, *names: str) -> list[str]:
     return [value for name, value in options if name in names]
+
+
+def _is_on(values: list[str]) -> bool:
+    """Whether a switch of a Go program is on. It may have a value, as in `--env-host=false`."""
+    return bool(values) and values[-1].lower() in ("", "1", "t", "true")
 
 
 def assigned(words: list[str], context: Context) -> tuple[list[str], Context]:
@@ -130,7 +149,8 @@ def _env(words: list[str], context: Context) -> Started:
 
 def _sudo(words: list[str], context: Context) -> Started:
     """The command that sudo starts, under the usual policy, `env_reset`."""
-    options, rest = _options(words, "ughpDRrtCTU", lambda name: name in _SUDO_VALUES.split())
+    options, rest = _options(words, "acughpDRrtCTU", lambda name: name in _SUDO_VALUES.split(), mixed=True)
+    rest = [*_values(options, "="), *rest]
     kept = _values(options, "E", "preserve-env")
     names = [name for value in kept for name in value.split(",")]
     yield rest, context if "" in kept else _given(names, context, _cleared(context), "sudo")
@@ -142,6 +162,22 @@ def _ssh(words: list[str], context: Context) -> Started:
     yield ["sh", "-c", " ".join(rest)] if rest else ["sh"], _cleared(context)
 
 
+def _matching(item: str, context: Context) -> list[str]:
+    """The variables that an item of `-e` stands for. Podman passes on all those that match `PREFIX*`."""
+    if "=" in item or not item.endswith("*"):
+        return [item]
+    names = dict.fromkeys([*os.environ, *context.variables])
+    return [name for name in names if name.startswith(item[:-1]) and context.get(name) is not None]
+
+
+def _words_of(entry_point: str) -> list[str]:
+    """The words of `--entrypoint`. Podman takes several as a JSON list."""
+    with suppress(ValueError):
+        if isinstance(words := json.loads(entry_point), list):
+            return [str(word) for word in words if word]
+    return [entry_point] if entry_point else []
+
+
 def _docker(words: list[str], context: Context) -> Started:
     def has_value(name: str) -> bool:
         return name not in _DOCKER_SWITCHES.split()
@@ -151,7 +187,7 @@ def _docker(words: list[str], context: Context) -> Started:
     if action not in ("run", "create", "exec"):
         return
     options, rest = _options(rest, "acehlmpuvw", has_value)
-    inner = context if _values(options, "env-host") else _cleared(context)
+    inner = context if _is_on(_values(options, "env-host")) else _cleared(context)
     while _may_be_options(rest):
         inner = inner.doubting(f"docker is given {rest[0]}, which is not known here. Write its value in.")
         more, rest = _options(rest[1:], "acehlmpuvw", has_value)
@@ -161,13 +197,21 @@ def _docker(words: list[str], context: Context) -> Started:
         text = context.read(path)
         inner = _missing(path, inner) if text is None else inner
         lines += [line.lstrip() for line in (text or "").split("\n") if not line.lstrip().startswith("#")]
-    inner = _given([*lines, *_values(options, "e", "env")], context, inner, "docker")
+    given = [*_values(options, "env-merge"), *lines, *_values(options, "e", "env")]
+    if sum(item.endswith("*") and "=" not in item for item in given) > _MAX_PATTERNS:
+        raise InputError(f"podman is given more than the limit of {_MAX_PATTERNS} patterns of variables. Name them.")
+    items = [each for item in given for each in _matching(item, context)]
+    for keys in (dict(pair.partition("=")[::2] for pair in each.split(",")) for each in _values(options, "secret")):
+        if keys.get("type") == "env":
+            name = keys.get("target") or keys.get("source") or next(iter(keys))
+            items += [f"{name}=${name}"] if _OF_THE_SERVER.match(name) else []
+    inner = _given(items, context, inner, "docker")
     inner = _in_folder(
         _values(options, "w", "workdir"), _mounted(_values(options, "v", "volume", "mount"), context, inner)
     )
     image, *rest = rest or [""]
     if entry := _values(options, "entrypoint"):
-        yield [*filter(None, entry[-1:]), *rest], inner
+        yield [*_words_of(entry[-1]), *rest], inner
     else:
         yield rest if action == "exec" else _entry_point(image, rest), inner
 
@@ -178,7 +222,12 @@ def _apptainer(words: list[str], context: Context) -> Started:
     if action not in ("exec", "run"):
         return
     options, rest = _options(rest, "BHoSW", lambda name: name in _APPTAINER_VALUES.split())
-    inner = _cleared(context) if _values(options, "e", "cleanenv", "C", "containall", "compat") else context
+    for name in ("cleanenv", "containall", "compat", "env-file"):  # a variable may stand for each of these
+        spelled = name.upper().replace("-", "_")
+        preset = context.get(f"APPTAINER_{spelled}") or context.get(f"SINGULARITY_{spelled}")
+        options += [(name, preset)] if preset and not _values(options, name) else []
+    is_clean = any(_is_on(_values(options, name)) for name in ("e", "cleanenv", "C", "containall", "compat"))
+    inner = _cleared(context) if is_clean else context
     if _may_be_options(rest):
         inner = inner.doubting(f"apptainer is given {rest[0]}, which is not known here. Write its value in.")
     for prefix in ("SINGULARITYENV_", "APPTAINERENV_"):
@@ -222,7 +271,8 @@ def _srun(words: list[str], context: Context) -> Started:
     context = _in_folder(_values(options, "D", "chdir"), context)
     if mounts := _values(options, "container-mounts"):
         context = _mounted(mounts, context, context)
-    for each in _exported([context.get("SLURM_EXPORT_ENV") or "ALL", *_values(options, "export")][-1], context):
+    preset = context.get("SRUN_EXPORT_ENV") or context.get("SLURM_EXPORT_ENV") or "ALL"
+    for each in _exported([preset, *_values(options, "export")][-1], context):
         yield rest, each
 
 
@@ -235,7 +285,8 @@ def _sbatch(words: list[str], context: Context) -> Started:
         return
     head = takewhile(lambda line: not line.strip() or line.lstrip().startswith("#"), text.split("\n"))
     lines = (split_flags(line[7:]) for line in head if line.startswith("#SBATCH") and "--comment" not in line)
-    options = [*(option for line in lines for option in _slurm_options(line, letters)[0]), *options]
+    preset = [("export", value)] if (value := context.get("SBATCH_EXPORT")) else []
+    options = [*(option for line in lines for option in _slurm_options(line, letters)[0]), *preset, *options]
     known = {"SLURM_SUBMIT_DIR": context.folders[0]}
     for variables, names in (
         (("SLURM_NNODES", "SLURM_JOB_NUM_NODES"), ("N", "nodes")),

@@ -279,3 +279,11 @@ def test_an_encoding_is_read_or_named(suffix, text, encodings, encoding, tmp_pat
     else:
         with pytest.raises(InputError, match="Save it as UTF-8"):
             fleet(tmp_path, data, suffix=suffix)
+
+
+@pytest.mark.parametrize(
+    "default", ["".join(f"env.V{n} = 1\n" for n in range(1000)), f'flags = "{"--a " * 10_000}"\n'], ids=["env", "flags"]
+)
+def test_defaults_count_once_for_each_deployment(default, tmp_path):
+    with pytest.raises(InputError, match="above its tables: the input is over the limit"):
+        fleet(tmp_path, default + "[[deployment]]\n" * 1001, suffix=".toml")

@@ -159,6 +159,17 @@ PREFERRED = [{"preference": {"matchExpressions": [{"key": PRODUCT, "operator": "
         (required([(PRODUCT, "In", ["NVIDIA-B200", "NVIDIA-H200"]), (PRODUCT, "NotIn", ["NVIDIA-B200"])]), "h200"),
         (required([(PRODUCT, "In", ["NVIDIA-B200"])], [("zone", "In", ["a"])]), "b200 h20"),
         (required([(PRODUCT, "In", ["NVIDIA-B200", "NVIDIA-H200"])]) | selector(PRODUCT, "NVIDIA-B200"), "b200"),
+        (required([(PRODUCT, "In", ["NVIDIA-B200"])], []), "b200"),
+        (
+            required([(PRODUCT, "In", ["NVIDIA-B200", "NVIDIA-H200"]), (PRODUCT, "NotIn", ["NVIDIA-B200-SHARED"])]),
+            "b200 h200",
+        ),
+        (
+            required(
+                [("accelerator", "In", ["h100", "h200", "b200"]), (PRODUCT, "In", ["NVIDIA-H100-PCIe", "NVIDIA-H200"])]
+            ),
+            "h100 h200 h100-pcie",
+        ),
         ({"affinity": {"nodeAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": PREFERRED}}}, "b200 h20"),
     ],
 )
@@ -230,3 +241,14 @@ def test_the_groups_of_an_object_have_their_own_names(tmp_path):
     groups = [{"groupName": name, "template": pod(SERVER)} for name in ("a", "b", "b")]
     plans = fleet(tmp_path, [thing("RayCluster", spec={"workerGroupSpecs": groups})]).plans
     assert [made.name for made in plans] == ["RayCluster/p/a/c", "RayCluster/p/b/c", "RayCluster/p/b/c-2"]
+
+
+def test_a_merge_replaces_the_keys_above_it_only_for_kubectl(tmp_path):
+    base = f"x-base: &base {{image: i, command: [vllm, serve, {QWEN}, -tp, '2']}}\n"
+    own = f"command: [vllm, serve, {QWEN}, -tp, '4']"
+    containers = f"[{{name: a, {own}, <<: *base}}, {{name: b, <<: *base, {own}}}]"
+    assert summary(fleet(tmp_path, f"{base}apiVersion: v1\nkind: Pod\nspec: {{containers: {containers}}}")) == [
+        TP2,
+        TP4,
+    ]
+    assert summary(fleet(tmp_path, f"{base}services: {{a: {{{own}, <<: *base}}}}")) == [TP4]

@@ -3,6 +3,8 @@
 import pytest
 
 from dgprecompile import InputError, plan
+from dgprecompile.engines.command import read_command
+from dgprecompile.planning.fleet.files import entries_in
 from tests.dgprecompile.fleets import GPUS, QWEN, SERVER, V3, env, fleet, pod, summary, thing
 
 pytestmark = pytest.mark.quick
@@ -67,6 +69,26 @@ def test_dynamo_v1alpha1(tmp_path):
     assert read.plans[0].cache_variables == (("VLLM_CACHE_ROOT", "/k"),)
     with pytest.raises(InputError, match="p/worker: it asks for GPUs"):
         fleet(tmp_path, [graph(worker={"resources": {"limits": {"gpu": "1"}}}), pod(SERVER)])
+
+
+@pytest.mark.parametrize("in_shell", [False, True])
+@pytest.mark.parametrize(
+    ("engine", "flags", "added"),
+    [
+        ("sglang", "--tp 4", "--nnodes 2 --dist-init-addr leader:29500"),
+        ("vllm", "--tensor-parallel-size 4", "--nnodes 2"),
+        ("vllm", "--data-parallel-size 4", "--data-parallel-size-local 2"),
+        ("vllm", "--tensor-parallel-size 2", ""),
+    ],
+)
+def test_dynamo_on_several_nodes(engine, flags, added, in_shell, tmp_path):
+    words = f"python3 -m dynamo.{engine} --model {QWEN} {flags}"
+    main = {"args": [words]} if in_shell else {"command": words.split()[:3], "args": words.split()[3:]}
+    spec = {"multinode": {"nodeCount": 2}, "extraPodSpec": {"mainContainer": main}, **GPUS}
+    read = fleet(tmp_path, [thing("DynamoComponentDeployment", api="nvidia.com/v1alpha1", spec=spec)])
+    assert_plans(read, p=f"{words} {added}")
+    [entry] = entries_in([tmp_path / "0.yaml"], None)
+    assert read_command(entry.options["command"]).flags == f"{added} --model {QWEN} {flags}".split()
 
 
 def kserve(kind, name="p", **spec):

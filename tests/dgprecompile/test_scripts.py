@@ -25,6 +25,7 @@ FILES = {
     "a.env": f"# a note\n{ON}=1\n",
     "c.yaml": "tensor_parallel_size: 2\nenable-chunked-prefill: false\nspeculative-config.method: mtp\n"
     "hf-overrides: {a: 1}\nserved-model-name: [a, b]\n",
+    "trl.yaml": f"tensor_parallel_size: 2\nenv:\n  {ON}: 0\n",
     "d.yaml": "prefill: {tp-size: 4, enable-dp-attention: false}\ndecode: {tp-size: 8}\n",
 }
 
@@ -68,6 +69,18 @@ def started(command):
         (f"apptainer exec --nv --env A=1,{ON}=1 a.sif {SERVE}", ["1"]),
         (f"APPTAINERENV_{ON}=0 singularity run -e docker://vllm/vllm-openai M", ["0"]),
         (f"{ON}=1 srun -N 2 --export=NONE {SERVE}; srun --export ALL,{ON}=0 {SERVE}", ["", "0"]),
+        (f"export {ON}=1; sudo A=1 -E B=2 -u me {SERVE}", ["1"]),
+        (f"export {ON}=1; podman run -e 'VLLM_*' img {SERVE}; podman run -e 'X*' img {SERVE} -tp 2", ["-tp 2", "1"]),
+        (f"export {ON}=1; podman run --env-host=false i {SERVE}; podman run --env-host i {SERVE} -ep", ["", "-ep 1"]),
+        (f"podman run --env-merge {ON}=0 --secret t,type=env,target=HF_TOKEN --tls-verify vllm-openai M", ["0"]),
+        ("""podman run --entrypoint '["vllm", "serve"]' img M -tp 2""", ["-tp 2"]),
+        (f"export {ON}=1 APPTAINER_CLEANENV=true; apptainer exec a.sif {SERVE}", [""]),
+        (f"APPTAINER_ENV_FILE=a.env apptainer exec a.sif {SERVE}", ["1"]),
+        (f"export {ON}=1 SLURM_EXPORT_ENV=NONE SRUN_EXPORT_ENV=ALL; srun {SERVE}", ["1"]),
+        (f"SBATCH_EXPORT={ON}=1 sbatch job.sbatch", ["-tp 16 1"]),
+        (f"SBATCH_EXPORT={ON}=1 sbatch --export=NONE job.sbatch", ["-tp 16"]),
+        (f"bash /w/multi-node-serving.sh leader; /opt/nvidia_entrypoint.sh {SERVE} -tp 2", ["-tp 2"]),
+        ("trl vllm-serve --model M --config c.yaml", ["M --config c.yaml"]),
         (f"mpirun -np 2 -x {ON}=1 {SERVE}", ["1"]),
         (f"ssh -p 22 node '{ON}=1 {SERVE} -tp 2'", ["-tp 2 1"]),
     ],
@@ -109,6 +122,12 @@ def test_what_is_not_followed_is_refused(before, phrase):
         ("docker run $IMAGE --model M", "IMAGE"),
         ("apptainer exec $OPTIONS a.sif {}", "OPTIONS"),
         ("srun -N 1 $OPTIONS {}", "OPTIONS"),
+        (f"podman run --secret s,type=env,target={ON} image {{}}", f"value of {ON}"),
+        (f"trl vllm-serve --model {QWEN} --config trl.yaml", "`env` of trl.yaml"),
+        ("podman run " + "-e 'A*' " * 65 + "image {}", "limit of 64 patterns"),
+        ("bash /opt/prefill.sh & {}", "script /opt/prefill.sh is not here"),
+        ("if [ $RANK = 0 ]; then {}; else ./worker.sh; fi", "script ./worker.sh is not here"),
+        ("/opt/with-settings.sh {}", "script /opt/with-settings.sh is not here"),
     ],
 )
 def test_what_may_add_to_a_command_is_refused(script, phrase):

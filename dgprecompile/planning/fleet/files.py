@@ -76,7 +76,10 @@ def _documents(data: bytes, origin: str) -> list[Any]:
             raise too_large(origin)
         return documents
     try:
-        return yaml_documents(data, origin, typed=False)
+        documents = yaml_documents(data, origin, typed=False, last_wins=True)
+        # Compose, unlike kubectl, follows YAML's own rule for `<<`.
+        again = b"<" in data and any(map(is_compose, documents))
+        return yaml_documents(data, origin, typed=False) if again else documents
     except InputError as error:
         if "not valid YAML" not in str(error) or not re.search(_TEMPLATE, data):
             raise

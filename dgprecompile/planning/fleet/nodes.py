@@ -51,6 +51,7 @@ def placement(pod: Table, container: Table) -> Placement:
     selector = [_Requirement(str(key), "In", [text_of(value, "nodeSelector")]) for key, value in labels]
     affinity = table_at(pod, "affinity", "nodeAffinity")
     terms = tables_at(table_at(affinity, "requiredDuringSchedulingIgnoredDuringExecution"), "nodeSelectorTerms")
+    terms = [term for term in terms if term.get("matchExpressions") or term.get("matchFields")]  # or it matches none
     selector = list(filter(_is_about_gpus, selector))[:64]
     choices = [_allowed([*selector, *_requirements(term)]) for term in terms or [{}]]
     if any(choice.others for choice in choices):
@@ -83,23 +84,34 @@ def _is_about_gpus(requirement: _Requirement) -> bool:
     return bool(chooses) and not all(re.fullmatch(f"{_SAYS_NOTHING}|all-disabled", value) for value in values)
 
 
+def _narrowed(requirements: list[_Requirement]) -> list[_Requirement]:
+    """One `In` for each label that has any, with the values that all the requirements on that label allow."""
+    excluded = {(each.key, value) for each in requirements if each.operator == "NotIn" for value in each.values}
+    allowed: dict[str, list[str]] = {}
+    for key, operator, values in requirements:
+        if operator == "In":
+            own = set(values)
+            left = [value for value in allowed.get(key, values) if value in own and (key, value) not in excluded]
+            allowed[key] = left or values
+    return [_Requirement(key, "In", values) for key, values in allowed.items()]
+
+
 def _allowed(requirements: list[_Requirement]) -> Placement:
     """The GPUs that meet all the requirements. One that names only known GPUs settles what the others leave open."""
     exact: list[list[gpus.Gpu]] = []
     partly: list[gpus.Gpu] = []
-    excluded: set[gpus.Gpu | None] = set()
-    for each in requirements:
+    for each in _narrowed(requirements):
         named = list(map(gpus.of_label, each.values))
-        if each.operator != "In":
-            excluded.update(named if each.operator == "NotIn" and "product" in each.key else ())
-        elif re.search(_SLICED, each.key) or ("-mig-" in str(each.values).lower() and not any(named)):
+        if re.search(_SLICED, each.key) or ("-mig-" in str(each.values).lower() and not any(named)):
             return Placement(unknown=f"a MIG slice, with {each}")
-        elif named and all(named) and re.search(_CHOOSES, each.key.lower()):
+        if named and all(named) and re.search(_CHOOSES, each.key.lower()):
             exact.append(list(dict.fromkeys(filter(None, named))))
         elif re.search(_CHOOSES, each.key.lower()):
             partly += filter(None, named)
     if not exact:
         return Placement(tuple(partly), unknown=f"nodes with {requirements[0]}" if requirements else "")
     every = list(dict.fromkeys(gpu for each in exact for gpu in each))
-    common = [gpu for gpu in every if gpu not in excluded and all(gpu in each for each in exact)]
+    # One label may say `h100` of a node whose other label says which edition it is.
+    shared = set.intersection(*({gpu.name.partition("-")[0] for gpu in each} for each in exact))
+    common = [gpu for gpu in every if gpu.name.partition("-")[0] in shared]
     return Placement(tuple(common or every), others=False)

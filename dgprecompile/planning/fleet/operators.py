@@ -6,12 +6,13 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from dgprecompile.planning.fleet.containers import placeholder
-from dgprecompile.planning.fleet.entry import Table, is_on, list_at, merged, table_at, tables_at, text_at
+from dgprecompile.planning.fleet.entry import Table, is_on, list_at, merged, table_at, tables_at, text_at, text_of
 from dgprecompile.planning.fleet.nodes import gpu_count
 from dgprecompile.planning.fleet.objects import Object, Objects, Pod
 
 _KSERVE, _OME = "serving.kserve.io", "ome.io"
 MODEL_MOUNT = "/mnt/models"
+_DYNAMO_MODULE = r"(?:dynamo\.(?:sglang|vllm)|sglang\.launch_server)"
 _GIVE_IT = "Give its manifest with another --deployments."
 
 
@@ -63,12 +64,36 @@ def _dynamo_pods(place: tuple[str, ...], component: Table, shared: list[Table]) 
     if not main.get("command") and len(list_at(main, "args")) == 1:
         main["command"] = ["/bin/sh", "-c"]
     main["resources"] = merged(table_at(component, "resources"), table_at(main, "resources"))
+    if "multinode" in component and (nodes := _number(table_at(component, "multinode"), "nodeCount", 2)) > 1:
+        main |= _on_nodes(main, nodes)
     mounts = tables_at(component, "volumeMounts")
     caches = [text_at(mount, "mountPoint") for mount in mounts if is_on(mount, "useAsCompilationCache")]
     caches += [text_at(cache, "mountPath") for cache in [table_at(component, "compilationCache")] if cache]
     if caches and "sglang" not in str([main.get("command"), main.get("args")]):  # it sets nothing for SGLang
         env.append({"name": "VLLM_CACHE_ROOT", "value": caches[0] or "/root/.cache/vllm"})
     yield Pod(place, {**pod, "containers": [main], "initContainers": []})
+
+
+def _on_nodes(main: Table, nodes: int) -> Table:
+    """A leader's `command` and `args`, with the flags for several nodes by which the engines choose kernels."""
+    words = {key: [text_of(word, key) for word in list_at(main, key)] for key in ("command", "args")}
+    text, gpus = " ".join(words["args"]), gpu_count(main)
+    tensor, pipeline, data = (
+        int(found[1]) if (found := re.search(rf"--{kind}-parallel-size\s+([1-9][0-9]{{0,8}})\b", text)) else 1
+        for kind in ("tensor", "pipeline", "data")
+    )
+    added = {"sglang": f"--nnodes {nodes} --dist-init-addr leader:29500", "vllm": ""}
+    if 0 < gpus < tensor * pipeline:
+        added["vllm"] = f"--nnodes {nodes}"
+    elif 0 < gpus < tensor * pipeline * data and "--enable-elastic-ep" not in text:
+        added["vllm"] = f"--data-parallel-size-local {gpus // (tensor * pipeline)}"
+
+    def extended(word: str) -> list[str]:
+        if re.fullmatch(_DYNAMO_MODULE, word):
+            return [word, *added["vllm" if "vllm" in word else "sglang"].split()]
+        return [re.sub(rf"(?<=-m ){_DYNAMO_MODULE}(?!\S)", lambda found: " ".join(extended(found[0])), word)]
+
+    return {key: [part for word in each for part in extended(word)] for key, each in words.items()}
 
 
 def _llm_service(found: Object, objects: Objects) -> Iterator[Pod]:

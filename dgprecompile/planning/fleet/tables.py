@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from dgprecompile.core.errors import InputError
-from dgprecompile.core.text_files import parse_toml
+from dgprecompile.core.text_files import count_values, parse_toml
 from dgprecompile.engines import choose_engine
 from dgprecompile.engines.entry_points import engine_taking
 from dgprecompile.engines.flag_words import is_flag, normalised
 from dgprecompile.planning.fleet.containers import engine_of, server_in
-from dgprecompile.planning.fleet.entry import Entry, is_elsewhere, located, merged, raise_if_past_limit
+from dgprecompile.planning.fleet.entry import Budget, Entry, is_elsewhere, located, merged, raise_if_past_limit
 from dgprecompile.planning.server import Server, read_servers
 
 FORMAT = 1
@@ -75,6 +75,10 @@ def tables_in(text: str, path: Path, engine: str | None) -> Iterator[Entry]:
     with located(path, "above its tables"):
         common = _checked(data)
     common.pop("name", None)
+    # Each deployment gets a copy of the defaults, so a small file could stand for a huge one.
+    items = sum(count_values(value) or 0 for value in common.values() if isinstance(value, dict | list))
+    with located(path, "above its tables"):
+        Budget().spend(items * len(tables), len(str(list(common.values()))) * len(tables))
     for number, table in enumerate(tables, 1):
         label = f"deployment {table['name'] if isinstance(table.get('name'), str) else number}"
         with located(path, label):
