@@ -167,15 +167,9 @@ class Remote:
         log.log(level, "the store %s %s.", self, problem)
 
 
-def open_remote(url: str | os.PathLike[str] | None, read_only: bool, for_server: bool) -> Remote | None:
-    """The store at `url`, or None if that is empty. Nothing is sent yet.
-
-    The environment's variables fill in for `url` and `read_only`.
-    """
+def open_remote(url: str, read_only: bool, for_server: bool) -> Remote:
+    """The store at `url`. Nothing is sent yet. The environment's variable fills in for `read_only`."""
     variables = Variables(os.environ)
-    url = (variables.get("DGPRECOMPILE_REMOTE", "") if url is None else os.fspath(url)).strip()
-    if not url:
-        return None
     scheme, has_scheme, rest = url.partition("://")
     note_secrets([url])
     if not has_scheme and re.match(r"[^/:@]+:[^@]*@", url):

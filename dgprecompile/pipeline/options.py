@@ -37,13 +37,13 @@ class Options:
 
 def store_named(url: str | os.PathLike[str] | None, read_only: bool, for_server: bool = False) -> Store | None:
     """The store at `url`, or with None that of DGPRECOMPILE_REMOTE. Most bakes have none, and skip its imports."""
-    if not (os.environ.get("DGPRECOMPILE_REMOTE") if url is None else url):
+    url = os.environ.get("DGPRECOMPILE_REMOTE", "") if url is None else os.fspath(url)
+    if not url.strip():
         return None
     from dgprecompile.cache.remote import open_remote
     from dgprecompile.cache.store import Store
 
-    remote = open_remote(url, read_only, for_server)
-    return Store(remote) if remote else None
+    return Store(open_remote(url.strip(), read_only, for_server))
 
 
 @cache
