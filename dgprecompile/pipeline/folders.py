@@ -19,18 +19,14 @@ from dgprecompile.engines.shell import UNKNOWN_VALUE
 CacheDir = str | os.PathLike[str] | None
 
 
-def open_cache(cache_dir: CacheDir, *engines: str | None) -> Cache:
-    """The folder that was asked for, or else the one that these engines will read. It works without DeepGEMM."""
-    return _open(cache_dir, [(engine, ()) for engine in engines])
+def open_cache(cache_dir: CacheDir, engine: str | None, variables: Changes = ()) -> Cache:
+    """The folder that was asked for, or else the one that this engine will read. It works without DeepGEMM."""
+    return _open(cache_dir, [(engine, variables)])
 
 
 def cache_for(plans: Iterable[Plan], cache_dir: CacheDir) -> Cache:
     """The folder that was asked for, or else the one that these plans' servers will read, given their variables."""
     return _open(cache_dir, [(None if plan.engine_assumed else plan.engine, plan.cache_variables) for plan in plans])
-
-
-def cache_of_server(engine: str, variables: Changes, cache_dir: CacheDir) -> Cache:
-    return _open(cache_dir, [(engine, variables)])
 
 
 def variables_of(plan: Plan) -> Variables:

@@ -23,7 +23,7 @@ from dgprecompile.engines.shell import UNKNOWN_VALUE
 from dgprecompile.host import stand_ins
 from dgprecompile.host.processes import make_scratch_folder
 from dgprecompile.host.toolchain import find_toolchain
-from dgprecompile.pipeline.folders import cache_of_server
+from dgprecompile.pipeline.folders import open_cache
 from dgprecompile.pipeline.server_folders import CACHE_VARIABLES, OLD_SGLANG_VARIABLE
 from dgprecompile.planning.given_variables import for_the_cache
 
@@ -92,7 +92,7 @@ def _cache_of(server: ServerCommand, engine: str, deciding: set[str], overruled:
     if named is None and not server.engine and "DG_JIT_CACHE_DIR" not in unknown:
         named = server.variables.get("DG_JIT_CACHE_DIR") or None
     variables = {name: value for name, value in server.variables.items() if name not in unknown - deciding}
-    cache = cache_of_server(engine, for_the_cache(variables), named)
+    cache = open_cache(named, engine, for_the_cache(variables))
     if asked not in (None, named, cache.setting):
         log.info("the command decides %s itself, so %s is used in place of --cache-dir", min(overruled), cache.root)
     return cache

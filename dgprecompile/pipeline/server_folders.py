@@ -26,7 +26,7 @@ from dgprecompile.host.toolchain import find_toolchain
 from dgprecompile.jits import OTHER_JITS
 from dgprecompile.jits.protocol import SEAL
 from dgprecompile.jits.sources import checksum
-from dgprecompile.pipeline.folders import cache_of_server, open_cache
+from dgprecompile.pipeline.folders import open_cache
 
 OLD_SGLANG_VARIABLE = "SGL_DG_CACHE_DIR"  # SGLang 0.5 copies it over the newer name
 CACHE_VARIABLES = tuple(
@@ -137,7 +137,7 @@ def mend_environment(engine: str) -> None:
         extensions.CUDA_HOME = os.environ.get("CUDA_HOME")
     given = {name: value for name in CACHE_VARIABLES if (value := os.environ.get(name))}
     if (own := ENGINES[engine].cache_variable) not in given:
-        given[own] = cache_of_server(engine, (("DG_JIT_CACHE_DIR", None),), None).setting
+        given[own] = open_cache(None, engine, (("DG_JIT_CACHE_DIR", None),)).setting
         if os.environ.get(ROOT_VARIABLE):  # SGLang may have copied its default there already
             given["DG_JIT_CACHE_DIR"] = given[own]
             os.environ.update(given)
