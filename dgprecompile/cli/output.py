@@ -6,7 +6,7 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, NoReturn
 
@@ -138,3 +138,12 @@ def progress() -> Iterator[Progress]:
     finally:
         for bar in reversed(bars.values()):
             bar.close()
+
+
+def show_counts(jits: Mapping[str, Mapping[str, Any]], left_to_server: Sequence[str], folders: bool = True) -> None:
+    """Print the counts of the other JITs' kernels."""
+    for name, counts in jits.items():
+        if name != "deep_gemm" and counts["kernels"]:
+            states = ", ".join(f"{counts[s]} {s}" for s in ("compiled", "cached", "missing", "corrupt") if s in counts)
+            say(f"{name}, {counted(counts['kernels'], 'kernel')}: {states}." + f" Cache: {counts['folder']}" * folders)
+    bullets("Left to the server", left_to_server)

@@ -8,7 +8,6 @@ from typing import Any
 import click
 
 from dgprecompile.cli import options, output
-from dgprecompile.cli.jit_text import show_counts
 from dgprecompile.cli.plan_text import ASSUMED, harmless_flags, joined, show
 from dgprecompile.core.errors import BakeError, IncompleteError
 from dgprecompile.core.plan import Plan
@@ -80,7 +79,7 @@ def bake(cache_dir: str | None, as_json: bool, shard: tuple[int, int], allow_par
         output.print_json({**asdict(result), **notes(plans), "skipped": skipped, **_failed(failure)})
     else:
         output.say(summary(result, plans))
-        show_counts(result.jits, result.left_to_server)
+        output.show_counts(result.jits, result.left_to_server)
         _show_names(result.names)
         if work["memory_budget"] is not None:
             output.say(f"{result.loadable} of them can be loaded within {output.size(work['memory_budget'])}.")
@@ -180,7 +179,7 @@ def verify(cache_dir: str | None, on_gpu: bool, as_json: bool, allow_partial: bo
         kernels = output.counted(result.kernels, "kernel")
         where = f"Store: {store.remote}" if store else f"Cache: {result.cache_dir}"
         output.say(f"{kernels}: {result.missing} missing, {result.corrupt} corrupt{checked}. {where}")
-        show_counts(result.jits, result.left_to_server, folders=not store)
+        output.show_counts(result.jits, result.left_to_server, folders=not store)
         _show_names(result.names)
         absent = [problem for problem in result.problems if problem not in result.gaps]
         output.bullets("Kernels", absent, most=8)

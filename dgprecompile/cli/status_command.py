@@ -9,7 +9,6 @@ import click
 from dgprecompile.cache.artifacts import Health
 from dgprecompile.cache.manifests import Manifest
 from dgprecompile.cli import options, output, picture
-from dgprecompile.cli.jit_text import show_counts
 from dgprecompile.core.fingerprint import Fingerprint
 from dgprecompile.engines import choose_engine
 
@@ -34,7 +33,7 @@ def status(remote: str | None, cache_dir: str | None, engine: str | None, as_jso
         f"{report['cache_dir']}: {output.counted(report['kernels'], 'kernel')} ({output.size(report['bytes'])}), "
         f"{report['missing']} missing, {report['corrupt']} corrupt, {report['unclaimed']} in no manifest"
     )
-    show_counts(report["jits"], found.others.left_to_server)
+    output.show_counts(report["jits"], found.others.left_to_server)
     for manifest, described in zip(found.manifests, report["bakes"], strict=True):
         _draw(manifest, described, found.health)
     if found.manifests:
