@@ -124,7 +124,7 @@ def artifacts_in(cache: Path) -> list[Artifact]:
 def damage_in(cache: Path) -> list[str]:
     health = {found.key: examine(found) for found in artifacts_in(cache)}
     problems = [f"{key} is {each.state}: {each.reason}" for key, each in health.items() if each.state != "sound"]
-    return problems + [f"{path} {problem}" for path, problem in Holdings.of(Cache(cache)).unusable.items()]
+    return problems + [f"{path} {problem}" for path, problem in Holdings(Cache(cache)).unusable.items()]
 
 
 def processes_under(scratch: Path) -> list[str]:

@@ -1,6 +1,5 @@
 """What a cache holds, and for which deployments."""
 
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
@@ -14,21 +13,16 @@ Record = Manifest | Inventory | Outcome
 _T = TypeVar("_T", Manifest, Inventory, Outcome)
 
 
-@dataclass(frozen=True)
 class Holdings:
-    cache: Cache
-    records: dict[Path, Record]
-    unusable: dict[Path, Exception]
-
-    @classmethod
-    def of(cls, cache: Cache) -> "Holdings":
+    def __init__(self, cache: Cache) -> None:
         files: dict[Path, Record | Exception] = {
             **cache.files(MANIFESTS),
             **cache.files(INVENTORIES),
             **cache.files(OUTCOMES),
         }
-        records = {path: found for path, found in files.items() if not isinstance(found, Exception)}
-        return cls(cache, records, {path: found for path, found in files.items() if isinstance(found, Exception)})
+        self.cache = cache
+        self.records = {path: found for path, found in files.items() if not isinstance(found, Exception)}
+        self.unusable = {path: found for path, found in files.items() if isinstance(found, Exception)}
 
     def each(self, kind: type[_T]) -> list[_T]:
         """The records of one kind. Several roots may have the same one."""

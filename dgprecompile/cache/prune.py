@@ -115,7 +115,7 @@ class Pruner:
         for root in self._roots:
             if any(staging.in_use(p) for p in _children(staging.folder_in(root)) if p.suffix != staging.PRUNING):
                 raise BakeError(f"a bake is running in {root}, and its kernels have no manifest yet. Try again later.")
-        held = Holdings.of(cache)
+        held = Holdings(cache)
         damaged = {path: ValueError("is damaged") for path, again in self._set_aside() if not again}
         _require_readable({**held.unusable, **damaged})
         listed = held.needs(*held.records.values())

@@ -32,7 +32,7 @@ class Status:
     """The status of a cache. It changes no file."""
 
     def __init__(self, cache: Cache, engine: str) -> None:
-        self._cache, self._engine, self._held = cache, engine, Holdings.of(cache)
+        self._cache, self._engine, self._held = cache, engine, Holdings(cache)
         self.manifests, self._outcomes = self._held.each(Manifest), self._held.each(Outcome)
         claimed = sources_of(self.manifests)
         self._unclaimed = [entry for entry in cache.reachable_names() if entry not in claimed]

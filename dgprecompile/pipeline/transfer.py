@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 
 def collect(cache: Cache) -> Contents:
     """Every artifact and record, with the entries that DeepGEMM wrote itself. A damaged cache is refused."""
-    held, contents = Holdings.of(cache), Contents()
+    held, contents = Holdings(cache), Contents()
     for path, problem in held.unusable.items():
         raise BakeError(f"{path} {problem}. Bake its deployment again, or run `dgprecompile prune`.")
     # An inventory of other packages is for folders that this machine does not know.

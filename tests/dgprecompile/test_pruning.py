@@ -49,7 +49,7 @@ class Place:
         shutil.copytree(self.baked, self.cache, dirs_exist_ok=True)
         options = [file_of(self.folder, *names, **more), f"--cache-dir={self.cache}", f"--remote={self.store or ''}"]
         done = main("bake", *options, "--json", "--allow-partial")  # for vLLM, which is not here
-        for path in Holdings.of(Cache(self.baked)).records:
+        for path in Holdings(Cache(self.baked)).records:
             (self.cache / path.relative_to(self.baked)).unlink()
         return done
 
