@@ -84,23 +84,20 @@ class Writer:
         """Add checksums to checked files where they are, so that a running server never finds them gone."""
         self.write(artifact.folder / SEAL, seal_for(artifact.name, sums, build))
 
-    def _place_unsealed(self, artifact: Artifact, files: Mapping[str, Path]) -> bool:
-        """Put what a JIT wrote itself in a place that has nothing usable, and leave it without a seal."""
-        with explained(artifact.root):
-            staged, sums = self._stage(artifact, files)
-            if (present := examine(artifact)).usable:
-                return False
-            self._make_way(artifact, present, staged, sums, "")
-            return self._renamed(staged, artifact)
-
     def copy(self, source: Artifact, health: Health, target: Artifact) -> bool:
-        """Publish an artifact from another cache, which has been examined."""
+        """Publish an artifact from another cache, which has been examined.
+
+        What a JIT wrote itself goes only to a place that has nothing usable, and stays without a seal.
+        """
         files = {name: source.folder / name for name in health.sums}
-        return (
-            self.publish(target, files, health.build)
-            if health.state == "sound"
-            else self._place_unsealed(target, files)
-        )
+        if health.state == "sound":
+            return self.publish(target, files, health.build)
+        with explained(target.root):
+            staged, sums = self._stage(target, files)
+            if (present := examine(target)).usable:
+                return False
+            self._make_way(target, present, staged, sums, "")
+            return self._renamed(staged, target)
 
     def _stage(self, artifact: Artifact, files: Mapping[str, bytes | Path]) -> tuple[Path, dict[str, str]]:
         parent = self.staging(artifact.root) / uuid.uuid4().hex
