@@ -7,6 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from typing import Any
 
+from dgprecompile.cache import index
 from dgprecompile.cache.artifacts import examine
 from dgprecompile.cache.manifests import MANIFESTS
 from dgprecompile.cache.writer import Writer
@@ -19,7 +20,6 @@ from dgprecompile.host.processes import ChildProcesses
 from dgprecompile.host.stack import Stack
 from dgprecompile.jits.deep_gemm import files_of
 from dgprecompile.pipeline.builders.entries import Entries
-from dgprecompile.pipeline.builders.reuse import Reuse
 
 _LOOKS_AT_ONCE = 16
 
@@ -32,9 +32,13 @@ class KernelQueue:
         options, toolchain = entries.options, entries.stack.toolchain
         # The monitor of `run` should hear of each kernel by name.
         self._batch = options.batch and not toolchain.monitored
-        self._reuse = Reuse(writer, Identity(toolchain, children.environment), entries.shared)
+        self._identity = Identity(toolchain, children.environment)
+        # Reading the headers takes a moment, which a first bake can spend after its compilers have started.
+        self._may_reuse = entries.shared is not None or index.exists(writer.cache)
+        self._ptx_keys: dict[str, str] = {}
+        self._reused: set[str] = set()
         how = jobs, self._batch, options.progress, options.slots
-        self._builder = Builder(children, toolchain.nvcc, self._publish, *how, self._reuse.by_ptx)
+        self._builder = Builder(children, toolchain.nvcc, self._publish, *how, self._by_ptx)
         self._pool, self._looks = ThreadPoolExecutor(_LOOKS_AT_ONCE), list[Future[None]]()
         self._seen: set[str] = set()
 
@@ -60,14 +64,32 @@ class KernelQueue:
 
     def _find_or_compile(self, kernel: Kernel) -> None:
         if not self._entries.fetch(self._writer, kernel.entry, kernel.source_digest):
-            if cubin := self._batch and self._reuse.by_source(kernel):
+            if cubin := self._batch and self._by_source(kernel):
                 self._publish(kernel, cubin)
             else:
                 self._builder.add(kernel)
 
+    def _by_source(self, kernel: Kernel) -> bytes | None:
+        return self._reuse(kernel, self._identity.of_source(kernel)) if self._may_reuse else None
+
+    def _by_ptx(self, kernel: Kernel, module: str) -> bytes | None:
+        key = self._ptx_keys[kernel.entry] = self._identity.of_ptx(kernel, module)
+        return self._reuse(kernel, key) if self._may_reuse else None
+
+    def _reuse(self, kernel: Kernel, key: str | None) -> bytes | None:
+        """Find a kernel's machine code under another of DeepGEMM's keys, here or in the store."""
+        shared = self._entries.shared
+        cubin = key and (index.cubin_for(self._writer.cache, key) or (shared and shared.cubin_for(key)))
+        self._reused.update([kernel.entry] if cubin else [])
+        return cubin or None
+
     def _publish(self, kernel: Kernel, cubin: bytes) -> None:
+        """Add a kernel to the cache and to its index, whether it was compiled or found."""
         if self._entries.add(self._writer, kernel.entry, kernel.source_digest, files_of(kernel, cubin)):
-            self._reuse.note(kernel, cubin, self._entries.build)
+            for key in filter(None, (self._identity.of_source(kernel), self._ptx_keys.get(kernel.entry))):
+                pointer = index.Pointer.to(key, kernel.entry, cubin, self._entries.build)
+                self._entries.baked.pointers.append(pointer)
+                self._writer.point(pointer)
 
     def __enter__(self) -> KernelQueue:
         self._exits = ExitStack()
@@ -83,6 +105,5 @@ class KernelQueue:
     def __exit__(self, *failure: Any) -> None:
         self._exits.__exit__(*failure)
         baked = self._entries.baked
-        baked.compiled |= self._builder.compiled - self._reuse.reused
-        baked.reused |= self._reuse.reused
-        baked.pointers += self._reuse.pointers
+        baked.compiled |= self._builder.compiled - self._reused
+        baked.reused |= self._reused
