@@ -13,12 +13,11 @@ import tarfile
 import zlib
 from collections import deque
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO, cast
 
-from dgprecompile.cache.artifacts import INNER_PATH, OURS, Artifact, Health, copy_and_hash, examine, seal_for
+from dgprecompile.cache.artifacts import INNER_PATH, OURS, Artifact, Health, examine, seal_for
 from dgprecompile.cache.files import explained
 from dgprecompile.cache.inventories import INVENTORIES
 from dgprecompile.cache.local import RECORDS, Cache
@@ -67,7 +66,7 @@ def _members(contents: Contents) -> Iterator[tuple[str, bytes | Path, str]]:
 
 class _Hashing:
     def __init__(self, stream: BinaryIO) -> None:
-        self._stream, self.digest = stream, hashlib.sha256()
+        self._stream, self.digest, self.size = stream, hashlib.sha256(), 0
 
     def read(self, size: int = -1) -> bytes:
         self.digest.update(data := self._stream.read(size))
@@ -75,7 +74,7 @@ class _Hashing:
 
     def write(self, data: bytes) -> int:
         self.digest.update(data)
-        self.size = getattr(self, "size", 0) + len(data)
+        self.size += len(data)
         return self._stream.write(data)
 
 
@@ -183,22 +182,19 @@ def _extract(file: Path | BinaryIO, folder: Path, limit: int) -> dict[str, Any]:
 
 
 def _write(source: BinaryIO, path: Path, folder: Path) -> str:
-    with ExitStack() as opened:
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            target = opened.enter_context(path.open("xb", buffering=0))
-        except (FileExistsError, NotADirectoryError):
-            raise InputError(f"holds {str(path.relative_to(folder))!r} as both a file and a folder") from None
-
-        class Explained:
-            """A file whose write errors name the folder, so that a full disk does not pass for a damaged archive."""
-
-            def write(self, data: bytes) -> None:
-                with explained(folder):
-                    while data:
-                        data = data[target.write(data) :]
-
-        return copy_and_hash(source, cast(BinaryIO, Explained()))
+    """Write a member, and give its SHA-256."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        target = path.open("xb", buffering=0)
+    except (FileExistsError, NotADirectoryError):
+        raise InputError(f"holds {str(path.relative_to(folder))!r} as both a file and a folder") from None
+    hashing = _Hashing(source)
+    with target:
+        while data := hashing.read(1 << 20):
+            with explained(folder):  # so that a full disk does not pass for a damaged archive
+                while data:
+                    data = data[target.write(data) :]
+    return hashing.digest.hexdigest()
 
 
 def _check(index: Mapping[str, Any], unpacked: Cache) -> Contents:
