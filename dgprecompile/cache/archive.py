@@ -12,7 +12,7 @@ import re
 import tarfile
 import zlib
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO, cast
@@ -35,7 +35,7 @@ MAX_BYTES = 2 << 30  # unpacked
 _INDEX = "dgprecompile-archive.json"
 _MOST_RECORD_BYTES = 64 << 20  # these are read whole
 _HEADER_BYTES = 1 << 20
-_IN_INDEX = {"inventories": INVENTORIES, "rehearsals": REHEARSALS}  # where formats 1 and 2 keep these
+_IN_INDEX = {INVENTORIES: "inventories", REHEARSALS: "rehearsals"}  # where formats 1 and 2 keep these
 
 
 @dataclass
@@ -129,7 +129,7 @@ def _read_index(name: str, stream: BinaryIO) -> dict[str, Any]:
         index: dict[str, Any] = json.load(stream) if name == _INDEX else {}
         if index["format"] > FORMAT:
             raise InputError(f"has format {index['format']}, and this release reads {FORMAT}; upgrade dgprecompile")
-        lists = {key: list(index.get(key, ())) for key in _IN_INDEX}
+        lists = {key: list(index.get(key, ())) for key in _IN_INDEX.values()}
         return {**lists, "sha256": {**index["sha256"]}, "bytes": int(index.get("bytes", 0))}
     except (KeyError, ValueError, TypeError, RecursionError):
         raise InputError(f"has no readable {_INDEX}") from None
@@ -198,37 +198,41 @@ def _write(source: BinaryIO, path: Path, folder: Path) -> str:
 
 
 def _check(index: Mapping[str, Any], unpacked: Cache) -> Contents:
-    contents = Contents()
-    for kind in RECORDS:
-        found = list(unpacked.files(kind).values())
-        for body in (body for name, its in _IN_INDEX.items() if its is kind for body in index[name]):
-            try:
-                found.append(kind.decode(json.dumps(body).encode()))
-            except ValueError as problem:
-                found.append(problem)
-        for record in found:
-            if isinstance(record, Exception):
-                raise InputError(f"holds a {kind.title} that {record}")
-            contents.records.append((kind, record))
+    contents = Contents(records=[(kind, record) for kind in RECORDS for record in _records(kind, index, unpacked)])
     sources = sources_of(contents.of(MANIFESTS))
     wanted = {unpacked.own(e): {"kernel.cu": sources[e]} if e in sources else {} for e in unpacked.entry_names()}
-    roots = roots_in(unpacked.root)
-    listed = [
-        artifact
-        for inventory in contents.of(INVENTORIES)
-        if not inventory.objects
-        for artifact in inventory.artifacts(roots)
-    ]
-    # An object of a store holds one artifact, and no inventory.
-    seals = (
-        name.removesuffix(f"/{SEAL}").split("/", 2) for name in index["sha256"] if re.match(f"jits/.*/.*/{SEAL}$", name)
-    )
-    wanted |= {artifact: {} for artifact in listed or (Artifact(jit, roots[jit], key) for _, jit, key in seals)}
+    wanted |= {artifact: {} for artifact in _of_other_jits(contents, index["sha256"], roots_in(unpacked.root))}
     for artifact, expected in wanted.items():
         health = contents.artifacts[artifact] = examine(artifact, expected)
-        if health.state != "sound" and not (health.usable and artifact.jit == "deep_gemm"):
+        if not may_be_packed(artifact, health):
             raise InputError(f"holds a damaged {artifact.name}: {health.reason or 'it lacks files'}")
     return contents
+
+
+def _records(kind: Kind[R], index: Mapping[str, Any], unpacked: Cache) -> Iterator[R]:
+    try:
+        for found in unpacked.files(kind).values():
+            if isinstance(found, Exception):
+                raise found
+            yield found
+        for body in index[_IN_INDEX[kind]] if kind in _IN_INDEX else ():
+            yield kind.decode(json.dumps(body).encode())
+    except (OSError, ValueError) as problem:
+        raise InputError(f"holds a {kind.title} that {problem}") from None
+
+
+def _of_other_jits(contents: Contents, members: Iterable[str], roots: Mapping[str, Path]) -> list[Artifact]:
+    inventories = (inventory for inventory in contents.of(INVENTORIES) if not inventory.objects)
+    if listed := [artifact for inventory in inventories for artifact in inventory.artifacts(roots)]:
+        return listed
+    # An object of a store holds one artifact, and no inventory.
+    seals = (re.fullmatch(f"jits/([^/]*)/(.*)/{re.escape(SEAL)}", name) for name in members)
+    return [Artifact(seal[1], roots[seal[1]], seal[2]) for seal in seals if seal]
+
+
+def may_be_packed(artifact: Artifact, health: Health) -> bool:
+    """Whether an archive takes an artifact. Only DeepGEMM's entries may be without a seal."""
+    return health.usable if artifact.jit == "deep_gemm" else health.state == "sound"
 
 
 def roots_in(folder: Path) -> dict[str, Path]:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from dgprecompile.cache.archive import Contents, roots_in
+from dgprecompile.cache.archive import Contents, may_be_packed, roots_in
 from dgprecompile.cache.artifacts import Artifact, examine
 from dgprecompile.cache.holdings import Holdings
 from dgprecompile.cache.inventories import INVENTORIES, Inventory
@@ -38,7 +38,7 @@ def collect(cache: Cache) -> Contents:
         health = examine(artifact, expected)
         if artifact in optional or (health.state == "missing" and artifact.jit == "deep_gemm"):
             continue  # a shard rightly lacks the others' entries
-        if health.state != "sound" and not (health.usable and artifact.jit == "deep_gemm"):
+        if not may_be_packed(artifact, health):
             state = f"is damaged: {health.reason}" if health.reason else "is missing"
             raise BakeError(f"{artifact.folder} {state}. Bake again to repair it.")
         contents.artifacts[artifact] = health
