@@ -159,23 +159,18 @@ def _require_within(size: int, limit: int) -> None:
 
 
 def _extract(file: Path | BinaryIO, folder: Path, limit: int) -> dict[str, Any]:
-    index: dict[str, Any] = {}
-    seen = set()
-    for name, source in _walk(file, limit):
-        if not index:
-            index = _read_index(name, source)
-            _require_within(index["bytes"], limit)
-            # Formats 1 and 2 give no total. Where a file can be read twice, it is added up before a disk is filled.
-            if not index["bytes"] and isinstance(file, Path) and file.is_file():
-                deque(_walk(file, limit), maxlen=0)
-            continue
+    members = _walk(file, limit)
+    index, seen = _read_index(*next(members, ("", io.BytesIO()))), set()
+    _require_within(index["bytes"], limit)
+    # Formats 1 and 2 give no total. Where a file can be read twice, it is added up before a disk is filled.
+    if not index["bytes"] and isinstance(file, Path) and file.is_file():
+        deque(_walk(file, limit), maxlen=0)
+    for name, source in members:
         if not _is_member(name) or name in seen:
             raise InputError(f"holds {name!r}; expected cache entries and manifests, each once")
         seen.add(name)
         if name not in index["sha256"] or _write(source, folder / name, folder) != index["sha256"][name]:
             raise InputError(f"was altered: {name!r} does not match the index")
-    if not index:
-        raise InputError(f"has no readable {_INDEX}")
     for name in sorted(index["sha256"].keys() - seen):
         raise InputError(f"was altered: {name!r} does not match the index")
     return index
