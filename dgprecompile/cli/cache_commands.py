@@ -19,6 +19,8 @@ from dgprecompile.cli.status_command import status
 from dgprecompile.core.errors import BakeError, InputError, SetupError
 from dgprecompile.core.sizes import parse_size
 from dgprecompile.engines import choose_engine, only_engine
+from dgprecompile.host.gpu import present_gpu
+from dgprecompile.host.processes import ChildProcesses
 from dgprecompile.pipeline.folders import open_cache
 from dgprecompile.pipeline.rehearsing import is_open, looked_up
 from dgprecompile.planning.planner import choose_gpu
@@ -65,7 +67,6 @@ def prune(
     remote: str | None, dry_run: bool, cache_dir: str | None, engine: str | None, as_json: bool, **given: Any
 ) -> None:
     """Remove what stopped bakes and repairs left behind, and the deployments that you retire."""
-    from dgprecompile.host.gpu import present_gpu
     from dgprecompile.pipeline.retirement import Retirement
 
     store, plans = options.typed_store(remote, read_only=dry_run), []
@@ -161,7 +162,6 @@ def import_archives(
 ) -> None:
     """Check archives from `export`, and add their kernels to the cache. - reads one from stdin."""
     from dgprecompile.cache.archive import Contents, unpack
-    from dgprecompile.host.processes import ChildProcesses
     from dgprecompile.pipeline import transfer
 
     cache, archives = options.named_cache(cache_dir, engine), list[tuple[Contents, Path]]()
