@@ -25,7 +25,7 @@ class Pointer(NamedTuple):
         return cls(key, entry, hashlib.sha256(cubin).hexdigest(), build)
 
     def fits(self, cubin: bytes) -> bool:
-        return self == self.to(self.key, self.entry, cubin, self.build)
+        return hashlib.sha256(cubin).hexdigest() == self.cubin_sha256
 
     def to_bytes(self) -> bytes:
         return json.dumps({"format": FORMAT, **self._asdict()}).encode() + b"\n"
@@ -60,7 +60,7 @@ def dangling(cache: Cache) -> list[Path]:
     found = []
     for path in (cache.index_folder / name for name in list_folder(cache.index_folder)):
         with suppress(OSError, ValueError):
-            found += (
-                [] if cache.locate(Pointer.from_bytes(path.name, path.read_bytes()).entry).folder.exists() else [path]
-            )
+            pointer = Pointer.from_bytes(path.name, path.read_bytes())
+            if not cache.locate(pointer.entry).folder.exists():
+                found.append(path)
     return found
