@@ -147,7 +147,7 @@ class Bake:
 
             meanwhile = replace(options, progress=progress, slots=order.slots if order else None)
             deep_gemm.complete(self._cache, group(self.plans), meanwhile, self._baked)
-            self._interim += [manifest for found in self._baked.inspections for manifest in found.manifests()]
+            self._interim += self._baked.manifests()
             self.plans[at] = engine.finish()
             self._kernels |= engine.kernels
             if collector:
@@ -173,14 +173,9 @@ class Bake:
 
     def _save_records(self) -> None:
         """Save the manifests and rehearsals, to show what the cache is used for. A read-only cache works without."""
-        cache, folder = self._cache, self._cache.folder_of(MANIFESTS)
-        manifests = [manifest for found in self._baked.inspections for manifest in found.manifests()]
+        cache, manifests = self._cache, self._baked.manifests()
         rehearsals = [found for plan in self.plans for found in plan.rehearsals if not found.failure]
-        records: list[tuple[Kind[Any], Any]] = [
-            *((MANIFESTS, each) for each in manifests),
-            *((REHEARSALS, each) for each in rehearsals),
-        ]
-        if unsaved := [(kind, record) for kind, record in records if not _is_saved(cache, kind, record)]:
+        if unsaved := _unsaved(cache, MANIFESTS, manifests) + _unsaved(cache, REHEARSALS, rehearsals):
             with suppress(SetupError), Writer(cache) as writer:
                 for kind, record in unsaved:
                     writer.save(kind, record)
@@ -188,13 +183,16 @@ class Bake:
             seen = (e for found in self._baked.inspections for e, health in found.health.items() if health.usable)
             if not all(cache.locate(entry).folder.exists() for entry in seen):
                 self._complete()  # a prune took them while no manifest of ours listed them
-        names = set(map(MANIFESTS.file_name, manifests))
         with suppress(OSError):
-            for name in set(map(MANIFESTS.file_name, self._interim)) - names:
-                (folder / name).unlink(missing_ok=True)
-            for path, found in (
-                item for manifest in manifests for item in cache.files(MANIFESTS, manifest.key).items()
-            ):
+            self._leave_only(manifests)
+
+    def _leave_only(self, manifests: list[Manifest]) -> None:
+        """Delete this bake's interim manifests, and mark its final ones as just baked."""
+        names = set(map(MANIFESTS.file_name, manifests))
+        for name in set(map(MANIFESTS.file_name, self._interim)) - names:
+            (self._cache.folder_of(MANIFESTS) / name).unlink(missing_ok=True)
+        for manifest in manifests:
+            for path, found in self._cache.files(MANIFESTS, manifest.key).items():
                 if isinstance(found, Manifest) and MANIFESTS.file_name(found) in names:
                     os.utime(path)  # `prune --max-size` goes by this time
 
@@ -256,6 +254,6 @@ class Bake:
             )
 
 
-def _is_saved(cache: Cache, kind: Kind[Any], record: Any) -> bool:
-    """Whether the cache has this record, even under the file name that an earlier format gave it."""
-    return any(kind.name_of(found) == kind.name_of(record) for found in cache.kept(kind, record.key))
+def _unsaved(cache: Cache, kind: Kind[Any], records: Iterable[Any]) -> list[tuple[Kind[Any], Any]]:
+    """The records that the cache lacks, even under the file names that an earlier format gave them."""
+    return [(kind, each) for each in records if kind.name_of(each) not in map(kind.name_of, cache.kept(kind, each.key))]

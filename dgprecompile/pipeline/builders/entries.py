@@ -11,6 +11,7 @@ from dgprecompile.cache.artifacts import Health, examine
 from dgprecompile.cache.files import can_write
 from dgprecompile.cache.index import Pointer
 from dgprecompile.cache.local import Cache
+from dgprecompile.cache.manifests import Manifest
 from dgprecompile.cache.writer import Writer
 from dgprecompile.core import elf
 from dgprecompile.core.warmup import Shape
@@ -32,6 +33,9 @@ class Baked:
     repaired: set[str] = field(default_factory=set)
     adopted: set[str] = field(default_factory=set)
     pointers: list[Pointer] = field(default_factory=list)
+
+    def manifests(self) -> list[Manifest]:
+        return [manifest for found in self.inspections for manifest in found.manifests()]
 
 
 class Entries:
