@@ -189,15 +189,9 @@ def push(
         for entry, source in sources.items()
         if options.owns(source)
     }
-    for kernels in (kernels for kernels in maps if kernels.exact):
-        manifest = Manifest(stack.fingerprint, "", plan.engine, (kernels,))
-        objects[f"shapes/{manifest.key}"] = partial(_record, MANIFESTS, manifest)
-    for rehearsal in (rehearsal for rehearsal in plan.rehearsals if not rehearsal.failure):
-        names = [f"rehearsals/{key}" for key in (rehearsal.key, rehearsal.server)]
-        objects |= dict.fromkeys(names, partial(_record, REHEARSALS, rehearsal))
-        if store.missed(names[0]):
-            store.distrust(names[1])
-    if options.for_server and not any(map(store.missed, [*objects, f"jits/{inventory and inventory.key}"])):
+    objects |= _shapes(stack, plan.engine, maps) | _rehearsals(store, plan)
+    asked_for = [*objects, f"jits/{inventory.key}"] if inventory else objects
+    if options.for_server and not any(map(store.missed, asked_for)):
         return set()  # it has nothing to add, so it does not wait
     needed = {*objects, *map(shared.name, sources)}
     if inventory:
@@ -208,6 +202,23 @@ def push(
     upload = Upload(plan.title, plan.engine, stack.fingerprint, shared.build, shapes, sorted(needed), packages)
     written = store.push(upload, objects) if needed else set()
     return {entry for entry in sources if shared.name(entry) in written}
+
+
+def _shapes(stack: Stack, engine: str, maps: Iterable[KernelMap]) -> dict[str, Maker]:
+    manifests = (Manifest(stack.fingerprint, "", engine, (kernels,)) for kernels in maps if kernels.exact)
+    return {f"shapes/{manifest.key}": partial(_record, MANIFESTS, manifest) for manifest in manifests}
+
+
+def _rehearsals(store: Store, plan: Plan) -> dict[str, Maker]:
+    """Each rehearsal under both its names. One that is new to the store replaces what a live server finds there."""
+    objects: dict[str, Maker] = {}
+    for rehearsal in plan.rehearsals:
+        if not rehearsal.failure:
+            own, servers = f"rehearsals/{rehearsal.key}", f"rehearsals/{rehearsal.server}"
+            objects[own] = objects[servers] = partial(_record, REHEARSALS, rehearsal)
+            if store.missed(own):
+                store.distrust(servers)
+    return objects
 
 
 def stored_inventory(store: Store, name: str) -> Inventory | None:
