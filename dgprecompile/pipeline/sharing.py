@@ -122,8 +122,7 @@ def fetch_rehearsal(store: Store | None, key: str) -> list[Rehearsal]:
     return (store and store.fetch(f"rehearsals/{key}", take)) or []
 
 
-def _object_of(artifact: Artifact) -> str:
-    health = examine(artifact)
+def _object_of(artifact: Artifact, health: Health) -> str:
     return f"artifacts/{digest([artifact.jit, artifact.key, health.state, health.sums])[:40]}"
 
 
@@ -138,7 +137,7 @@ def fetch_inventory(store: Store, writer: Writer, key: str, roots: Mapping[str, 
 
     def fetch(artifact: Artifact) -> None:
         name, size = objects[f"{artifact.jit}/{artifact.key}"]
-        if name != _object_of(artifact):
+        if name != _object_of(artifact, examine(artifact)):
             files = partial(_files, jit=artifact.jit, key=artifact.key)
             store.fetch(
                 name, lambda contents: writer.publish(artifact, files(contents)), size + size // 100 + (1 << 20), None
@@ -230,7 +229,8 @@ def _add_inventory(store: Store, inventory: Inventory, objects: dict[str, Maker]
     name, listed = f"jits/{inventory.key}", dict[str, list[Any]]()
     ours: dict[str, Maker] = {}
     for artifact in inventory.artifacts():
-        own, size = _object_of(artifact), sum(size_of(artifact.folder / file) for file in examine(artifact).sums)
+        health = examine(artifact)
+        own, size = _object_of(artifact, health), sum(size_of(artifact.folder / file) for file in health.sums)
         listed[f"{artifact.jit}/{artifact.key}"] = [own, size]
         ours[own] = partial(_artifact, artifact, lambda health: health.state == "sound")
     stored = None if store.missed(name) else stored_inventory(store, name)
