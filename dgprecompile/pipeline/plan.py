@@ -1,5 +1,6 @@
 """`plan`: the planner, with the engine's answer where the plan needs one, and a count of the plan's kernels."""
 
+import math
 import os
 import time
 from collections.abc import Iterable, Mapping, Sequence
@@ -122,7 +123,6 @@ def count_kernels(plans: Sequence[Plan], cache_dir: CacheDir, options: Options) 
     if store:
         store.warn_if_empty()
     cached = sum(usable.values())
-    compiling = -(-(len(usable) - cached - len(in_store)) // jobs) * (
-        _BATCHED_SECONDS if options.batch else _SINGLE_SECONDS
-    )
+    rounds = math.ceil((len(usable) - cached - len(in_store)) / jobs)
+    compiling = rounds * (_BATCHED_SECONDS if options.batch else _SINGLE_SECONDS)
     return KernelCount(len(usable), cached, len(in_store), round(discovering + compiling, 1))

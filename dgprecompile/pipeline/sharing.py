@@ -129,19 +129,19 @@ def _object_of(artifact: Artifact, health: Health) -> str:
 def fetch_inventory(store: Store, writer: Writer, key: str, roots: Mapping[str, Path]) -> Inventory | None:
     """An inventory, once those of its artifacts that are lacking here have been fetched too."""
 
+    def publish(artifact: Artifact, contents: Contents) -> None:
+        writer.publish(artifact, _files(contents, artifact.jit, artifact.key))
+
     def take(contents: Contents) -> Inventory:
         inventory = _only(found for found in contents.of(INVENTORIES) if found.key == key)
         for artifact in inventory.artifacts(roots) if not inventory.objects else ():  # format 1 holds them itself
-            writer.publish(artifact, _files(contents, artifact.jit, artifact.key))
+            publish(artifact, contents)
         return inventory
 
     def fetch(artifact: Artifact) -> None:
         name, size = objects[f"{artifact.jit}/{artifact.key}"]
         if name != _object_of(artifact, examine(artifact)):
-            files = partial(_files, jit=artifact.jit, key=artifact.key)
-            store.fetch(
-                name, lambda contents: writer.publish(artifact, files(contents)), size + size // 100 + (1 << 20), None
-            )
+            store.fetch(name, partial(publish, artifact), size + size // 100 + (1 << 20), older=None)
 
     inventory = store.fetch(f"jits/{key}", take)
     if inventory and (objects := inventory.objects):

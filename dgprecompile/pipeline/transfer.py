@@ -127,8 +127,7 @@ def publish(cache: Cache, archives: Sequence[tuple[Contents, Path]]) -> Imported
         make_room(engine, os.environ)
     for problem in Survey.of(found for found in inventories if not differences(found)).problems[:1]:
         log.warning("%s. Run `dgprecompile bake --all-jits` here.", problem)
-    entries, others = (
-        [is_new for found, is_new in new.items() if (found.jit == "deep_gemm") is own] for own in (True, False)
-    )
+    entries = [is_new for found, is_new in new.items() if found.jit == "deep_gemm"]
+    others = [is_new for found, is_new in new.items() if found.jit != "deep_gemm"]
     manifests = {MANIFESTS.name_of(record) for kind, record in records if kind is MANIFESTS}
     return Imported(len(entries), sum(entries), entries.count(False), len(manifests), len(others), sum(others))

@@ -71,9 +71,8 @@ def verify(
     kernel also runs on random data and is compared with torch. A gap in a plan is a problem, unless
     `allow_partial` accepts it.
     """
-    return Verification(as_list(plans), cache_dir, Options(jobs, progress=progress, allow_partial=allow_partial)).run(
-        on_gpu
-    )
+    options = Options(jobs, progress=progress, allow_partial=allow_partial)
+    return Verification(as_list(plans), cache_dir, options).run(on_gpu)
 
 
 class Verification:
