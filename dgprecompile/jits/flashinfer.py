@@ -1,6 +1,5 @@
 """FlashInfer's modules: CUDA that it builds with ninja, and the CuTe DSL kernels that it keeps on disk."""
 
-import os
 import sys
 import traceback
 from collections.abc import Mapping
@@ -43,7 +42,7 @@ class FlashInfer(OtherJit):
         if folder.name.startswith(flashinfer_norms.PREFIX):
             return flashinfer_norms.why_stale(folder)
         if self.needs_plugin(folder):
-            return why_stale(folder, os.environ)
+            return why_stale(folder)
         there = (folder / _INSTALLED_AT).exists() and Path((folder / _INSTALLED_AT).read_text())
         return (
             f"it is for a FlashInfer in {there}" if there and package_folder(self.name) not in (None, there) else None

@@ -11,7 +11,6 @@ import platform
 import shutil
 import subprocess
 import sys
-from collections.abc import Mapping
 from contextlib import suppress
 from functools import wraps
 from pathlib import Path
@@ -57,13 +56,13 @@ def _place(spec: Any) -> Path:
     return Path(workspace, PREBUILT, f"{spec.name}.{key[:16]}")
 
 
-def why_stale(folder: Path, variables: Mapping[str, str], workspace: Path | None = None) -> str | None:
+def why_stale(folder: Path, workspace: Path | None = None) -> str | None:
     """Why a module's folder does not hold what would be built here."""
     if (folder / SOURCES).exists():
         return first_change(json.loads((folder / SOURCES).read_bytes())["sources"], _roots(workspace))
     # A ninja build that was sealed as it stood names only its flags.
     package = package_folder("flashinfer")
-    if any(map(variables.get, _FLAG_VARIABLES)) or (package and not is_as_installed(package / "data")):
+    if any(map(os.environ.get, _FLAG_VARIABLES)) or (package and not is_as_installed(package / "data")):
         return "it was built with other flags or sources"
     return None
 
@@ -76,7 +75,7 @@ def find(spec: Any) -> Path | None:
         defines = (flag for flag in spec.extra_cuda_cflags if flag.startswith(("-D", "-O")) and " " not in flag)
         folders += [built] if all(flag in commands for flag in defines) else []
     for folder in folders:
-        if not why_stale(folder, os.environ, _paths().FLASHINFER_CACHE_DIR) and _is_whole(folder / f"{spec.name}.so"):
+        if not why_stale(folder, _paths().FLASHINFER_CACHE_DIR) and _is_whole(folder / f"{spec.name}.so"):
             return folder
     return None
 

@@ -29,10 +29,10 @@ class Survey(NamedTuple):
     unbaked: list[str]  # deployments that have no inventory
 
     @classmethod
-    def of(cls, inventories: Iterable[Inventory], unbaked: Iterable[str] = ()) -> "Survey":
+    def of(cls, inventories: Iterable[Inventory]) -> "Survey":
         listed = list(inventories)
         artifacts = dict.fromkeys(artifact for inventory in listed for artifact in inventory.artifacts())
-        return cls(listed, {artifact: inspect(artifact) for artifact in artifacts}, list(unbaked))
+        return cls(listed, {artifact: inspect(artifact) for artifact in artifacts}, [])
 
     def __add__(self, other: "Survey") -> "Survey":  # type: ignore[override]
         return Survey(self.inventories + other.inventories, self.health | other.health, self.unbaked + other.unbaked)
