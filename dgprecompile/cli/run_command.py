@@ -34,6 +34,7 @@ from dgprecompile.pipeline.bake import Bake
 from dgprecompile.pipeline.options import Options, store_named
 from dgprecompile.pipeline.plugin_setup import left_out, plugin_variables
 from dgprecompile.pipeline.rehearsing import answered, looked_up
+from dgprecompile.pipeline.server_folders import nvcc_variables, place_other_jits, with_safe_name, writable
 from dgprecompile.planning.server import RemoteModelError, read_servers
 from dgprecompile.tracing.recording import prepare
 
@@ -66,7 +67,6 @@ _NO_FLAGS = (
 def run(command: Sequence[str], keep_going: bool | None, dry_run: bool, as_json: bool, **given: Any) -> None:
     """Bake what a server's command needs, and become the server, with the plugin on and pointed at the cache."""
     from dgprecompile.pipeline import run as serving
-    from dgprecompile.pipeline import server_folders
     from dgprecompile.tracing.device import dry_variables
 
     on_miss, record, cache_dir, engine = (given.pop(name) for name in ("on_miss", "record", "cache_dir", "engine"))
@@ -134,11 +134,11 @@ def run(command: Sequence[str], keep_going: bool | None, dry_run: bool, as_json:
             ):
                 log.warning("the command overrules %s, so its compiles are not monitored", *monitor)
     with _survived(True, report):
-        added |= server_folders.nvcc_variables(server_variables(known))
+        added |= nvcc_variables(server_variables(known))
         # The plugin's own compiles would be refused, and its own calls would be recorded.
         added |= _plugin_variables(server, not (refuse or recording), given | work | store)
         if caches is not None:  # a script that starts the engine itself imports FlashInfer before any plugin
-            placed, baked_others = server_folders.place_other_jits(engine, server_variables(known))
+            placed, baked_others = place_other_jits(engine, server_variables(known))
             placed |= {MEND_VARIABLE: "1"} if baked_others else {}
             command, added = serving.with_values(command, server, placed), placed | added
     if as_json:
@@ -151,8 +151,6 @@ def _bake(
     plans: list[Plan], cache_of: Callable[[Plan], Cache], going: bool, settings: Options, budget: int | None
 ) -> dict[str, Any]:
     """Bake each plan into its server's folder. Returns the report's keys, with the counts of all the folders."""
-    from dgprecompile.pipeline.server_folders import writable
-
     results, baked = [], []
     for cache in dict.fromkeys(map(cache_of, plans)):
         own = [plan for plan in plans if cache_of(plan) is cache]
@@ -218,8 +216,6 @@ def _survived(keep_going: bool, report: dict[str, Any], cost: str = "compiles wh
 
 
 def _usable(cache: Cache, report: dict[str, Any]) -> str:
-    from dgprecompile.pipeline.server_folders import with_safe_name, writable
-
     with _survived(True, report, "is given the cache as it is"):
         if (own := writable(cache)) is not cache:
             log.info("%s is read-only, so the server reads it through %s, and compiles into that", cache.root, own.root)
