@@ -49,8 +49,10 @@ install_engine() {
             *) ln -s "$package" "$folder/shared/" ;;
         esac
     done
-    # The second line starts coverage in the engine's processes.
-    { echo "$folder/shared"; cat "$(site_packages $stack)"/*coverage.pth; } >"$(site_packages "$1")/shared.pth"
+    # The second line counts dgprecompile's own commands and rehearsals in the coverage. A server would only be slowed.
+    printf '%s\n' "$folder/shared" \
+        'import sys; "".join(sys.orig_argv[1:3]).startswith("-mdgprecompile") and __import__("coverage").process_startup()' \
+        >"$(site_packages "$1")/shared.pth"
     "$folder/bin/python" -m pip install -q --no-deps -r "$ROOT/tests/requirements/$1.txt"
     "$folder/bin/python" -m pip install -q --no-deps -e "$ROOT"
 }

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from dgprecompile import InputError
+from dgprecompile import InputError, plan
 from dgprecompile.core.gpus import KNOWN
 from dgprecompile.core.variables import Variables
 from dgprecompile.engines import ENGINES
@@ -312,3 +312,10 @@ def test_a_kept_rehearsal_goes_by_every_variable_that_the_rules_read(engine):
     source = "".join(file.read_text() for file in files if file.stem in ("rules", "experts", "layout"))
     names = set(re.findall(rf'"({engine.upper()}_[A-Z0-9_]+)"', source))
     assert names and set(filter(ENGINES[engine].part("rehearsal").VARIABLES.match, names)) == names
+
+
+def test_vllms_replicas_may_be_given_by_a_variable():
+    def requests(flags, **env):
+        return plan(QWEN, f"-ep --moe-backend deep_gemm {flags}", engine="vllm", gpu="h200", env=env).requests
+
+    assert requests("", VLLM_DP_SIZE="8") == requests("-dp 8", VLLM_DP_SIZE="2") != requests("")

@@ -3,6 +3,7 @@
 import json
 import logging
 import re
+from dataclasses import replace
 from typing import Any
 
 from dgprecompile.core.calls import CallSet
@@ -26,6 +27,9 @@ _ALWAYS_CALLED = ("logits", "paged_logits", "paged_metadata", "einsum", "prenorm
 
 
 def calls_of(deployment: Deployment[VllmFlags]) -> CallSet:
+    if deployment.flags.dp == 1:  # a batch job that starts its own replicas says so through a variable
+        replicas = max(1, deployment.variables.number("VLLM_DP_SIZE", 1))
+        deployment = replace(deployment, flags=replace(deployment.flags, dp=replicas))
     return _Rules(deployment).calls()
 
 
