@@ -18,7 +18,8 @@ def other_user(read_only=None):
     """The words that run a command as a user who is not root, with the folder `read_only` mounted so."""
     mount = ["unshare", "-m", "sh", "-c", 'mount --bind -o ro "$0" "$0" && exec "$@"', read_only] * bool(read_only)
     words = [*mount, "setpriv", "--reuid=50001", "--regid=50001", "--clear-groups", *_READING]
-    words += ["env", "USER=other"]  # torch dies for a user with no name
+    # It could not write the coverage's file, and torch dies for a user with no name.
+    words += ["env", "-u", "COVERAGE_PROCESS_CONFIG", "USER=other"]
     if not shutil.which(words[0]) or run(*words, "true").status:
         pytest.skip("needs root, for a mount and another user")
     return words

@@ -51,7 +51,7 @@ def test_capability_12_is_counted_and_baked(tmp_path):
     before = cli("plan", "--kernels", *options).ok().json
     assert (before["kernels"], before["cached"], (tmp_path / "jit").exists()) == (2, 0, False)
     assert before["estimated_seconds"] > 0
-    done = cli(*options).ok()
+    done = cli(*options, "--allow-partial").ok()
     assert ("Bake on an aarch64 machine" in done.err) == (platform.machine() != "aarch64")
     assert any(entry.name.startswith("sm120_") for entry in entries(tmp_path / "jit"))
     after = cli("plan", "--kernels", *options).ok().json

@@ -7,17 +7,16 @@ import json
 import os
 import sys
 
-from dgprecompile.rehearsal.stage.workshop import Forks
-
 from dgprecompile.engines import ENGINES
-from dgprecompile.jits import JITS
+from dgprecompile.jits import OTHER_JITS
 from dgprecompile.rehearsal.stage import peers
+from dgprecompile.rehearsal.stage.builds import Forks
 from dgprecompile.rehearsal.stage.patching import Patches
 
 ENGINE, MODEL, KEYWORDS = sys.argv[1:]
 
 player = ENGINES[ENGINE].part("rehearsal").Player()
-silencers = [stub for jit in JITS.values() for stub in jit.stubs(Forks(None, print))]
+silencers = [stub for jit in OTHER_JITS.values() for stub in jit.stubs(Forks(None, print))]
 Patches(print).add([*player.stubs(False), *peers.STUBS, *silencers])
 if player.reads_values and __name__ != "__main__":
     from dgprecompile.rehearsal.stage.values import compute_small_tensors
