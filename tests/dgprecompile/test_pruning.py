@@ -288,7 +288,6 @@ def test_a_bake_puts_back_what_a_prune_took_from_the_cache_before_its_manifest_w
     main("status", place.where).ok()
 
 
-@pytest.mark.quick
 def test_the_other_jits_artifacts_go_with_the_last_deployment_that_lists_them(tmp_path):
     """They are real ones, from the store of an earlier release."""
     with tarfile.open(ROOT / "tests" / "data" / "2487569" / "store.tar.gz") as tar:
