@@ -16,7 +16,7 @@ from typing import Any
 from dgprecompile.core import gpus
 from dgprecompile.dry_device.engine import engine_environment
 from dgprecompile.engines import choose_engine, find_stack
-from dgprecompile.engines.player import Encore
+from dgprecompile.engines.rank import Rerun
 from dgprecompile.host.processes import ChildProcesses, python_path
 
 
@@ -29,7 +29,7 @@ def serve(children: ChildProcesses, cache: Path, model: Path, gpu: str, flags: l
     folder, engine = children.folder, choose_engine(None).name
     stack = find_stack(engine, gpus.parse(gpu))
     job = {"engine": engine, "words": flags, "model": str(model), "draft": None, "rank": 0}
-    (folder / "job").write_text(json.dumps({**job, "events": str(folder / "steps"), "thorough": False, "order": None}))
+    (folder / "job").write_text(json.dumps({**job, "events": str(folder / "steps"), "thorough": False, "builds": None}))
     variables = {
         **engine_environment(children, stack),
         **dict.fromkeys(("DGPRECOMPILE", "DGPRECOMPILE_STRICT", "TORCHDYNAMO_DISABLE", "TORCH_COMPILE_DISABLE"), "1"),
@@ -44,10 +44,10 @@ def serve(children: ChildProcesses, cache: Path, model: Path, gpu: str, flags: l
     command: list[str | Path] = [sys.executable, "-m", "dgprecompile.rehearsal.stage", folder / "job"]
     log = children.run(command, env=variables)[1]
     # SGLang sets variables as it resolves its flags, and starts its ranks with them.
-    encores = [Encore(*step["encore"]) for step in _events(folder / "steps") if "encore" in step]
-    if encores and encores[0].variables:
+    reruns = [Rerun(*step["rerun"]) for step in _events(folder / "steps") if "rerun" in step]
+    if reruns and reruns[0].variables:
         (folder / "steps").unlink()
-        log = children.run(command, env={**variables, **encores[0].variables})[1]
+        log = children.run(command, env={**variables, **reruns[0].variables})[1]
     return log
 
 

@@ -59,6 +59,6 @@ def show(plan: Plan, budget: int | None) -> None:
             f"{'Flags that the rules ignore' if plan.rehearsals else 'Ignored flags'}: {' '.join(plan.ignored_flags)}"
         )
     output.bullets("Unchecked", plan.doubts)
-    if plan.question and plan.question.wanted and not plan.rehearsals:
-        output.say(f"`bake` will ask {plan.question.engine.title} about these gaps, where it is installed.")
+    if plan.inputs and plan.inputs.wanted and not plan.rehearsals:
+        output.say(f"`bake` will ask {plan.inputs.engine.title} about these gaps, where it is installed.")
     output.say()

@@ -103,7 +103,7 @@ def run(command: Sequence[str], keep_going: bool | None, dry_run: bool, as_json:
             plans, planned = _plans(command, server, engine, flags, given, look_up)
             if dry_run:
                 plans = [
-                    answered(p, caches.first.setting, keep=False) if p.question and p.question.from_engine else p
+                    answered(p, caches.first.setting, keep=False) if p.inputs and p.inputs.from_engine else p
                     for p in plans
                 ]
                 _show(plans, caches.first, command, work["memory_budget"], as_json)

@@ -42,7 +42,7 @@ class Plan:
     source: str = "rules"  # or "engine", or "rules+engine"
     replays: tuple[PlannedShape, ...] = ()  # calls of the engine's that no kind stands for
     rehearsals: tuple[Rehearsal, ...] = field(default=(), repr=False, compare=False)
-    question: Any = field(default=None, repr=False, compare=False)  # all that a rehearsal of it needs
+    inputs: Any = field(default=None, repr=False, compare=False)  # all that a rehearsal of it needs
     other_servers: tuple["Plan", ...] = field(default=(), repr=False)  # that the same command starts
 
     @property
@@ -53,7 +53,7 @@ class Plan:
     @property
     def all_jits(self) -> bool:
         """Whether the plan also covers the other JITs' caches."""
-        return bool(self.question and self.question.all_jits)
+        return bool(self.inputs and self.inputs.all_jits)
 
     @property
     def requests(self) -> dict[Shape, MSet]:

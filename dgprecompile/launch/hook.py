@@ -159,7 +159,7 @@ class Launch:
                     f"Plan with gpu={self._gpu.spec!r}."
                 )
         # Only calls of a known kind are safe to launch on zeros. The others' kernels load at their first use.
-        return group([replace(plan, replays=(), rehearsals=(), question=None, other_servers=()) for plan in plans])
+        return group([replace(plan, replays=(), rehearsals=(), inputs=None, other_servers=()) for plan in plans])
 
     def _bake(self, targets: list[BakeTarget]) -> list[Inspection]:
         started = time.monotonic()

@@ -21,7 +21,7 @@ from dgprecompile.core.warmup import MAX_M, Shape
 from dgprecompile.engines.engine import Engine
 from dgprecompile.engines.flags import Flags
 from dgprecompile.host.gpu import current_gpu
-from dgprecompile.launch import board, first_use, loader, misses, report
+from dgprecompile.launch import first_use, loader, misses, once, report
 from dgprecompile.launch.hook import Launch, decline, warm_up
 from dgprecompile.pipeline.folders import open_cache
 from dgprecompile.pipeline.plugin_setup import read_additions
@@ -94,7 +94,7 @@ class Launcher:
         try:
             yield
         except Exception as error:
-            if self.active and board.claim("not counting"):
+            if self.active and once.claim("not counting"):
                 log.warning("compiles after start-up may not be counted: %s", _describe(error))
 
     @contextmanager
@@ -137,7 +137,7 @@ class Launcher:
             plan = settings.plan_for(**additions)
         else:
             plan = Plan(self._engine.name, current_gpu(), ())
-        if board.claim("no plan"):
+        if once.claim("no plan"):
             log.info("no plan for this model, so its shapes are read once it is loaded (%s)", unplanned)
         return plan
 
@@ -190,7 +190,7 @@ class Launcher:
         # Until every rank has loaded, none may keep what it loaded, or they would differ in what they sweep.
         self._spared = loader.covered_weights() if self._launched else set()
         events.emit("fallback", cause=_describe(error))
-        if board.claim("fell back"):
+        if once.claim("fell back"):
             log.warning("falling back to %s's own warm-up. %s", self._engine.title, _describe(error))
         log.debug("%s", "".join(traceback.format_exception(error)))
 

@@ -15,7 +15,7 @@ from typing import Any
 
 from dgprecompile.cache.local import Cache
 from dgprecompile.core import events
-from dgprecompile.launch import board, loader
+from dgprecompile.launch import loader, once
 
 log = logging.getLogger(__name__)
 
@@ -91,7 +91,7 @@ def note_baked(entries: Iterable[str]) -> None:
 
 def _note(entry: str, source: str) -> bool:
     """Count a miss once for the node, however many ranks compile the kernel. Returns whether it was new."""
-    if not board.claim("late" if _serving else "missed", entry):
+    if not once.claim("late" if _serving else "missed", entry):
         return False
     events.emit("miss", kernel=entry, source=source, after_start=_serving)
     if _counter is not None:
@@ -103,7 +103,7 @@ class _Collector:
     def collect(self) -> Iterator[Any]:
         from prometheus_client.core import CounterMetricFamily
 
-        yield CounterMetricFamily(_METRIC, _HELP, value=board.count("late"))
+        yield CounterMetricFamily(_METRIC, _HELP, value=once.count("late"))
 
 
 def expose(registry: Any) -> None:

@@ -10,7 +10,7 @@ from dgprecompile.core.imports import AfterImport
 from dgprecompile.engines import ENGINES
 from dgprecompile.engines.engine import Patch
 from dgprecompile.host.library import package_folder
-from dgprecompile.launch import board, report
+from dgprecompile.launch import once, report
 from dgprecompile.launch.launcher import Launcher
 
 
@@ -18,7 +18,7 @@ from dgprecompile.launch.launcher import Launcher
 def patch_engine(name: str) -> None:
     if (folder := package_folder(name)) is None:
         return
-    board.join()
+    once.join()
     report.log_through(name)
     launcher = Launcher(ENGINES[name])
     for patch in ENGINES[name].part("plugin").patches(launcher):

@@ -9,7 +9,7 @@ from dgprecompile.core.fingerprint import digest
 from dgprecompile.core.plan import Plan
 from dgprecompile.core.secrets import as_message
 from dgprecompile.core.switches import is_debugging
-from dgprecompile.launch import board
+from dgprecompile.launch import once
 from dgprecompile.launch.loader import LoadResult
 
 log = logging.getLogger(__name__)
@@ -59,7 +59,7 @@ def rank() -> int:
 
 
 def claim_line(plan: Plan) -> bool:
-    return board.claim("loaded", digest(sorted(map(str, plan.requests))))
+    return once.claim("loaded", digest(sorted(map(str, plan.requests))))
 
 
 def loaded(plan: Plan, result: LoadResult, bake_seconds: float, leads: bool) -> None:

@@ -138,14 +138,14 @@ class Bake:
             if builds:
                 writer = writing.enter_context(Writer(self._cache))
                 collector = rehearsed.Collector(writer, plan.engine, engine.home, roots_of(plan), options)
-            engine.start(order := collector.order if collector else None, thorough)
+            engine.start(tracker := collector.tracker if collector else None, thorough)
 
             def progress(stage: str, done: int, total: int) -> None:
                 engine.check()
                 if options.progress:
                     options.progress(stage, done, total)
 
-            meanwhile = replace(options, progress=progress, slots=order.slots if order else None)
+            meanwhile = replace(options, progress=progress, slots=tracker.slots if tracker else None)
             deep_gemm.complete(self._cache, group(self.plans), meanwhile, self._baked)
             self._interim += self._baked.manifests()
             self.plans[at] = engine.finish()

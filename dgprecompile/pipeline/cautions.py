@@ -43,7 +43,7 @@ def of_the_machine(plan: Plan, fills_store: bool = False) -> Iterator[str]:
             f"{engine.title} is not installed here, and loads a DeepGEMM of its own, whose kernels and keys differ "
             f"from those of this one ({find_library(engine.name).version}). Bake with the server's own Python."
         )
-    elif plan.question and plan.question.wanted and not package_folder(engine.name):
+    elif plan.inputs and plan.inputs.wanted and not package_folder(engine.name):
         yield f"{engine.title} is not installed here, so it cannot be asked. Bake with the server's own Python."
     if not plan.gpu.arm_host or here == "aarch64":
         return
@@ -79,7 +79,7 @@ def _of_other_jits(plan: Plan, others: Survey | None) -> Iterator[str]:
     if variables.get(ROOT_VARIABLE) and (why := _why_no_entry_point(plan)):
         yield f"only the plugin or `run` leads a server to {ROOT_VARIABLE}, and {why}"
     artifacts = [artifact for artifact in others.health if artifact.folder.is_dir()] if others else []
-    folder = made_at_import(engine, server_variables(plan.question.changes)) if artifacts else None
+    folder = made_at_import(engine, server_variables(plan.inputs.changes)) if artifacts else None
     if folder and not (folder.is_dir() or can_write(folder)):
         yield (
             f"{engine.title} dies as it makes {folder}, before it loads any plugin. Make that folder, bake under "
@@ -93,7 +93,7 @@ def _of_other_jits(plan: Plan, others: Survey | None) -> Iterator[str]:
         if is_writable(root, own) or not (jit.always_writes or any(map(misplaced, own))):
             continue
         trouble = "dies as it opens its log there" if jit.always_writes else "has it under another path"
-        if name in engine.imports_before_plugins(engine_version(engine.name), plan.question.flags) and not is_moved:
+        if name in engine.imports_before_plugins(engine_version(engine.name), plan.inputs.flags) and not is_moved:
             yield (
                 f"{root} is read-only, and {name} {trouble}, before this {engine.title} loads any plugin. Make it "
                 f"writable, bake under {ROOT_VARIABLE}, or start the server under `dgprecompile run`."

@@ -70,14 +70,14 @@ def plan(
         options["flags"] = {**(flags if isinstance(flags, Mapping) else {}), **keywords}
     plans = planner.each_server([planner.plan(**options)])
     if not (from_engine or all_jits):  # a program does not expect a minute's wait, even for an unknown model
-        plans = [p.question.answered(p, []) if p.question and p.question.refusal else p for p in plans]
+        plans = [p.inputs.answered(p, []) if p.inputs and p.inputs.refusal else p for p in plans]
     first, *others = with_required_answers(plans, cache_dir, Options(store=store_named(None, True)))
     return replace(first, other_servers=tuple(others))
 
 
 def with_required_answers(plans: Sequence[Plan], cache_dir: CacheDir, options: Options) -> list[Plan]:
     """Ask the engine where the user said so, or the rules have no plan. Other gaps are left to `bake` and `verify`."""
-    return [answered(p, cache_dir, options.store) if p.question and p.question.required else p for p in plans]
+    return [answered(p, cache_dir, options.store) if p.inputs and p.inputs.required else p for p in plans]
 
 
 def cache_key(plans: Sequence[Plan]) -> str | None:

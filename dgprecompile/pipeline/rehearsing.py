@@ -27,38 +27,38 @@ from dgprecompile.host.library import package_folder
 from dgprecompile.pipeline import sharing
 from dgprecompile.pipeline.folders import CacheDir, cache_for
 from dgprecompile.planning.draft import config_of_draft
-from dgprecompile.planning.question import Question
+from dgprecompile.planning.rehearsal_inputs import RehearsalInputs
 from dgprecompile.rehearsal.request import Checkpoint, Request, passed_on, server_key, withheld
 
 if TYPE_CHECKING:
     from dgprecompile.cache.store import Store
-    from dgprecompile.rehearsal.building import Order
+    from dgprecompile.rehearsal.building import BuildTracker
 
 log = logging.getLogger(__name__)
 
 
 def is_open(plan: Plan) -> bool:
     """Whether a plan still wants a rehearsal, and its engine is installed."""
-    return bool(plan.question and plan.question.wanted and not plan.rehearsals and package_folder(plan.engine))
+    return bool(plan.inputs and plan.inputs.wanted and not plan.rehearsals and package_folder(plan.engine))
 
 
 def request_for(plan: Plan) -> Request:
-    question: Question = plan.question
-    engine, flags, variables = question.engine, question.flags, server_variables(question.changes)
-    model, draft = Checkpoint(question.model, question.config), None
+    inputs: RehearsalInputs = plan.inputs
+    engine, flags, variables = inputs.engine, inputs.flags, server_variables(inputs.changes)
+    model, draft = Checkpoint(inputs.model, inputs.config), None
     if (named := engine.draft(flags)) and named.model == flags.model:
         draft = model
     elif named:
-        draft = Checkpoint(named.model, config_of_draft(named, question.folder, variables))
+        draft = Checkpoint(named.model, config_of_draft(named, inputs.folder, variables))
     stack = find_stack(engine.name, plan.gpu, plan.stack_variables)
-    return Request(engine, stack, model, draft, passed_on(engine, flags, question.folder), variables)
+    return Request(engine, stack, model, draft, passed_on(engine, flags, inputs.folder), variables)
 
 
 def _with(plan: Plan, rehearsals: Sequence[Rehearsal]) -> Plan:
-    question: Question = plan.question
-    flags = withheld(question.engine, question.flags) if rehearsals else ()
+    inputs: RehearsalInputs = plan.inputs
+    flags = withheld(inputs.engine, inputs.flags) if rehearsals else ()
     with _named(plan):
-        return question.answered(plan, [found._replace(withheld=flags) for found in rehearsals])
+        return inputs.answered(plan, [found._replace(withheld=flags) for found in rehearsals])
 
 
 @contextmanager
@@ -71,7 +71,7 @@ def _named(plan: Plan) -> Iterator[None]:
 
 def _unanswered(plan: Plan, error: InputError | SetupError) -> Plan:
     """The plan with a failed rehearsal noted as one more gap. Raises the error if the plan needs that rehearsal."""
-    if plan.question.required:
+    if plan.inputs.required:
         with _named(plan):
             raise error
     return _with(replace(plan, unchecked=(*plan.unchecked, f"the engine could not be asked: {error}")), [])
@@ -83,10 +83,10 @@ def looked_up(plan: Plan, cache_dir: CacheDir, store: Store | None, only_if_told
     With `only_if_told`, it otherwise stays open only where the user asked for a rehearsal.
     """
     if not is_open(plan):
-        if plan.question and plan.question.required and not plan.rehearsals:
-            if plan.question.from_engine:
+        if plan.inputs and plan.inputs.required and not plan.rehearsals:
+            if plan.inputs.from_engine:
                 raise SetupError(
-                    f"{plan.question.engine.title} is not installed, and --from-engine runs it. Use the server's own "
+                    f"{plan.inputs.engine.title} is not installed, and --from-engine runs it. Use the server's own "
                     "Python, or name the other engine with --engine."
                 )
             return _with(plan, [])
@@ -96,7 +96,7 @@ def looked_up(plan: Plan, cache_dir: CacheDir, store: Store | None, only_if_told
     except (InputError, SetupError) as error:
         return _unanswered(plan, error)
     found = cache_for([plan], cache_dir).kept(REHEARSALS, key)[:1] or sharing.fetch_rehearsal(store, key)
-    return _with(plan, found) if found or (only_if_told and not plan.question.from_engine) else plan
+    return _with(plan, found) if found or (only_if_told and not plan.inputs.from_engine) else plan
 
 
 def answered(plan: Plan, cache_dir: CacheDir, store: Store | None = None, keep: bool = True) -> Plan:
@@ -114,11 +114,11 @@ def answered_for_server(plan: Plan, cache: Cache, store: Store | None) -> Plan:
     store = None if any(list_folder(root.folder_of(MANIFESTS)) for root in (cache, *cache.others)) else store
     if not (list_folder(cache.folder_of(REHEARSALS)) or cache.others or store):
         return _with(plan, [])
-    question: Question = plan.question
-    key = server_key(question.engine, find_stack(plan.engine, plan.gpu), question.config, vars(question.flags))
+    inputs: RehearsalInputs = plan.inputs
+    key = server_key(inputs.engine, find_stack(plan.engine, plan.gpu), inputs.config, vars(inputs.flags))
     if not (found := cache.kept(REHEARSALS, key)):
         _keep(cache, found := sharing.fetch_rehearsal(store, key))
-    return question.answered(plan, found)
+    return inputs.answered(plan, found)
 
 
 def _keep(cache: Cache | None, rehearsals: Sequence[Rehearsal]) -> None:
@@ -154,27 +154,27 @@ class EngineRun:
 
         return home_of(self._children)
 
-    def start(self, order: Order | None = None, thorough: bool = False) -> None:
-        """Start the rehearsal in the background. With an `order`, it builds for the other JITs too."""
-        from dgprecompile.rehearsal.driver import perform
+    def start(self, tracker: BuildTracker | None = None, thorough: bool = False) -> None:
+        """Start the rehearsal in the background. With a `tracker`, it builds for the other JITs too."""
+        from dgprecompile.rehearsal.driver import run_engine
 
-        request, question = self.request, self._plan.question
+        request, inputs = self.request, self._plan.inputs
         if problem := request.stack.library.torch_problem():
             raise SetupError(problem)
         if self._plan.rehearsals:
-            why = "what it asks of the other JITs" if order else "kernels that only it can ask for"
+            why = "what it asks of the other JITs" if tracker else "kernels that only it can ask for"
             log.info("rehearsing %s on the dry device, for %s", request.title, why)
         else:
-            if not question.from_engine:
-                cause = "do not know this model" if question.refusal else "leave gaps in this plan"
+            if not inputs.from_engine:
+                cause = "do not know this model" if inputs.refusal else "leave gaps in this plan"
                 log.info("the rules %s, so %s is asked; --no-from-engine forbids that", cause, request.engine.title)
             log.info("rehearsing %s on the dry device; that takes about a minute, once", request.title)
-        self._order, self._started = order, time.monotonic()
-        self._running = self._pool.submit(perform, self._children, request, thorough or bool(order), order)
+        self._tracker, self._started = tracker, time.monotonic()
+        self._running = self._pool.submit(run_engine, self._children, request, thorough or bool(tracker), tracker)
 
     def check(self) -> None:
         """Raises if the engine has refused a deployment that has no plan without it."""
-        if self._running.done() and self._plan.question.required:
+        if self._running.done() and self._plan.inputs.required:
             with _named(self._plan):
                 self._running.result()
 
@@ -208,7 +208,7 @@ class EngineRun:
             return found._replace(
                 failure=f"the rehearsal of {request.title} failed {shown.failure} (its log is {saved})"
             )
-        if self._order and any(outcome.failed for outcome in self._order.outcomes.values()):
+        if self._tracker and any(outcome.failed for outcome in self._tracker.outcomes.values()):
             log.warning("some builds failed; their log is %s", self._save_log(shown.log))
         return found
 

@@ -126,10 +126,10 @@ def _wanted(plan: Plan) -> Wanted:
     from dgprecompile.compiler.identity import build_of
 
     stack, keys = find_stack(plan.engine, plan.gpu, plan.stack_variables), []
-    if plan.question and package_folder(plan.engine):
+    if plan.inputs and package_folder(plan.engine):
         with suppress(InputError):  # then no rehearsal has run either
             keys = request_for(plan).keys_for_other_jits
-    elif plan.question and plan.question.required:
+    elif plan.inputs and plan.inputs.required:
         raise SetupError(f"{plan.title} is planned by {plan.engine}, which is not installed. Use the server's Python.")
     shapes = {shape_name(shape): ms for shape, ms in plan.requests.items()}
     return Wanted((plan.title, plan.deployment), plan.engine, stack.fingerprint, build_of(stack), shapes, keys)

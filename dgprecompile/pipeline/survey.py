@@ -108,7 +108,7 @@ class Survey(NamedTuple):
 
 
 def roots_of(plan: Plan) -> dict[str, Path]:
-    return roots_for(plan.question.engine, server_variables(plan.question.changes))
+    return roots_for(plan.inputs.engine, server_variables(plan.inputs.changes))
 
 
 def survey(cache: Cache, plan: Plan, roots: Mapping[str, Path]) -> Survey:

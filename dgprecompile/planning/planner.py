@@ -29,7 +29,7 @@ from dgprecompile.planning.coverage import Coverage
 from dgprecompile.planning.draft import add_draft
 from dgprecompile.planning.extra_calls import given_calls, parse_shape, read_recordings, recorded_calls, recorded_gpus
 from dgprecompile.planning.given_variables import for_the_cache, for_the_stack
-from dgprecompile.planning.question import RECORD_IT, Question, no_calls
+from dgprecompile.planning.rehearsal_inputs import RECORD_IT, RehearsalInputs, no_calls
 from dgprecompile.planning.server import GivenFlags, Server, config_of, read_servers, refuse_unknown
 from dgprecompile.tracing.recording import Recording
 
@@ -93,7 +93,7 @@ def plan(
 ) -> Plan:
     """Make a plan; see `dgprecompile.plan`.
 
-    This goes by the rules alone. The plan's `question` says whether the engine is to be asked too.
+    This goes by the rules alone. The plan's `inputs` say whether the engine is to be asked too.
     """
     if mode not in mlists.MODES:
         raise InputError(f"the mode is {mode!r}; expected full or fast.")
@@ -135,11 +135,11 @@ def plan(
     plans = [planner.plan(server) for server in servers]
     if not (engine or command or isinstance(flags, Mapping) or installed_engines()):
         plans = [(replace(made, engine_assumed=True), why) for made, why in plans]
-    if not (allow_empty or any(made.requests or (made.question and made.question.required) for made, _ in plans)):
+    if not (allow_empty or any(made.requests or (made.inputs and made.inputs.required) for made, _ in plans)):
         raise no_calls(*plans[0])
     distinct: list[Plan] = []
     for made, _ in plans:  # a script's branches often differ only in what changes no kernel, such as a rank
-        asks = made.question and made.question.wanted  # and then any flag may matter
+        asks = made.inputs and made.inputs.wanted  # and then any flag may matter
         if asks or all(replace(other, ignored_flags=made.ignored_flags) != made for other in distinct):
             distinct.append(made)
     return replace(distinct[0], other_servers=tuple(distinct[1:]))
@@ -186,7 +186,9 @@ class _Planner:
         if name and config:
             settles = (*map(hide, by_rules.not_covered), *doubts)
             asked = (name, config, flags, tuple(dict(changes).items()), self.folder, coverage, settles, refusal)
-            made = replace(made, question=Question(engine, *asked, self.from_engine, self.all_jits, self.allow_empty))
+            made = replace(
+                made, inputs=RehearsalInputs(engine, *asked, self.from_engine, self.all_jits, self.allow_empty)
+            )
         return made, _why_empty(model, made)
 
     def _by_rules(self, server: Server, config: Config, variables: Variables) -> tuple[Model, CallSet]:

@@ -21,7 +21,7 @@ class JitOutcome:
 
 
 @dataclass
-class Order:
+class BuildTracker:
     roots: Mapping[str, Path]  # each JIT's cache in the rehearsal's own home
     slots: Slots
     on_built: Callable[[str, str], None]  # is given a JIT and a key, as soon as that artifact is whole

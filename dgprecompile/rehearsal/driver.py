@@ -26,11 +26,11 @@ from dgprecompile.core.variables import Variables
 from dgprecompile.dry_device.engine import engine_environment
 from dgprecompile.dry_device.library import NO_DISK_TIMEOUT
 from dgprecompile.dry_device.recorded_entry import read_kernel
-from dgprecompile.engines.player import Encore, Limits
+from dgprecompile.engines.rank import Limits, Rerun
 from dgprecompile.host import stand_ins
 from dgprecompile.host.processes import ChildProcesses, python_path
 from dgprecompile.jits.cuda_libraries import build_variables
-from dgprecompile.rehearsal.building import Order
+from dgprecompile.rehearsal.building import BuildTracker
 from dgprecompile.rehearsal.request import Request
 
 log = logging.getLogger(__name__)
@@ -48,7 +48,7 @@ _NOT_PASSED_ON = re.compile(
 )
 
 
-class Sighting(NamedTuple):
+class SeenCall(NamedTuple):
     """A call of the engine's, and the entries that it launched."""
 
     function: str
@@ -57,8 +57,8 @@ class Sighting(NamedTuple):
 
 
 @dataclass
-class Performance:
-    sightings: list[Sighting] = field(default_factory=list)
+class Observed:
+    calls: list[SeenCall] = field(default_factory=list)
     kernels: dict[str, Kernel] = field(default_factory=dict)
     limits: Limits | None = None
     flags: dict[str, Any] = field(default_factory=dict)
@@ -72,7 +72,7 @@ def home_of(children: ChildProcesses) -> Path:
     return children.folder / "home"
 
 
-def perform(children: ChildProcesses, request: Request, thorough: bool, order: Order | None) -> Performance:
+def run_engine(children: ChildProcesses, request: Request, thorough: bool, tracker: BuildTracker | None) -> Observed:
     """Run a rehearsal.
 
     Raises InputError if the engine refuses the flags. `thorough` drives all the sizes that other JITs tell apart.
@@ -80,14 +80,14 @@ def perform(children: ChildProcesses, request: Request, thorough: bool, order: O
     folder, stack = children.folder, request.stack
     recorder = stand_ins.recorder(folder, stack.toolchain.nvcc)
     environment = _environment(children, request) | {"DG_JIT_NVCC_COMPILER": str(recorder)}
-    for name, paths in build_variables(children, stack.toolchain, request.variables).items() if order else ():
+    for name, paths in build_variables(children, stack.toolchain, request.variables).items() if tracker else ():
         environment[name] = os.pathsep.join(filter(None, [environment.get(name), paths]))
-    play = partial(_play, children, request, environment, thorough, order)
-    shown = play(plain=False)
-    if not shown.limits and not shown.sightings and any("trust" in name for name, *_ in request.flags):
+    run_ranks = partial(_run_ranks, children, request, environment, thorough, tracker)
+    shown = run_ranks(plain=False)
+    if not shown.limits and not shown.calls and any("trust" in name for name, *_ in request.flags):
         # The server would read the config with the model's own class, and transformers may have another or none.
-        again = play(plain=True)
-        shown = again if again.sightings or again.limits else shown
+        again = run_ranks(plain=True)
+        shown = again if again.calls or again.limits else shown
     if shown.refusal is not None:
         raise InputError(f"{request.title} refuses these flags: {shown.refusal}")
     for entry in sorted((folder / "jit" / "cache").glob("*")):
@@ -96,16 +96,16 @@ def perform(children: ChildProcesses, request: Request, thorough: bool, order: O
     return shown
 
 
-def _play(
+def _run_ranks(
     children: ChildProcesses,
     request: Request,
     environment: dict[str, str],
     thorough: bool,
-    order: Order | None,
+    tracker: BuildTracker | None,
     plain: bool,
-) -> Performance:
+) -> Observed:
     """Run the engine as the first rank, and then make each further run that it asks for."""
-    folder, shown = children.folder, Performance()
+    folder, shown = children.folder, Observed()
     model = request.model.write(folder / "model", plain)
     job = {
         "engine": request.engine.name,
@@ -114,9 +114,10 @@ def _play(
         "draft": request.draft and request.draft.write(folder / "draft", plain),
         "events": str(folder / "events"),
         "thorough": thorough,
-        "order": order and {"roots": {jit: str(root) for jit, root in order.roots.items()}, "slots": order.slots},
+        "builds": tracker
+        and {"roots": {jit: str(root) for jit, root in tracker.roots.items()}, "slots": tracker.slots},
     }
-    runs = [Encore()]
+    runs = [Rerun()]
     for run in runs:
         environment = {**environment, **run.variables}
         (folder / "events").write_bytes(b"")
@@ -125,19 +126,19 @@ def _play(
         for event in _run(children, environment, _THOROUGH_SECONDS if thorough else _SECONDS):
             step, problem = event.get("step", step), problem or event.get("failed")
             ending = event.get("ending", ending)
-            if order:
-                order.hear(event)
+            if tracker:
+                tracker.hear(event)
             if "entries" in event:
                 function = event.get("function") or event["call"]["function"]
-                shown.sightings.append(Sighting(function, event.get("call"), event["entries"]))
+                shown.calls.append(SeenCall(function, event.get("call"), event["entries"]))
             elif "limits" in event:
                 shown.limits, shown.flags = Limits(*event["limits"]), event["flags"]
-            elif "encore" in event and not run.rank:
-                runs.append(Encore(*event["encore"]))
+            elif "rerun" in event and not run.rank:
+                runs.append(Rerun(*event["rerun"]))
             elif "refused" in event and not problem:
                 shown.refusal = hide(event["refused"].replace(model, request.model.name)).strip()[:1500]
-        if order:
-            order.close()
+        if tracker:
+            tracker.close()
         if len(runs) > _MOST_RUNS:
             problem = f"the engine sets its variables differently each time: {', '.join(runs[-1].variables)}"
         if problem or step != "done":

@@ -12,8 +12,8 @@ from dgprecompile.core.gpus import Gpu
 from dgprecompile.core.kernels import KernelMap
 from dgprecompile.core.warmup import KINDS, MAX_M, MSet, Shape, Target, recorded, shape_problem, under_its_kind
 from dgprecompile.engines.engine import Engine
-from dgprecompile.engines.player import Limits
-from dgprecompile.rehearsal.driver import Performance
+from dgprecompile.engines.rank import Limits
+from dgprecompile.rehearsal.driver import Observed
 
 # Calls each shape at these Ms, and leaves out those that DeepGEMM rejects.
 Probe = Callable[[Mapping[Shape, MSet]], Mapping[Shape, KernelMap]]
@@ -25,17 +25,17 @@ _ROW_ALIGNMENT = 128
 _MOST_PROBED = 16384
 
 
-def read(shown: Performance, engine: Engine[Any], gpu: Gpu, probe: Probe) -> tuple[list[GemmCall], list[KernelMap]]:
+def read(shown: Observed, engine: Engine[Any], gpu: Gpu, probe: Probe) -> tuple[list[GemmCall], list[KernelMap]]:
     """The calls that can be made again, and the kernels of those that cannot.
 
     A kind stands for a call only if DeepGEMM gives both the same kernels. Otherwise the call is replayed as it
     was made, and if even that gives other kernels, the engine's own are kept.
     """
     seen: dict[Shape, _Launches] = defaultdict(lambda: defaultdict(list))
-    for sighting in shown.sightings:
-        if sighting.line and sighting.entries:
-            template, m = recorded.to_shape(sighting.line)
-            seen[template][frozenset(sighting.entries)].append(min(MAX_M, m or _rows(sighting.line)))
+    for call in shown.calls:
+        if call.line and call.entries:
+            template, m = recorded.to_shape(call.line)
+            seen[template][frozenset(call.entries)].append(min(MAX_M, m or _rows(call.line)))
     guesses = {template: _guesses(template, seen, engine, gpu) for template in seen}
 
     calls: dict[Shape, GemmCall] = {}
@@ -87,8 +87,8 @@ def _distinct(seen: Mapping[Shape, _Launches], reached: set[str]) -> list[Shape]
     return templates
 
 
-def _fixed(shown: Performance, reached: set[str]) -> list[KernelMap]:
-    functions = {entry: sighting.function for sighting in shown.sightings for entry in sighting.entries}
+def _fixed(shown: Observed, reached: set[str]) -> list[KernelMap]:
+    functions = {entry: call.function for call in shown.calls for entry in call.entries}
     by_function: dict[str, dict[str, str]] = defaultdict(dict)
     for entry, kernel in shown.kernels.items():
         if entry not in reached:

@@ -246,7 +246,7 @@ def test_only_what_no_bake_can_do_is_left_to_the_server():
     [("0.5.16", "--tp 2", True), ("0.5.23", "--tp 2", False), ("0.5.23", {"tp_size": 2}, True)],
 )
 def test_where_the_plugin_comes_too_late_for_flashinfer(version, flags, early):
-    given = plan(QWEN, flags, engine="sglang", gpu="h200").question.flags
+    given = plan(QWEN, flags, engine="sglang", gpu="h200").inputs.flags
     assert ("flashinfer" in ENGINES["sglang"].imports_before_plugins(version, given)) == early
 
 
@@ -254,6 +254,6 @@ def test_where_the_plugin_comes_too_late_for_flashinfer(version, flags, early):
 @pytest.mark.parametrize("engine", ENGINES)
 def test_a_plan_can_be_sent_to_another_process(engine):
     made = plan(QWEN, "--tensor-parallel-size 2 --brand-new-flag", engine=engine, gpu="h200")
-    script = "import pickle, sys; print(pickle.loads(bytes.fromhex(sys.argv[1])).question.settles)"
+    script = "import pickle, sys; print(pickle.loads(bytes.fromhex(sys.argv[1])).inputs.settles)"
     assert pickle.loads(packed := pickle.dumps(made)) == made
     assert "--brand-new-flag" in run(sys.executable, "-c", script, packed.hex()).ok().out

@@ -15,10 +15,10 @@ from dgprecompile.rehearsal.stage.patching import Patches
 
 ENGINE, MODEL, KEYWORDS = sys.argv[1:]
 
-player = ENGINES[ENGINE].part("rehearsal").Player()
-silencers = [stub for jit in OTHER_JITS.values() for stub in jit.stubs(Forks(None, print))]
-Patches(print).add([*player.stubs(False), *peers.STUBS, *silencers])
-if player.reads_values and __name__ != "__main__":
+rank = ENGINES[ENGINE].part("rehearsal").Rank()
+jit_stubs = [stub for jit in OTHER_JITS.values() for stub in jit.stubs(Forks(None, print))]
+Patches(print).add([*rank.stubs(False), *peers.STUBS, *jit_stubs])
+if rank.reads_values and __name__ != "__main__":
     from dgprecompile.rehearsal.stage.values import compute_small_tensors
 
     compute_small_tensors()

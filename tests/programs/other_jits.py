@@ -114,17 +114,17 @@ def bake(children):
     roots = roots_for(ENGINES["sglang"], {"HOME": str(FOLDER / "home")})
     with Writer(Cache(FOLDER / "jit")) as writer, (children.folder / "events").open("ab", buffering=0) as events:
         collector = Collector(writer, "sglang", Path.home(), roots, Options(jobs=2))
-        job = {"roots": collector.order.roots, "slots": collector.order.slots}
+        job = {"roots": collector.tracker.roots, "slots": collector.tracker.slots}
         builds = Forks(job, lambda **event: events.write(json.dumps(event).encode() + b"\n"))
         Patches(print).add(stub for jit in OTHER_JITS.values() for stub in jit.stubs(builds))
         ask()
         builds.finish()
         for line in (children.folder / "events").read_text().splitlines():
-            collector.order.hear(json.loads(line))
-        collector.order.close()
+            collector.tracker.hear(json.loads(line))
+        collector.tracker.close()
     return {
         name: {**vars(outcome), "keys": sorted(outcome.keys), "new": sum(new.jit == name for new in collector.compiled)}
-        for name, outcome in collector.order.outcomes.items()
+        for name, outcome in collector.tracker.outcomes.items()
     }
 
 

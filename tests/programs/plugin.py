@@ -146,10 +146,10 @@ def forked(function, *arguments):
 
 
 def rank_main(engine, scenario, folder, rank, port):
-    from dgprecompile.launch import board
+    from dgprecompile.launch import once
 
-    os.close(board._file)  # a spawned rank has only the variable
-    board._file = None
+    os.close(once._file)  # a spawned rank has only the variable
+    once._file = None
     dist.init_process_group("gloo", f"tcp://127.0.0.1:{port}", timedelta(seconds=100), RANKS, rank)
     name, _, only = scenario.partition("@")
     seen = {}
@@ -172,7 +172,7 @@ def make_read_only(folder):
 
 
 def server_main(engine, scenario, folder):
-    from dgprecompile.launch import board
+    from dgprecompile.launch import once
 
     log = os.open(folder / "log", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     os.dup2(log, 1)
@@ -189,7 +189,7 @@ def server_main(engine, scenario, folder):
     os.environ["TMPDIR"] = str(folder)
     if scenario == "read_only":
         make_read_only(jit)
-    board.join()
+    once.join()
     if scenario in ("importing", "bad_switch"):  # a server's first process loads the plugin before it starts the ranks
         make_trouble(engine, scenario)
         engine.load_plugins()

@@ -13,7 +13,7 @@ from typing import Any
 
 from dgprecompile.core.stubs import Stub
 from dgprecompile.engines.engine import before
-from dgprecompile.engines.player import ALL_REDUCE, Batch, Encore, Limits, reset
+from dgprecompile.engines.rank import ALL_REDUCE, Batch, Limits, Rerun, reset
 from dgprecompile.engines.sglang import stubs
 from dgprecompile.engines.sglang.flags import SglangFlags
 from dgprecompile.engines.sglang.plugin import flags_of
@@ -44,7 +44,7 @@ class _IdleError(Exception):
     """Leaves the event loop, which has no other way out in some modes."""
 
 
-class Player:
+class Rank:
     reads_values = True
 
     def __init__(self) -> None:
@@ -67,7 +67,7 @@ class Player:
     def import_engine(self, words: Sequence[str]) -> None:
         self._arguments = importlib.import_module("sglang.srt.server_args")
 
-    def resolve(self, words: Sequence[str], model: str, draft: str | None) -> Encore | None:
+    def resolve(self, words: Sequence[str], model: str, draft: str | None) -> Rerun | None:
         server_args, parser = self._arguments.ServerArgs, argparse.ArgumentParser()
         server_args.add_cli_args(parser)
         own, earlier = server_args.from_cli_args, dict(os.environ)
@@ -95,7 +95,7 @@ class Player:
         changed = {
             name: value for name, value in os.environ.items() if VARIABLES.match(name) and earlier.get(name) != value
         }
-        return Encore(variables=changed) if changed else None
+        return Rerun(variables=changed) if changed else None
 
     def start(self, rank: int) -> Limits:
         from sglang.srt.managers import scheduler as module
@@ -195,6 +195,6 @@ class Player:
             request.bootstrap_host, request.bootstrap_room = FAKE_BOOTSTRAP_HOST, name.int >> 96
         return request
 
-    def encores(self) -> list[Encore]:
+    def reruns(self) -> list[Rerun]:
         # All ranks are alike, since SGLang refuses experts that its ranks do not divide.
         return []

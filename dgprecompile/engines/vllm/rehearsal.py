@@ -9,7 +9,7 @@ from typing import Any
 
 from dgprecompile.core.stubs import Stub
 from dgprecompile.engines.engine import before
-from dgprecompile.engines.player import ALL_REDUCE, Batch, Encore, Limits, reset
+from dgprecompile.engines.rank import ALL_REDUCE, Batch, Limits, Rerun, reset
 from dgprecompile.engines.vllm import stubs
 from dgprecompile.engines.vllm.flags import VllmFlags
 from dgprecompile.engines.vllm.plugin import flags_of
@@ -29,7 +29,7 @@ LEFT_OUT = re.compile(
 SAME_WHEN_LIVE = ("tp", "dp", "pcp", "expert_parallel", "a2a", "moe_backend", "dual_batch", "tokens", "requests")
 
 
-class Player:
+class Rank:
     reads_values = False
 
     def __init__(self) -> None:
@@ -159,9 +159,9 @@ class Player:
                 core.post_step(core.step_fn()[1])
             core.abort_requests([name for name in names if last_steps[name] == step])
 
-    def encores(self) -> list[Encore]:
+    def reruns(self) -> list[Rerun]:
         """A run as the last rank, if the ranks do not divide the experts and it so holds fewer."""
         model, parallel = self._config.model_config, self._config.parallel_config
         ranks = parallel.world_size * parallel.data_parallel_size
         experts = model.get_num_experts() + parallel.eplb_config.num_redundant_experts
-        return [Encore(ranks - 1)] if parallel.enable_expert_parallel and experts % ranks else []
+        return [Rerun(ranks - 1)] if parallel.enable_expert_parallel and experts % ranks else []

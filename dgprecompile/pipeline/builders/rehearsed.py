@@ -29,7 +29,7 @@ from dgprecompile.rehearsal.request import installed
 
 if TYPE_CHECKING:
     from dgprecompile.cache.store import Store
-    from dgprecompile.rehearsal.building import Order
+    from dgprecompile.rehearsal.building import BuildTracker
 
 
 def look_up(cache: Cache, plan: Plan, roots: Mapping[str, Path], store: Store | None) -> Survey:
@@ -54,7 +54,7 @@ def settle_in(cache: Cache, plan: Plan, found: Survey) -> Survey:
     for artifact in (artifact for artifact, health in found.health.items() if health.usable):
         with suppress(OSError):
             placing.mend(artifact)
-    placing.make_room(plan.engine, server_variables(plan.question.changes))
+    placing.make_room(plan.engine, server_variables(plan.inputs.changes))
     inventories = [_as_baked_here(inventory, plan) for inventory in found.inventories]
     for inventory in inventories:
         on_record = all(cache.root.resolve() in users.users_of(root) for root in {a.root for a in found.health})
@@ -74,7 +74,7 @@ class Collector:
 
     def __init__(self, writer: Writer, engine: str, home: Path, roots: Mapping[str, Path], options: Options) -> None:
         from dgprecompile.host.resources import default_jobs
-        from dgprecompile.rehearsal.building import Order
+        from dgprecompile.rehearsal.building import BuildTracker
 
         self._writer, self._roots = writer, roots
         self._own = roots_for(ENGINES[engine], {"HOME": str(home)})
@@ -85,7 +85,7 @@ class Collector:
                     placing.mirror(artifact.folder, (link := artifact._replace(root=self._own[jit])).folder)
                     placing.mend(link)
         slots = Slots(str(home / "slots"), options.jobs or default_jobs())
-        self.order: Order = Order(self._own, slots, self._publish, options.progress)
+        self.tracker: BuildTracker = BuildTracker(self._own, slots, self._publish, options.progress)
 
     def _publish(self, jit: str, key: str) -> None:
         built, real = Artifact(jit, self._own[jit], key), Artifact(jit, self._roots[jit], key)
@@ -98,7 +98,7 @@ class Collector:
         """Save the inventory of what the rehearsal needed."""
         listings = {}
         for name, jit in OTHER_JITS.items():
-            if outcome := self.order.outcomes.get(name):
+            if outcome := self.tracker.outcomes.get(name):
                 listings[name] = Listing(
                     None, sorted(outcome.keys), outcome.not_covered, outcome.failed, outcome.skipped
                 )

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from dgprecompile.engines import ENGINES
-from dgprecompile.engines.player import Batch, Limits, Player
+from dgprecompile.engines.rank import Batch, Limits, Rank
 from dgprecompile.jits import OTHER_JITS
 from dgprecompile.rehearsal.stage import confinement, deep_ep, peers, traffic
 from dgprecompile.rehearsal.stage.builds import Forks
@@ -33,9 +33,9 @@ def _said(error: BaseException) -> str:
 class Stage:
     def __init__(self, job: dict[str, Any]) -> None:
         self.job, self.started = job, time.monotonic()
-        self.player: Player = ENGINES[job["engine"]].part("rehearsal").Player()
+        self.rank: Rank = ENGINES[job["engine"]].part("rehearsal").Rank()
         self._events = os.open(job["events"], os.O_WRONLY | os.O_APPEND | os.O_CREAT)
-        self.builds = Forks(job["order"], self.report)
+        self.builds = Forks(job["builds"], self.report)
 
     def report(self, **event: Any) -> None:
         os.write(self._events, json.dumps(event).encode() + b"\n")
@@ -45,15 +45,15 @@ class Stage:
         self.report(step=name)
 
     def run(self) -> None:
-        job, player = self.job, self.player
+        job, rank = self.job, self.rank
         self.step("importing the engine")
         gc.disable()  # a fifth of the imports' time is collections that free nothing
         watcher = Watcher(self.report)
-        silencers = [stub for jit in OTHER_JITS.values() for stub in jit.stubs(self.builds)]
+        jit_stubs = [stub for jit in OTHER_JITS.values() for stub in jit.stubs(self.builds)]
         patches = Patches(lambda problem: self.report(failed=problem))
-        patches.add([*player.stubs(job["thorough"]), *peers.STUBS, *silencers])
+        patches.add([*rank.stubs(job["thorough"]), *peers.STUBS, *jit_stubs])
         deep_ep.install(job["words"])
-        player.import_engine(job["words"])
+        rank.import_engine(job["words"])
 
         self.step("resolving the flags")
         if not self._resolve():
@@ -62,27 +62,27 @@ class Stage:
         gc.freeze()
         gc.enable()
         gc.set_threshold(50_000)
-        if player.reads_values:
+        if rank.reads_values:
             from dgprecompile.rehearsal.stage.values import compute_small_tensors
 
             compute_small_tensors()
-        limits = player.start(job["rank"])
-        flags = player.flags()
+        limits = rank.start(job["rank"])
+        flags = rank.flags()
         self.report(limits=limits, flags={name: getattr(flags, name) for name in flags.table()})
-        for what in player.hidden_from_jits():
+        for what in rank.hidden_from_jits():
             self.builds.leave(*what)
         for batch in self._requests(limits, watcher):
             self.step(f"serving {batch.name}")
-            player.serve(batch)
-        for encore in player.encores():
-            self.report(encore=encore)
+            rank.serve(batch)
+        for rerun in rank.reruns():
+            self.report(rerun=rerun)
         self.step("done")
 
     def _resolve(self) -> bool:
         said = io.StringIO()
         try:
             with redirect_stderr(said):
-                encore = self.player.resolve(self.job["words"], self.job["model"], self.job["draft"])
+                rerun = self.rank.resolve(self.job["words"], self.job["model"], self.job["draft"])
         except SystemExit:  # argparse
             self.report(refused=said.getvalue().rpartition("error: ")[2])
             return False
@@ -90,11 +90,11 @@ class Stage:
             traceback.print_exc()
             self.report(refused=_said(error))
             return False
-        if encore:
-            print(f"dgprecompile: starting again with {encore.variables}")
-            self.report(encore=encore)
+        if rerun:
+            print(f"dgprecompile: starting again with {rerun.variables}")
+            self.report(rerun=rerun)
             self.step("done")
-        return not encore
+        return not rerun
 
     def _requests(self, limits: Limits, watcher: Watcher) -> Iterator[Batch]:
         yield from traffic.usual(limits)

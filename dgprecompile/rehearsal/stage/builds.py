@@ -22,11 +22,11 @@ class _Job(NamedTuple):
 
 
 class Forks:
-    """Implements `Builds` with forks of this process. `order` is None where only DeepGEMM's calls are wanted."""
+    """Implements `Builds` with forks of this process. `settings` is None where only DeepGEMM's calls are wanted."""
 
-    def __init__(self, order: Mapping[str, Any] | None, report: Callable[..., None]) -> None:
-        self._order, self._report, self.in_a_build = order or {}, report, False
-        self._skipped: set[str] = set() if order else set(OTHER_JITS)
+    def __init__(self, settings: Mapping[str, Any] | None, report: Callable[..., None]) -> None:
+        self._settings, self._report, self.in_a_build = settings or {}, report, False
+        self._skipped: set[str] = set() if settings else set(OTHER_JITS)
         self._left: set[tuple[str, str]] = set()
         self._numbers = count()
         self._waiting: list[_Job] = []
@@ -45,7 +45,7 @@ class Forks:
             self._report(jit=jit, skipped=f"it does not work as expected ({type(error).__name__}: {error})")
 
     def check_cache(self, jit: str, chosen: str | Path) -> None:
-        if Path(chosen) != Path(foreseen := self._order["roots"][jit]):
+        if Path(chosen) != Path(foreseen := self._settings["roots"][jit]):
             raise LookupError(f"its cache is {chosen}, and not {foreseen}".replace(os.environ["HOME"], "~"))
 
     def leave(self, jit: str, what: str) -> None:
@@ -68,7 +68,7 @@ class Forks:
             while (index := os.lseek(counter, 1, os.SEEK_CUR) - 1) < len(jobs):
                 yield jobs[index]
 
-        for _ in range(min(len(jobs), Slots(*self._order["slots"]).jobs) if jobs else 0):
+        for _ in range(min(len(jobs), Slots(*self._settings["slots"]).jobs) if jobs else 0):
             self._fork(claims())
         for wait in self._running:
             wait()
@@ -93,7 +93,7 @@ class Forks:
         return self._running[-1]
 
     def _run(self, job: _Job) -> bool:
-        slots = Slots(*self._order["slots"])
+        slots = Slots(*self._settings["slots"])
         os.environ["MAX_JOBS"] = str(min(job.cores, slots.jobs))
         try:
             with slots.held(job.cores):

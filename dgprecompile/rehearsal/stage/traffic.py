@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from itertools import count
 
-from dgprecompile.engines.player import Batch, Limits
+from dgprecompile.engines.rank import Batch, Limits
 
 # SGLang expands a cached prefix only from 8192 tokens on.
 _LONG_PREFIX = 8192

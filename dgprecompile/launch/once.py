@@ -11,7 +11,7 @@ from contextlib import suppress
 
 from dgprecompile.host.processes import nameless_file
 
-_VARIABLE = "DGPRECOMPILE_BOARD"
+_VARIABLE = "DGPRECOMPILE_ONCE"
 
 _file: int | None = None
 _lock = threading.Lock()  # a file's lock does not keep out this process's own threads

@@ -1,6 +1,6 @@
 """How an engine takes part in a rehearsal. The `rehearsal.py` in its folder has:
 
-Player            see below
+Rank              see below
 LEFT_OUT          a pattern for the arguments that are not passed on to it
 VARIABLES         a pattern for the variables that can change its calls
 SAME_WHEN_LIVE    the fields of its flags by which a live server finds a kept rehearsal
@@ -31,7 +31,7 @@ class Limits(NamedTuple):
     sweeps: bool = False  # it launches every M of each GEMM at start-up, which the rehearsal cuts short
 
 
-class Encore(NamedTuple):
+class Rerun(NamedTuple):
     """A further run that the rehearsal needs, as another rank or with other variables."""
 
     rank: int = 0
@@ -51,7 +51,7 @@ class Batch(NamedTuple):
         return list(zip(self.prompts, lengths, strict=True))
 
 
-class Player(Protocol):
+class Rank(Protocol):
     """The real engine, as one rank in this process. Its methods are called in this order."""
 
     # Whether it reads small tensors back from the GPU, and needs what torch would have computed.
@@ -65,7 +65,7 @@ class Player(Protocol):
 
     def import_engine(self, words: Sequence[str]) -> None: ...
 
-    def resolve(self, words: Sequence[str], model: str, draft: str | None) -> Encore | None:
+    def resolve(self, words: Sequence[str], model: str, draft: str | None) -> Rerun | None:
         """Have the engine parse its flags; any error is a refusal. A run that is returned replaces this one."""
 
     def start(self, rank: int) -> Limits:
@@ -80,7 +80,7 @@ class Player(Protocol):
     def serve(self, batch: Batch) -> None:
         """Put these requests through the scheduler together, and return when they are done."""
 
-    def encores(self) -> list[Encore]:
+    def reruns(self) -> list[Rerun]:
         """A further run for each rank whose calls differ from this one's."""
 
 

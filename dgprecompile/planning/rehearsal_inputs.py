@@ -20,7 +20,7 @@ RECORD_IT = "Record a run that uses it, and add --replay and --allow-partial."
 
 
 @dataclass(frozen=True)
-class Question:
+class RehearsalInputs:
     """All that a rehearsal needs to find which calls the engine makes for a deployment."""
 
     engine: Engine[Any]
@@ -54,7 +54,7 @@ class Question:
         if self.refusal and (not rehearsals or (failed and not isinstance(self.refusal, UnknownArchitectureError))):
             raise self.refusal
         if not rehearsals:
-            return replace(plan, question=replace(self, from_engine=False))
+            return replace(plan, inputs=replace(self, from_engine=False))
         if not failed:
             withheld = [
                 f"{flag} may change kernels, and a rehearsal has to leave it out. {RECORD_IT}"
