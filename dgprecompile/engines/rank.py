@@ -1,8 +1,6 @@
 """How an engine takes part in a rehearsal. The `rehearsal.py` in its folder has:
 
 Rank              see below
-LEFT_OUT          a pattern for the arguments that are not passed on to it
-VARIABLES         a pattern for the variables that can change its calls
 SAME_WHEN_LIVE    the fields of its flags by which a live server finds a kept rehearsal
 """
 

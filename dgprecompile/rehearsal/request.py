@@ -78,7 +78,7 @@ class Request:
 
     @property
     def key(self) -> str:
-        matters = self.engine.part("rehearsal").VARIABLES
+        matters = self.engine.part("settings").VARIABLES
         variables = {n: v for n, v in self.variables.items() if matters.match(n) and not v.startswith(("/", "~"))}
         flags = sorted(([name, *map(_contents, values)] for name, *values in self.flags), key=lambda flag: flag[0])
         models = [checkpoint and checkpoint.files for checkpoint in (self.model, self.draft)]
@@ -130,7 +130,7 @@ def _groups(flags: Flags) -> list[list[str]]:
 
 
 def _is_left_out(engine: Engine[Any], flag: str) -> bool:
-    return bool(engine.part("rehearsal").LEFT_OUT.search(flag.lstrip("-").replace("-", "_").partition(".")[0]))
+    return bool(engine.part("settings").LEFT_OUT.search(flag.lstrip("-").replace("-", "_").partition(".")[0]))
 
 
 def _has_unknown(values: Sequence[str]) -> bool:
