@@ -58,6 +58,7 @@ class Bench:
 
     def _bake(self, option: str, gpu: str, **variables: str) -> dict[str, Any]:
         words = [sys.executable, "-m", "dgprecompile", "bake", option, "--json", "--gpu", gpu, "--", *self.command]
+        os.sync()  # or a bake's first fsync would wait for the benchmark's own copies
         return measure(words, {**self.environment, "CUDA_VISIBLE_DEVICES": "", **variables})
 
     def fetch(self, gpu: str) -> dict[str, Any]:
