@@ -1,7 +1,7 @@
 """TileLang's kernels."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any
 
@@ -27,16 +27,33 @@ def _decorate(builds: Builds, jit: Any, function: Any = None, **options: Any) ->
         with builds.asking("tilelang"):
             kernel = jit(function, **options)
             kernel.compile = partial(_request, builds, kernel, function.__name__)
-            return partial(_call, builds, kernel)
-    return Nothing()
+            return _Kernel(builds, kernel)
+    return _Kernel(builds, Nothing())
 
 
-def _call(builds: Builds, kernel: Any, *args: Any, **kwargs: Any) -> Nothing:
-    """Pass a call on to TileLang, which itself tells whether it needs another kernel."""
-    if builds.takes("tilelang"):
-        with builds.asking("tilelang"):
-            kernel(*args, **kwargs)
-    return Nothing()
+class _Kernel:
+    """What `tilelang.jit` gives. Each way of compiling goes to TileLang, which itself tells which kernel is meant."""
+
+    def __init__(self, builds: Builds, kernel: Any) -> None:
+        self._builds, self._kernel = builds, kernel
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._kernel, name)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Nothing:
+        return self._ask(partial(self._kernel, *args, **kwargs))
+
+    def compile(self, *args: Any, **kwargs: Any) -> Nothing:
+        return self._ask(partial(self._kernel.compile, *args, **kwargs))
+
+    def par_compile(self, configs: Iterable[Any], *args: Any, **kwargs: Any) -> list[Nothing]:
+        return [self.compile(**config) if isinstance(config, dict) else self.compile(*config) for config in configs]
+
+    def _ask(self, request: Callable[[], Any]) -> Nothing:
+        if self._builds.takes("tilelang"):
+            with self._builds.asking("tilelang"):
+                request()
+        return Nothing()
 
 
 def _request(builds: Builds, kernel: Any, name: str, *args: Any, **kwargs: Any) -> Nothing:

@@ -1,4 +1,4 @@
-"""A tiny request to each of the other JITs that is installed. Usage: other_jits bake|serve|vary FOLDER
+"""A tiny request to each of the other JITs that is installed. Usage: other_jits bake|serve|vary FOLDER [PACKAGE...]
 
 `bake` makes them under a rehearsal's stubs, and publishes into FOLDER/home. `serve` makes them as a server does, and
 `vary` then asks FlashInfer for modules that differ from the baked one.
@@ -96,13 +96,16 @@ def ask_tilelang():
         return fill
 
     filler(32)
+    filler.compile(n=64)  # as vLLM warms up
+    assert len(filler.par_compile([{"n": 64}, (32,)], num_workers=1)) == 2
 
 
 def ask():
     import sglang.srt.environ  # noqa: F401  # it may move the other JITs' caches
 
     for name, request in list(globals().items()):
-        if name.startswith("ask_") and find_spec(name.removeprefix("ask_")):
+        package = name.removeprefix("ask_")
+        if package != name and package in (sys.argv[3:] or [package]) and find_spec(package):
             request()
 
 
