@@ -58,8 +58,8 @@ def copy_and_hash(source: BinaryIO, target: BinaryIO | None = None) -> str:
     return digest.hexdigest()
 
 
-def _sum(path: Path) -> str:
-    with path.open("rb") as stream:
+def _sum(path: str) -> str:
+    with open(path, "rb", buffering=0) as stream:
         return copy_and_hash(stream)
 
 
@@ -83,7 +83,7 @@ def examine(artifact: Artifact, expected: Mapping[str, str] = {}) -> Health:
         sealed, build = _read_seal(artifact) if os.path.lexists(folder / SEAL) else (None, "")
         if problem := jit.check(folder):
             return Health("corrupt", problem)
-        sums = {name: _sum(folder / name) for name in sealed or files_in(artifact.jit, folder)}
+        sums = {name: _sum(f"{folder}/{name}") for name in sealed or files_in(artifact.jit, folder)}
     except OSError as error:
         if not os.path.lexists(folder):  # it was pruned or replaced meanwhile
             return Health("missing")

@@ -2,7 +2,6 @@
 
 import logging
 import os
-import socket
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -32,7 +31,7 @@ def bake_lock(cache: Cache) -> Iterator[None]:
         try:
             if _take(lock, timeout, cache.root):
                 held.callback(lock.release)
-                file.write_text(f"process {os.getpid()} on {socket.gethostname()}")
+                file.write_text(f"process {os.getpid()} on {os.uname().nodename}")
                 held.callback(_forget_holder, file)
         except OSError as error:
             log.debug("the lock in %s does not fully work: %s", cache.root, error)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 from dgprecompile.cache.records import Kind, require_text
@@ -29,7 +30,7 @@ class Manifest:
     # Other programs' variables in its file. They may be secrets, so their values are dropped as it is read.
     withheld: tuple[str, ...] = field(default=(), compare=False)
 
-    @property
+    @cached_property
     def key(self) -> str:
         return key_for(self.fingerprint, {each.shape: each.ms for each in self.maps})
 

@@ -15,7 +15,7 @@ class NewerFormatError(ValueError):
     """A later release wrote the record."""
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class Kind(Generic[R]):
     """One kind of record."""
 

@@ -4,7 +4,6 @@ import fcntl
 import json
 import os
 import shutil
-import socket
 import time
 import uuid
 from collections.abc import Iterator
@@ -48,7 +47,7 @@ def _claim(owner: BinaryIO) -> None:
     with suppress(OSError):
         fcntl.flock(owner, fcntl.LOCK_EX | fcntl.LOCK_NB)
     started = psutil.Process().create_time()
-    record = {"host": socket.gethostname(), "pid": os.getpid(), "started": started, "pid_space": _pid_space()}
+    record = {"host": os.uname().nodename, "pid": os.getpid(), "started": started, "pid_space": _pid_space()}
     owner.write(json.dumps(record).encode())
 
 
@@ -72,7 +71,7 @@ def in_use(staging: Path) -> bool:
     try:
         with (staging / "owner").open("rb") as stream:
             owner = json.load(stream)
-            elsewhere = owner["host"] != socket.gethostname()
+            elsewhere = owner["host"] != os.uname().nodename
             try:
                 fcntl.flock(stream, fcntl.LOCK_SH | fcntl.LOCK_NB)
             except BlockingIOError:

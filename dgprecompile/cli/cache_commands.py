@@ -11,18 +11,22 @@ from typing import Any, BinaryIO
 
 import click
 
+from dgprecompile.cache.archive import Contents, pack, unpack
 from dgprecompile.cache.files import explained, replacing
 from dgprecompile.cache.manifests import MANIFESTS
 from dgprecompile.cache.outcomes import OUTCOMES
 from dgprecompile.cli import options, output
-from dgprecompile.cli.status_command import status
 from dgprecompile.core.errors import BakeError, InputError, SetupError
 from dgprecompile.core.sizes import parse_size
 from dgprecompile.engines import choose_engine, only_engine
 from dgprecompile.host.gpu import present_gpu
 from dgprecompile.host.processes import ChildProcesses
+from dgprecompile.pipeline import transfer
 from dgprecompile.pipeline.folders import open_cache
+from dgprecompile.pipeline.prune import prune_cache
+from dgprecompile.pipeline.prune_store import prune_store
 from dgprecompile.pipeline.rehearsing import is_open, looked_up
+from dgprecompile.pipeline.retirement import Retirement
 from dgprecompile.planning.planner import choose_gpu
 
 log = logging.getLogger(__name__)
@@ -67,8 +71,6 @@ def prune(
     remote: str | None, dry_run: bool, cache_dir: str | None, engine: str | None, as_json: bool, **given: Any
 ) -> None:
     """Remove what stopped bakes and repairs left behind, and the deployments that you retire."""
-    from dgprecompile.pipeline.retirement import Retirement
-
     store, plans = options.typed_store(remote, read_only=dry_run), []
     for name, value in {"--max-size": given["max_size"], "--cache-dir": cache_dir}.items():
         if store and value is not None:
@@ -84,15 +86,11 @@ def prune(
     retirement = Retirement(choose_engine(engine).name, given["stale"], given["retire"], plans, other_gpus)
     place: dict[str, Any]
     if store:
-        from dgprecompile.pipeline.prune_store import prune_store
-
         leftovers, recent = prune_store(store, retirement, given["min_age"], dry_run)
         place, root = {"remote": str(store.remote), "recent": recent}, Path()
         if recent:
             log.info("spared %s younger than --min-age, %g hours", output.counted(recent, "object"), given["min_age"])
     elif cache:
-        from dgprecompile.pipeline.prune import prune_cache
-
         leftovers, excess = prune_cache(cache, retirement, given["max_size"], given["unused"], dry_run)
         place, root = {"cache_dir": cache.root}, cache.root
         if excess:
@@ -114,9 +112,6 @@ def prune(
 @options.cache
 def export(file: str, allow_partial: bool, cache_dir: str | None, engine: str | None, as_json: bool) -> None:
     """Write the cache to one .tar.gz. With - it goes to stdout, and the report to stderr."""
-    from dgprecompile.cache.archive import pack
-    from dgprecompile.pipeline import transfer
-
     cache = options.named_cache(cache_dir, engine)
     contents = transfer.collect(cache)
     if not allow_partial and (faults := transfer.faults(contents)):
@@ -161,9 +156,6 @@ def import_archives(
     files: tuple[str, ...], force: bool, allow_partial: bool, cache_dir: str | None, engine: str | None, as_json: bool
 ) -> None:
     """Check archives from `export`, and add their kernels to the cache. - reads one from stdin."""
-    from dgprecompile.cache.archive import Contents, unpack
-    from dgprecompile.pipeline import transfer
-
     cache, archives = options.named_cache(cache_dir, engine), list[tuple[Contents, Path]]()
     if files.count("-") > 1 or ("-" in files and sys.stdin.isatty()):
         raise InputError("- stands for one archive on stdin. Give it once, and pipe the archive in.")
@@ -186,6 +178,3 @@ def import_archives(
         output.say(f"{kernels}: {done.imported} imported, {done.cached} already there. Cache: {cache.root}")
         if done.other_kernels:
             output.say(f"{done.other_kernels} of other JITs: {done.other_imported} imported.")
-
-
-COMMANDS = (status, doctor, prune, export, import_archives)

@@ -1,22 +1,43 @@
 """Chooses the command, and turns its outcome into an exit status."""
 
+import gc
+import importlib
 import sys
 import traceback
+from collections import UserDict
 from collections.abc import Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import click
 
-from dgprecompile.cli import cache_commands, output, plan_commands, run_command, signals
+from dgprecompile.cli import output, signals
 from dgprecompile.core import __version__
 from dgprecompile.core.errors import DgprecompileError, InputError, SetupError
 from dgprecompile.core.secrets import note_secrets
 
 
-@click.group(
-    commands=[*plan_commands.COMMANDS, *cache_commands.COMMANDS, run_command.run],
-    context_settings={"max_content_width": 110},
-)
+class _Commands(UserDict[str, Any]):
+    """Imports a command only when it is asked for, so that each starts quickly."""
+
+    def __getitem__(self, name: str) -> Any:
+        module, function = self.data[name].split(".")
+        return getattr(importlib.import_module(f"dgprecompile.cli.{module}"), function)
+
+
+_COMMANDS = {
+    "bake": "plan_commands.bake",
+    "plan": "plan_commands.show_plan",
+    "verify": "plan_commands.verify",
+    "status": "status_command.status",
+    "doctor": "cache_commands.doctor",
+    "prune": "cache_commands.prune",
+    "export": "cache_commands.export",
+    "import": "cache_commands.import_archives",
+    "run": "run_command.run",
+}
+
+
+@click.group(commands=_Commands(_COMMANDS), context_settings={"max_content_width": 110})
 @click.version_option(__version__, prog_name="dgprecompile")
 def _cli() -> None:
     """Bake DeepGEMM's kernel cache from a model's config and the server's flags, with no GPU.
@@ -69,6 +90,11 @@ def main(arguments: Sequence[str] | None) -> NoReturn:
             args[:2] = args[1], "--json"
         else:
             args.insert(0, "bake")
+    # What a command's imports make lives until the end, so the garbage collector need never walk it.
+    gc.disable()
+    _cli.commands.get(args[0] if args else "")
+    gc.freeze()
+    gc.enable()
     note_secrets(args)
     output.open_closed_streams()
     output.start_logging()

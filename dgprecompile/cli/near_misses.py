@@ -31,13 +31,12 @@ def refuse_near_misses(words: Sequence[str], context: click.Context) -> None:
     """Refuse a word that looks like one of our options misspelt. `words` are click's leftovers from before `--`."""
     own = _options(context.command)
     commands = getattr(context.find_root().command, "commands", {})
-    elsewhere = {option for command in commands.values() for option in _options(command)}
     for typed in list(dict.fromkeys(word.partition("=")[0][:100] for word in words if is_flag(word)))[:_MOST_FLAGS]:
         spelling = typed.partition(".")[0].replace("_", "-")
         flags = [engine.flags for engine in ENGINES.values()]
         if any(_has(each, spelling) for each in flags):
             continue
-        if spelling in elsewhere and spelling not in own:
+        if spelling not in own and any(spelling in _options(command) for command in commands.values()):
             raise InputError(f"{typed} is an option of another command, not of `{context.info_name}`. Drop it.")
         name = "--" + spelling.lstrip("-").lower()
         close = [option for option in own if len(name) > 4 and option.startswith(name)]

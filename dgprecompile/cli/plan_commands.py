@@ -15,7 +15,6 @@ from dgprecompile.core.secrets import hide
 from dgprecompile.pipeline import cautions
 from dgprecompile.pipeline.bake import Bake, BakeResult
 from dgprecompile.pipeline.options import Options, store_named
-from dgprecompile.pipeline.plan import cache_key, count_kernels, with_required_answers
 from dgprecompile.pipeline.plugin_setup import say_how_to_start
 
 log = logging.getLogger(__name__)
@@ -124,6 +123,8 @@ def _all_of(described: list[dict[str, Any]]) -> dict[str, Any]:
 @click.option("--kernels", is_flag=True, help="Also count the kernels and those cached, and estimate the bake's time.")
 def show_plan(cache_dir: str | None, kernels: bool, as_json: bool, **deployment: Any) -> int:
     """Show the shapes and Ms that the server will call, and a key for CI caches."""
+    from dgprecompile.pipeline.plan import cache_key, count_kernels, with_required_answers
+
     work, (index, shards) = options.take_work(deployment), deployment.pop("shard")
     allow_partial = deployment["allow_partial"]
     skipped: list[str] = []
@@ -192,6 +193,3 @@ def verify(cache_dir: str | None, on_gpu: bool, as_json: bool, allow_partial: bo
         elif not result.ok:
             output.say("--allow-partial accepts that.")
     return 0 if result.ok else 1
-
-
-COMMANDS = (bake, show_plan, verify)

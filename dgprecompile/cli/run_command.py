@@ -30,12 +30,14 @@ from dgprecompile.engines.entry_points import LLM_CLASS
 from dgprecompile.engines.secrets import hide_in_command
 from dgprecompile.engines.shell import ASSIGNMENT, UNKNOWN_VALUE
 from dgprecompile.models.families import UnknownArchitectureError
+from dgprecompile.pipeline import run as serving
 from dgprecompile.pipeline.bake import Bake
 from dgprecompile.pipeline.options import Options, store_named
 from dgprecompile.pipeline.plugin_setup import left_out, plugin_variables
 from dgprecompile.pipeline.rehearsing import answered, looked_up
 from dgprecompile.pipeline.server_folders import nvcc_variables, place_other_jits, with_safe_name, writable
 from dgprecompile.planning.server import RemoteModelError, read_servers
+from dgprecompile.tracing.device import dry_variables
 from dgprecompile.tracing.recording import prepare
 
 log = logging.getLogger(__name__)
@@ -66,9 +68,6 @@ _NO_FLAGS = (
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED, metavar="-- SERVER COMMAND")
 def run(command: Sequence[str], keep_going: bool | None, dry_run: bool, as_json: bool, **given: Any) -> None:
     """Bake what a server's command needs, and become the server, with the plugin on and pointed at the cache."""
-    from dgprecompile.pipeline import run as serving
-    from dgprecompile.tracing.device import dry_variables
-
     on_miss, record, cache_dir, engine = (given.pop(name) for name in ("on_miss", "record", "cache_dir", "engine"))
     work, store = options.take_work(given), {name: given.pop(name) for name in ("remote", "remote_read_only")}
     allow_partial, program = given.pop("allow_partial"), _program(command, must_exist=not dry_run)

@@ -11,6 +11,7 @@ from dgprecompile.cache.manifests import Manifest
 from dgprecompile.cli import options, output, picture
 from dgprecompile.core.fingerprint import Fingerprint
 from dgprecompile.engines import choose_engine
+from dgprecompile.pipeline.status import Status, of_store
 
 
 @click.command()
@@ -18,8 +19,6 @@ from dgprecompile.engines import choose_engine
 @options.cache
 def status(remote: str | None, cache_dir: str | None, engine: str | None, as_json: bool) -> int:
     """Show what a cache holds, for whom, and what is missing. The status is 1 unless it is whole and can be hit."""
-    from dgprecompile.pipeline.status import Status, of_store
-
     if store := options.typed_store(remote):
         report, whole = of_store(store)
         output.print_json(report) if as_json else _show_store(report)

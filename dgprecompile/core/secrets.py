@@ -16,15 +16,21 @@ _NAME = (
 )
 # Engines take any prefix that only one flag has.
 _FLAG = rf"--(?:(?:[\w.-]{{0,80}}[-_.])?{_NAME}|(?:admin[-_])?api[-_](?:ke?)?|hf[-_]t\w{{0,3}}|ssl[-_]keyfile[-_]p\w*)"
+_IN_JSON = (
+    rf"""(?<![a-z]){_NAME}(?P<quote>\\{{0,15}}["'])\s{{0,9}}:\s{{0,9}}(?P=quote)(?P<secret>(?:(?!(?P=quote))\\?.)+)"""
+)
+_ASSIGNED = rf"""(?<![a-z]){_NAME}=(?P<quote>['"])?(?!\$)(?P<secret>(?(quote)[^'"\n]+|[^\s'"\\&;]+))"""
+_KNOWN_TOKEN = r"(?-i:(?<![\w-])(?P<secret>(?:hf_|gh[pousr]_|A[KS]IA)[A-Za-z0-9]{16,}|(?:sk-|nvapi-|eyJ)[\w.-]{20,}))"
+# Each comes with a sign that any match holds. Most text lacks those, and compiling every pattern slows each command.
 _PATTERNS = (
-    r"\w:/{1,2}[^\s/:@]{0,256}:(?P<secret>(?:(?!:/)\S){1,1024})(?=@)",
-    r"\w:/{1,2}(?P<secret>[\w.%~-]{20,1024})(?=@)",
-    r"(?<![\w.%-])[\w.%-]{1,256}:(?!//)(?P<secret>[^\s:@'\"]{1,256})(?=@(?!sha256:)\w)",
-    rf"[?&][\w-]{{0,40}}{_NAME}=(?P<secret>[^\s&'\"]+)",
-    rf"""(?<![a-z]){_NAME}(?P<quote>\\{{0,15}}["'])\s{{0,9}}:\s{{0,9}}(?P=quote)(?P<secret>(?:(?!(?P=quote))\\?.)+)""",
-    r"\b(?:bearer|authorization.{1,4}basic)(?: |%20)(?P<secret>[^\s'\"\\,]+)",
-    rf"""(?<![a-z]){_NAME}=(?P<quote>['"])?(?!\$)(?P<secret>(?(quote)[^'"\n]+|[^\s'"\\&;]+))""",
-    r"(?-i:(?<![\w-])(?P<secret>(?:hf_|gh[pousr]_|A[KS]IA)[A-Za-z0-9]{16,}|(?:sk-|nvapi-|eyJ)[\w.-]{20,}))",
+    ("@", r"\w:/{1,2}[^\s/:@]{0,256}:(?P<secret>(?:(?!:/)\S){1,1024})(?=@)"),
+    ("@", r"\w:/{1,2}(?P<secret>[\w.%~-]{20,1024})(?=@)"),
+    ("@", r"(?<![\w.%-])[\w.%-]{1,256}:(?!//)(?P<secret>[^\s:@'\"]{1,256})(?=@(?!sha256:)\w)"),
+    ("[?&]", rf"[?&][\w-]{{0,40}}{_NAME}=(?P<secret>[^\s&'\"]+)"),
+    ("['\"]", _IN_JSON),
+    ("bearer|basic", r"\b(?:bearer|authorization.{1,4}basic)(?: |%20)(?P<secret>[^\s'\"\\,]+)"),
+    ("=", _ASSIGNED),
+    ("", _KNOWN_TOKEN),
 )
 # A message may quote flags that were not split, or only speak of the flag.
 _AFTER_FLAG = rf"""(?<![\w-]){_FLAG} (?!is |has |may |--?[a-z]|\$|'\*\*\*')(?P<secret>.+?)(?= -|['"][;:,. ]|$)"""
@@ -43,11 +49,13 @@ def is_secret_variable(name: str) -> bool:
 
 
 def note_secrets(words: Sequence[str] = (), variables: Mapping[str, str | None] | None = None) -> None:
-    """Remembers the secrets of a command, so that `hide` knows them where a library quotes one without its name."""
+    """Remember the secrets of a command, so that `hide` knows them where a library quotes one without its name."""
     found = [value for flag, value in pairwise(words) if flag[:2] == "--" and is_secret(flag)]
     found += [value for name, value in (variables or {}).items() if value and is_secret_variable(name)]
     text = "\n".join([*words, *filter(None, (variables or {}).values())])
-    found += [each["secret"] for pattern in _PATTERNS for each in re.finditer(pattern, text, re.IGNORECASE)]
+    for sign, pattern in _PATTERNS:
+        if re.search(sign, text, re.IGNORECASE):
+            found += [each["secret"] for each in re.finditer(pattern, text, re.IGNORECASE)]
     for value in found[-_MOST_NOTED:]:
         if _LEAST_CHARACTERS <= len(value) <= _MOST_CHARACTERS and not value.startswith(("--", "$")):
             _noted.update({} if os.path.exists(value) else dict.fromkeys((value, unquote(value), repr(value)[1:-1])))
@@ -68,8 +76,9 @@ def hide(text: str) -> str:
     for value in sorted(_noted, key=len, reverse=True):
         if value in text:
             text = re.sub(rf"(?<![A-Za-z0-9]){re.escape(value)}(?![A-Za-z0-9-])", HIDDEN, text)
-    for pattern in (*_PATTERNS, _AFTER_FLAG):
-        text = re.sub(pattern, hidden, text, flags=re.IGNORECASE | re.MULTILINE)
+    for sign, pattern in (*_PATTERNS, ("--", _AFTER_FLAG)):
+        if re.search(sign, text, re.IGNORECASE):
+            text = re.sub(pattern, hidden, text, flags=re.IGNORECASE | re.MULTILINE)
     return text
 
 

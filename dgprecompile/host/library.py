@@ -1,7 +1,5 @@
 """Finds DeepGEMM and other packages, without importing them."""
 
-import base64
-import csv
 import hashlib
 import importlib.util
 import os
@@ -80,6 +78,9 @@ def checksums_under(folder: Path) -> dict[str, bytes]:
 
 def is_as_installed(folder: Path) -> bool:
     """Whether the files in a package's folder are those of its wheel. False if no wheel is on record for it."""
+    import base64
+    import csv
+
     folder = folder.resolve()
     for site in folder.parents:
         prefix = f"{folder.relative_to(site)}/"
