@@ -11,7 +11,7 @@ from dgprecompile.core.stubs import Nothing
 from dgprecompile.dry_device.engine import engine_environment
 from dgprecompile.engines import find_stack
 from dgprecompile.host.processes import ChildProcesses
-from tests.support import run
+from tests.support import program, run
 
 PATCHING = """
 import sys
@@ -91,3 +91,10 @@ def test_the_engine_reaches_no_socket_and_takes_no_port():
         assert attempts("", statements) == ["done", "done", "OSError"]
         device = engine_environment(children, find_stack("sglang", gpus.parse("h200")))
         assert attempts("", statements, env=device) == ["OSError", "OSError", True]
+
+
+@pytest.mark.stack
+def test_small_tensors_have_the_shapes_and_values_that_the_cpu_gives():
+    with ChildProcesses() as children:
+        device = engine_environment(children, find_stack("sglang", gpus.parse("h200")))
+        assert program("values", 0, env=device) == {"cases": 340, "differ": []}

@@ -17,10 +17,14 @@ _HOST = torch.device("cpu")
 _SMALL = 1 << 18
 _INTEGERS = (torch.bool, torch.int16, torch.int32, torch.int64)
 _MAP_NORESERVE = 0x4000
+_KERNEL = torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA)
 
 # These touch only some elements of their first argument, which may then be a table of any size.
 _LOOK_UPS = ("index", "index_put_", "_index_put_impl_", "index_select", "gather")
-_WITHOUT_VALUES = ("empty", "record_stream", "resize_", "set_", "pin", "uniform_", "normal_", "rand", "exponential_")
+_WITHOUT_VALUES = ("empty", "record_stream", "pin", "uniform_", "normal_", "rand", "exponential_")
+# Their schemas call these views, though they may copy.
+_MAY_COPY = ("to", "contiguous")
+_MAY_GATHER = ("reshape", "reshape_as", "flatten", "ravel")
 
 # Engines assert such things of their weights, and they hold for zeros.
 _TRUE_OF_ZEROS = ("eq", "equal", "isclose", "allclose", "isfinite", "all")
@@ -34,19 +38,19 @@ def _on_host(tensor: torch.Tensor) -> torch.Tensor:
     if not tensor.is_cuda:
         return tensor
     storage: Any = tensor.untyped_storage()
-    if not hasattr(storage, "on_host"):  # fresh pages are zero, and cost nothing until they are written
-        size = storage.nbytes() + 8
+    earlier, size = getattr(storage, "on_host", None), storage.nbytes() + 8
+    if earlier is None or earlier.nbytes() < size:  # it is new, or has grown
+        # Fresh pages are zero, and cost nothing until they are written.
         memory = bytearray(size) if size < _SMALL else mmap.mmap(-1, size, mmap.MAP_PRIVATE | _MAP_NORESERVE)
         storage.on_host = torch.frombuffer(memory, dtype=torch.uint8).untyped_storage()
+        if earlier is not None:
+            storage.on_host[: earlier.nbytes()].copy_(earlier)
     view = torch.empty(0, dtype=tensor.dtype, device="cpu")
     return view.set_(storage.on_host, tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
-@cache
-def _computes(op: Any) -> bool:
-    name = op.overloadpacket.__name__
-    copies = name in ("to", "contiguous")  # their schemas call them views
-    return op.namespace == "aten" and (copies or not op.is_view) and not any(part in name for part in _WITHOUT_VALUES)
+def _as_it_is(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    return op(*args, **kwargs)
 
 
 def _on_device(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -102,13 +106,62 @@ def _by_way_of_the_host(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     return _mapped(back, result)
 
 
+def _computed(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    first = args[0] if args else None
+    activations = isinstance(first, torch.Tensor) and first.dtype not in _INTEGERS and not _is_kept(first)
+    return (_on_device if activations else _by_way_of_the_host)(op, args, kwargs)
+
+
+def _reshaped(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    source, result = args[0], op(*args, **kwargs)
+    if source.is_cuda and _is_kept(source) and result.untyped_storage() is not source.untyped_storage():
+        _on_host(result).copy_(_on_host(source).reshape(result.shape))
+    return result
+
+
+def _written_out(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Run an operator that is given tensors for its results. Only the device can resize those, so it goes first."""
+    outs = [kwargs[argument.name] for argument in op._schema.arguments if argument.is_out]
+    if any(isinstance(out, torch.Tensor) and out.is_cuda and not out.numel() for out in outs):
+        op(*args, **kwargs)
+    return _computed(op, args, kwargs)
+
+
+def _looked_into(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Run an engine's own operator with the mode still on. torch would turn it off for all that happens inside."""
+    if not any(isinstance(value, torch.Tensor) and value.is_cuda for value in (*args, *kwargs.values())):
+        return op(*args, **kwargs)
+    torch._C._push_on_torch_dispatch_stack(_MODE)
+    try:
+        return op.redispatch(_KERNEL, *args, **kwargs)
+    finally:
+        torch._C._pop_torch_dispatch_stack(None)
+
+
+@cache
+def _way_of(op: Any) -> Callable[[Any, Any, dict[str, Any]], Any]:
+    name = op.overloadpacket.__name__
+    if op.namespace != "aten":
+        return _as_it_is if "c10d" in op.namespace or op.namespace in ("prim", "profiler") else _looked_into
+    if name in _MAY_GATHER:
+        return _reshaped
+    # A view needs no values of its own, and neither does a change of shape in place, such as `unsqueeze_`.
+    is_view = (op.is_view and name not in _MAY_COPY) or torch.Tag.inplace_view in op.tags
+    if is_view or name in ("set_", "swapaxes_", "swapdims_") or any(part in name for part in _WITHOUT_VALUES):
+        return _as_it_is
+    return _written_out if any(argument.is_out for argument in op._schema.arguments) else _computed
+
+
 class _SmallValues(TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Dynamo is off, and hiding from it costs more than most operators do
+
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if not _computes(op):
-            return op(*args, **(kwargs or {}))
-        first = args[0] if args else None
-        activations = isinstance(first, torch.Tensor) and first.dtype not in _INTEGERS and not _is_kept(first)
-        return (_on_device if activations else _by_way_of_the_host)(op, args, kwargs or {})
+        return _way_of(op)(op, args, kwargs or {})
+
+
+_MODE = _SmallValues()  # type: ignore[no-untyped-call]
 
 
 def _made_on_the_host(make: Any) -> Any:
@@ -125,4 +178,4 @@ def _made_on_the_host(make: Any) -> Any:
 def compute_small_tensors() -> None:
     torch.utils._device._device_constructors()  # it is cached, and must hold the originals
     torch.tensor, torch.as_tensor = map(_made_on_the_host, (torch.tensor, torch.as_tensor))
-    _SmallValues().__enter__()  # type: ignore[no-untyped-call]
+    _MODE.__enter__()  # type: ignore[no-untyped-call]
