@@ -11,28 +11,42 @@ from pathlib import Path
 
 from dgprecompile.core.errors import DgprecompileError, SetupError
 
-_BYTES_PER_JOB = 600 << 20
+BYTES_PER_JOB = 600 << 20
 _BYTES_FOR_DISCOVERY = 1 << 30
+_CGROUPS, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 # What Python, shells and compilers say when they cannot start a process or a thread.
 _NO_PROCESS = re.compile(r"(?i)Resource temporarily unavailable|can't start new thread|cannot v?fork")
 
 
-def default_jobs(cgroups: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> int:
-    import psutil
-
-    cores, memory = len(os.sched_getaffinity(0)), psutil.virtual_memory().available
+def default_jobs(cgroups: Path = _CGROUPS, membership: Path = _MEMBERSHIP) -> int:
+    cores = within_max_jobs(len(os.sched_getaffinity(0)))
     for folder in _cgroup_folders(cgroups, membership):
         quota = _numbers(folder / "cpu.max") or (
             _numbers(folder / "cpu.cfs_quota_us") + _numbers(folder / "cpu.cfs_period_us")
         )
         if len(quota) == 2 and min(quota) > 0:
             cores = min(cores, math.ceil(quota[0] / quota[1]))
+    return max(1, min(cores, memory_for_jobs(cgroups, membership) // BYTES_PER_JOB))
+
+
+def within_max_jobs(jobs: int) -> int:
+    """`jobs`, or MAX_JOBS if that is fewer. As in torch and FlashInfer, a value that is no count sets no limit."""
+    most = os.environ.get("MAX_JOBS", "").strip()
+    return min(jobs, int(most) or jobs) if most.isdecimal() else jobs
+
+
+def memory_for_jobs(cgroups: Path = _CGROUPS, membership: Path = _MEMBERSHIP) -> int:
+    """The bytes that compilers may still take, which leaves a GiB for the rest. Below zero, less than that is free."""
+    import psutil
+
+    memory: int = psutil.virtual_memory().available
+    for folder in _cgroup_folders(cgroups, membership):
         # Past memory.high nothing is killed, but everything crawls.
         for name in ("memory.max", "memory.high", "memory.limit_in_bytes"):
             if limit := _numbers(folder / name):
                 memory = min(memory, limit[0] - _unreclaimable(folder))
-    return max(1, min(cores, (memory - _BYTES_FOR_DISCOVERY) // _BYTES_PER_JOB))
+    return memory - _BYTES_FOR_DISCOVERY
 
 
 @contextmanager

@@ -11,6 +11,12 @@ from typing import NamedTuple
 class Slots(NamedTuple):
     folder: str
     jobs: int
+    memory: int  # the bytes that the slots have between them
+
+    def fit(self, compilers: int, each: int) -> tuple[int, int]:
+        """How many compilers of `each` bytes may run at once, which is at least one, and the slots that they take."""
+        running = max(1, min(compilers, self.jobs, self.memory // each))
+        return running, min(self.jobs, max(running, -(-running * each * self.jobs // max(self.memory, 1))))
 
     @contextmanager
     def held(self, wanted: int = 1) -> Iterator[None]:

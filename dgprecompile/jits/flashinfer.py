@@ -1,5 +1,6 @@
 """FlashInfer's modules: CUDA that it builds with ninja, and the CuTe DSL kernels that it keeps on disk."""
 
+import re
 import sys
 import traceback
 from collections.abc import Mapping
@@ -19,6 +20,10 @@ _INSTALLED_AT = "installed-at.txt"
 
 # This module brings a compiler of its own, which only a launch on a GPU starts.
 _COMPILES_AS_IT_RUNS = "fp8_blockscale_gemm_90"
+
+# What one compiler takes. The modules with these names are made of CUTLASS's templates.
+_LARGE = re.compile(r"moe|gemm|cutlass|fmha|_sm\d")
+_LARGE_BYTES, _USUAL_BYTES = 5 << 30, 3 << 29
 
 
 class FlashInfer(OtherJit):
@@ -93,7 +98,8 @@ class _Requests:
                     if spec.name not in self._asked and not getattr(spec, "is_aot", False):
                         self._asked.add(spec.name)
                         cores = max(1, len(getattr(spec, "sources", ())) - 1)  # one is the binding, which is quick
-                        self._builds.now("flashinfer", spec.name, partial(_build, build_and_load, spec), cores)
+                        memory = _LARGE_BYTES if _LARGE.search(spec.name) else _USUAL_BYTES
+                        self._builds.now("flashinfer", spec.name, partial(_build, build_and_load, spec), cores, memory)
                     if spec.name == _COMPILES_AS_IT_RUNS:
                         self._builds.leave("flashinfer", f"the kernels that {spec.name} compiles as it runs")
             return Nothing()

@@ -62,10 +62,13 @@ class Builds(Protocol):
     def check_cache(self, jit: str, chosen: str | Path) -> None:
         """Raises if the JIT has not chosen the cache that its module says. A server's would be elsewhere too."""
 
-    def now(self, jit: str, name: str, build: Build, cores: int = 1) -> Callable[[], bool]:
-        """Start a long build. The result waits for it, and tells whether it worked."""
+    def now(self, jit: str, name: str, build: Build, cores: int = 1, memory: int = ...) -> Callable[[], bool]:
+        """Start a long build, which can use `cores` compilers of `memory` bytes each.
 
-    def later(self, jit: str, name: str, build: Build) -> None:
+        The result waits for it, and tells whether it worked.
+        """
+
+    def later(self, jit: str, name: str, build: Build, memory: int = ...) -> None:
         """Keep a short build for when the rehearsal is over."""
 
     def leave(self, jit: str, what: str) -> None:

@@ -1,5 +1,7 @@
 """Tells a rehearsal to build for the other JITs, and follows its reports of that."""
 
+import logging
+import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -8,6 +10,11 @@ from typing import Any
 from dgprecompile.core.progress import Progress
 from dgprecompile.core.secrets import hide
 from dgprecompile.host.slots import Slots
+
+log = logging.getLogger(__name__)
+
+_SECONDS_OF_SILENCE = 20
+_MOST_NAMES = 3
 
 
 @dataclass
@@ -26,9 +33,25 @@ class BuildTracker:
     slots: Slots
     on_built: Callable[[str, str], None]  # is given a JIT and a key, as soon as that artifact is whole
     progress: Progress | None = None
+    seconds: int | None = None  # after which a build is stopped
     outcomes: dict[str, JitOutcome] = field(default_factory=dict)
     _open: dict[int, tuple[str, str]] = field(default_factory=dict)
+    _began: dict[int, float] = field(default_factory=dict)
     _ended: int = 0
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """What the engine's process needs in order to build."""
+        roots = {jit: str(root) for jit, root in self.roots.items()}
+        return {"roots": roots, "slots": self.slots, "seconds": self.seconds}
+
+    @property
+    def doing(self) -> str:
+        """The builds that are running, the oldest first. Empty if none is."""
+        now, running = time.monotonic(), [(*self._open[number], at) for number, at in self._began.items()]
+        names = [f"{jit}'s {name[:80]} for {now - at:.0f} s" for jit, name, at in running[:_MOST_NAMES]]
+        others = len(self._open) - len(names)
+        return f"building {', '.join(names)}" + f", with {others} more to end" * bool(others) if names else ""
 
     def hear(self, event: Mapping[str, Any]) -> None:
         if "jit" in event:
@@ -39,7 +62,10 @@ class BuildTracker:
                 outcome.skipped = hide(" ".join(event["skipped"].split()))[:400]
             elif event["left"] not in outcome.not_covered:
                 outcome.not_covered.append(event["left"])
+        elif "began" in event:
+            self._began[event["began"]] = time.monotonic()
         elif "ended" in event:
+            self._began.pop(event["ended"], None)
             jit, name = self._open.pop(event["ended"])
             outcome = self.outcomes[jit]
             for key in (str(Path(folder).relative_to(self.roots[jit])) for folder in event.get("folders", ())):
@@ -52,6 +78,20 @@ class BuildTracker:
 
     def close(self) -> None:
         """Mark the builds that had not ended with the process as failed."""
+        self._began.clear()
         while self._open:
             jit, name = self._open.popitem()[1]
             self.outcomes[jit].failed.append(f"{name}: its process was killed; if memory ran out, lower --jobs")
+
+
+class Heartbeat:
+    """Logs what a rehearsal is doing, since one step or one build may take many minutes."""
+
+    def __init__(self, tracker: BuildTracker | None) -> None:
+        self._tracker, self._said = tracker, time.monotonic()
+
+    def beat(self, step: str) -> None:
+        if time.monotonic() - self._said >= _SECONDS_OF_SILENCE:
+            self._said = time.monotonic()
+            parts = [step != "done" and f"the rehearsal is {step}", self._tracker and self._tracker.doing]
+            log.info("%s", "; ".join(part for part in parts if part) or "the rehearsal is ending")

@@ -30,7 +30,7 @@ from dgprecompile.engines.rank import Limits, Rerun
 from dgprecompile.host import stand_ins
 from dgprecompile.host.processes import ChildProcesses, python_path
 from dgprecompile.jits.cuda_libraries import build_variables
-from dgprecompile.rehearsal.building import BuildTracker
+from dgprecompile.rehearsal.building import BuildTracker, Heartbeat
 from dgprecompile.rehearsal.request import Request
 
 log = logging.getLogger(__name__)
@@ -114,10 +114,9 @@ def _run_ranks(
         "draft": request.draft and request.draft.write(folder / "draft", plain),
         "events": str(folder / "events"),
         "thorough": thorough,
-        "builds": tracker
-        and {"roots": {jit: str(root) for jit, root in tracker.roots.items()}, "slots": tracker.slots},
+        "builds": tracker and tracker.settings,
     }
-    runs = [Rerun()]
+    runs, heartbeat = [Rerun()], Heartbeat(tracker)
     for run in runs:
         environment = {**environment, **run.variables}
         (folder / "events").write_bytes(b"")
@@ -128,6 +127,7 @@ def _run_ranks(
             ending = event.get("ending", ending)
             if tracker:
                 tracker.hear(event)
+            heartbeat.beat(step)
             if "entries" in event:
                 function = event.get("function") or event["call"]["function"]
                 shown.calls.append(SeenCall(function, event.get("call"), event["entries"]))
@@ -201,4 +201,5 @@ def _run(children: ChildProcesses, environment: dict[str, str], usual_seconds: i
             for event in map(json.loads, lines):
                 deadline = math.inf if "building" in event else deadline  # compilers take as long as they take
                 yield event
+            yield {}  # time has passed
     yield {"ending": ending}

@@ -117,8 +117,7 @@ def bake(children):
     roots = roots_for(ENGINES["sglang"], {"HOME": str(FOLDER / "home")})
     with Writer(Cache(FOLDER / "jit")) as writer, (children.folder / "events").open("ab", buffering=0) as events:
         collector = Collector(writer, "sglang", Path.home(), roots, Options(jobs=2))
-        job = {"roots": collector.tracker.roots, "slots": collector.tracker.slots}
-        builds = Forks(job, lambda **event: events.write(json.dumps(event).encode() + b"\n"))
+        builds = Forks(collector.tracker.settings, lambda **event: events.write(json.dumps(event).encode() + b"\n"))
         Patches(print).add(stub for jit in OTHER_JITS.values() for stub in jit.stubs(builds))
         ask()
         builds.finish()

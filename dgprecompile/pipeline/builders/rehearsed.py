@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -16,7 +17,7 @@ from dgprecompile.cache.roots import roots_for
 from dgprecompile.cache.writer import Writer
 from dgprecompile.core.errors import SetupError
 from dgprecompile.core.plan import Plan
-from dgprecompile.core.variables import server_variables
+from dgprecompile.core.variables import Variables, server_variables
 from dgprecompile.engines import ENGINES
 from dgprecompile.host.library import package_folder
 from dgprecompile.host.slots import Slots
@@ -30,6 +31,8 @@ from dgprecompile.rehearsal.request import installed
 if TYPE_CHECKING:
     from dgprecompile.cache.store import Store
     from dgprecompile.rehearsal.building import BuildTracker
+
+_TIMEOUT = "DGPRECOMPILE_BUILD_TIMEOUT"
 
 
 def look_up(cache: Cache, plan: Plan, roots: Mapping[str, Path], store: Store | None) -> Survey:
@@ -73,7 +76,7 @@ class Collector:
     """
 
     def __init__(self, writer: Writer, engine: str, home: Path, roots: Mapping[str, Path], options: Options) -> None:
-        from dgprecompile.host.resources import default_jobs
+        from dgprecompile.host.resources import default_jobs, memory_for_jobs
         from dgprecompile.rehearsal.building import BuildTracker
 
         self._writer, self._roots = writer, roots
@@ -84,8 +87,9 @@ class Collector:
                 if inspect(artifact).usable:
                     placing.mirror(artifact.folder, (link := artifact._replace(root=self._own[jit])).folder)
                     placing.mend(link)
-        slots = Slots(str(home / "slots"), options.jobs or default_jobs())
-        self.tracker: BuildTracker = BuildTracker(self._own, slots, self._publish, options.progress)
+        slots = Slots(str(home / "slots"), options.jobs or default_jobs(), memory_for_jobs())
+        seconds = Variables(os.environ).number(_TIMEOUT, 0) if os.environ.get(_TIMEOUT, "").strip() else None
+        self.tracker: BuildTracker = BuildTracker(self._own, slots, self._publish, options.progress, seconds)
 
     def _publish(self, jit: str, key: str) -> None:
         built, real = Artifact(jit, self._own[jit], key), Artifact(jit, self._roots[jit], key)

@@ -1,7 +1,10 @@
 """Builds what the engine asks of the other JITs, in forks of its process, which have all that a build needs."""
 
+import math
 import os
+import re
 import sys
+import time
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -10,15 +13,23 @@ from itertools import count
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import psutil
+
+from dgprecompile.host.resources import BYTES_PER_JOB, within_max_jobs
 from dgprecompile.host.slots import Slots
 from dgprecompile.jits import OTHER_JITS
 from dgprecompile.jits.protocol import Build
+from dgprecompile.rehearsal.stage.limits import OutOfRoom, OutOfTime, watched
+
+# How nvcc, gcc, a shell and ninja say that a compiler got SIGKILL.
+_KILLED = re.compile(r"died due to signal 9|Killed signal terminated|^Killed$|\[code=137\]", re.MULTILINE)
 
 
 class _Job(NamedTuple):
     number: int
     build: Build
     cores: int
+    memory: int  # of each of its compilers
 
 
 class Forks:
@@ -53,11 +64,11 @@ class Forks:
             self._left.add((jit, what))
             self._report(jit=jit, left=what)
 
-    def now(self, jit: str, name: str, build: Build, cores: int = 1) -> Callable[[], bool]:
-        return self._fork(iter([self._job(jit, name, build, cores)]))
+    def now(self, jit: str, name: str, build: Build, cores: int = 1, memory: int = BYTES_PER_JOB) -> Callable[[], bool]:
+        return self._fork(iter([self._job(jit, name, build, cores, memory)]))
 
-    def later(self, jit: str, name: str, build: Build) -> None:
-        self._waiting.append(self._job(jit, name, build, 1))
+    def later(self, jit: str, name: str, build: Build, memory: int = BYTES_PER_JOB) -> None:
+        self._waiting.append(self._job(jit, name, build, 1, memory))
 
     def finish(self) -> None:
         jobs = self._waiting
@@ -68,39 +79,73 @@ class Forks:
             while (index := os.lseek(counter, 1, os.SEEK_CUR) - 1) < len(jobs):
                 yield jobs[index]
 
-        for _ in range(min(len(jobs), Slots(*self._settings["slots"]).jobs) if jobs else 0):
+        for _ in range(min(len(jobs), self._slots().jobs) if jobs else 0):
             self._fork(claims())
         for wait in self._running:
             wait()
 
-    def _job(self, jit: str, name: str, build: Build, cores: int) -> _Job:
-        job = _Job(next(self._numbers), build, cores)
+    def _job(self, jit: str, name: str, build: Build, cores: int, memory: int) -> _Job:
+        job = _Job(next(self._numbers), build, cores, memory)
         self._report(jit=jit, asked=job.number, name=name)
         return job
 
+    def _slots(self) -> Slots:
+        """Those that builds may use. The server's command may set MAX_JOBS, and the engine has taken memory since."""
+        folder, jobs, memory = self._settings["slots"]
+        return Slots(folder, within_max_jobs(jobs), memory - psutil.Process().memory_info().rss)
+
     def _fork(self, jobs: Iterator[_Job]) -> Callable[[], bool]:
+        slots = self._slots()
         if (pid := os.fork()) == 0:
             status = 1
             try:
                 self.in_a_build = True
                 # A build may ask for the GPU's architecture, and a fork does the dry device no harm.
-                vars(sys.modules["torch.cuda"])["_is_in_bad_fork"] = lambda: False
-                status = 0 if all([self._run(job) for job in jobs]) else 1  # noqa: C419  # each one is tried
+                if cuda := sys.modules.get("torch.cuda"):
+                    vars(cuda)["_is_in_bad_fork"] = lambda: False
+                status = 0 if all([self._run(job, slots) for job in jobs]) else 1  # noqa: C419  # each one is tried
             finally:
                 sys.stdout.flush()
                 os._exit(status)
         self._running.append(cache(lambda: os.waitpid(pid, 0)[1] == 0))
         return self._running[-1]
 
-    def _run(self, job: _Job) -> bool:
-        slots = Slots(*self._settings["slots"])
-        os.environ["MAX_JOBS"] = str(min(job.cores, slots.jobs))
+    def _run(self, job: _Job, slots: Slots) -> bool:
+        compilers, taken = slots.fit(job.cores, job.memory)
+        seconds = self._settings["seconds"]
         try:
-            with slots.held(job.cores):
-                self._report(ended=job.number, folders=list(map(str, job.build())))
+            with slots.held(taken):
+                self._report(began=job.number)
+                folders = _built(job.build, compilers, math.inf if seconds is None else time.monotonic() + seconds)
+        except OutOfTime:
+            self._report(ended=job.number, broke=f"stopped after {seconds} s, by DGPRECOMPILE_BUILD_TIMEOUT")
         except Exception as error:
             traceback.print_exc()
-            said = [line for line in str(error).splitlines() if "error" in line.lower() and len(line) < 400]
-            self._report(ended=job.number, broke=f"{type(error).__name__}: {said[0] if said else str(error)[:400]}")
-            return False
-        return True
+            self._report(ended=job.number, broke=_why(error))
+        else:
+            self._report(ended=job.number, folders=folders)
+            return True
+        return False
+
+
+def _built(build: Build, compilers: int, deadline: float) -> list[str]:
+    """Run a build, and go on with half as many compilers whenever memory runs short. ninja keeps what they finished."""
+    while True:
+        os.environ["MAX_JOBS"] = str(compilers)
+        try:
+            with watched(deadline, compilers):
+                return list(map(str, build()))
+        except OutOfRoom:
+            pass
+        except Exception as error:
+            if compilers == 1 or not _KILLED.search(str(error)):
+                raise
+        compilers //= 2
+        print(f"dgprecompile: memory is short, so a build goes on with MAX_JOBS={compilers}", flush=True)
+
+
+def _why(error: Exception) -> str:
+    if _KILLED.search(str(error)):
+        return "its compiler was killed, as happens when memory runs out. Give the bake more memory."
+    said = [line for line in str(error).splitlines() if "error" in line.lower() and len(line) < 400]
+    return f"{type(error).__name__}: {said[0] if said else str(error)[:400]}"
