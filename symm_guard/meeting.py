@@ -8,26 +8,18 @@ import os
 import re
 import tempfile
 import threading
-import time
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, TypeVar, overload
 
 from symm_guard import ranks
-from symm_guard.connections import hosted_port, serving_sockets
-from symm_guard.errors import PeerError
-from symm_guard.forks import kept_from_forks
-from symm_guard.liveness import Watch
+from symm_guard.rendezvous import Rendezvous
 from symm_guard.turns import turn
 
 T = TypeVar("T")
 
-_BEAT_SECONDS = 0.25
-_LINGER_SECONDS = 3
 
-
-class NodeJob:
+class NodeJob(Rendezvous):
     """Starts `work` on the first rank of each node, in a thread unless `background` is false.
 
     Every rank of `group`, or else of the default process group, makes a NodeJob, in the same order, and calls `wait`.
@@ -49,25 +41,12 @@ class NodeJob:
         background: bool = True,
         group: Any = None,
     ) -> None:
+        super().__init__(name, timeout, silence, math.inf if arrival is None else arrival, group)
         self.worked = False  # whether `work` ran to its end on this rank
-        self._work, self._local_rank, self._timeout = work, local_rank, timeout
+        self._work, self._local_rank = work, local_rank
         plain = re.sub(r"\W", "_", name)
         self._lock_file = Path(tempfile.gettempdir(), f"symm_guard-{os.getuid()}-{plain}.lock")
-        self._error: BaseException | None = None
         self._wait_error: BaseException | None = None
-        self._deadline = math.inf
-        self._over = threading.Event()
-        self._held = ExitStack()
-        arrival = math.inf if arrival is None else arrival
-        self._world = ranks.join(name, timeout, arrival, group)
-        if self._world is not None:
-            self._world.store.patience = min(timeout, silence)
-            if (port := hosted_port()) is not None:  # or the others would not see this rank's death
-                self._held.enter_context(kept_from_forks(lambda: serving_sockets(port)))
-            watch = Watch(self._world, silence, arrival)
-            ranks.announce_host(self._world)
-            watch.beat()
-            threading.Thread(target=self._watch, args=(watch,), name="symm_guard-watch", daemon=True).start()
         self._worker = threading.Thread(target=self._lead, name="symm_guard-work", daemon=True) if background else None
         if self._worker:
             self._worker.start()
@@ -87,9 +66,7 @@ class NodeJob:
             raise self._wait_error
         if self._over.is_set():
             return then()
-        self._deadline = time.monotonic() + self._timeout
-        if self._world is not None:
-            self._world.store.deadline = self._deadline
+        self._start_clock()
         try:
             if self._worker is None:
                 self._lead()
@@ -140,70 +117,12 @@ class NodeJob:
         self._await("chosen")
         return not world.store.has(leader) and ranks.first_by_host(world, self._timeout)
 
-    def _arrive(self, stage: str) -> None:
-        if self._world is not None:
-            self._world.store.set(f"{stage}/{self._world.rank}")
-            if self._world.store.add(f"count/{stage}", 1) == self._world.size:
-                self._world.store.set(stage)
-
     def _reached(self, stage: str) -> bool:
-        if self._world is None:
-            return self.worked
-        if self._world.store.has(stage):
-            return True
-        if (failure := self._world.store.get("failed")) is not None:
-            raise self._error or PeerError(failure)
-        return False
-
-    def _await(self, stage: str) -> None:
-        pause = 0.0005
-        while not self._reached(stage):
-            if self._error is not None:
-                raise self._error
-            if time.monotonic() > self._deadline:
-                raise PeerError(
-                    f"gave up after {self._timeout:g} s of waiting for {self._late(stage)}. "
-                    "Raise the time-out if the work needs longer."
-                )
-            time.sleep(pause)
-            pause = min(pause * 1.2, 0.05)
+        return self.worked if self._world is None else super()._reached(stage)
 
     def _late(self, stage: str) -> str:
-        if self._world is None:
-            return "this process's work"
-        _, size, store = self._world
-        stage = stage if store.has("chosen") else "chosen"  # the others are only waiting for these
-        late = [rank for rank in range(size) if not store.has(f"{stage}/{rank}")]
-        return f"rank {', '.join(map(str, late[:16]))}"
-
-    def _announce(self, cause: BaseException | str) -> None:
-        """Tell the other ranks of a failure. The first is the one that every rank reports."""
-        if self._world is not None:
-            own = f"rank {self._world.rank} failed: {type(cause).__name__}: {cause}"
-            with suppress(RuntimeError):
-                self._world.store.set_once("failed", cause if isinstance(cause, str) else own[:4000])
-
-    def _watch(self, watch: Watch) -> None:
-        with suppress(RuntimeError):  # a store that is gone shows in `wait`
-            while not self._over.wait(_BEAT_SECONDS):
-                watch.beat()
-                watch.find_host()
-                if lost := watch.lost_neighbour() or watch.lost_before_coming():
-                    self._announce(lost)
-
-    def _leave(self) -> None:
-        self._over.set()
-        self._held.close()
-        if self._world is None:
-            return
-        self._world.store.deadline = time.monotonic()  # the outcome is known, so nothing is worth a long wait
-        # Rank 0 usually hosts the store, and must not take it away before the others have read the outcome.
-        with suppress(RuntimeError):
-            self._arrive("left")
-            deadline = time.monotonic() + _LINGER_SECONDS
-            while self._world.rank == 0 and not self._world.store.has("left") and time.monotonic() < deadline:
-                time.sleep(0.001)
-        self._world.store.close()
+        # Until the leaders are chosen, the others are only waiting for the ranks that have not come.
+        return super()._late(stage if self._world is None or self._world.store.has("chosen") else "chosen")
 
 
 def run_once_per_node(
