@@ -1,22 +1,23 @@
 """An operator's preflight. Each check runs on every rank, and every rank gets the same answer."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
+from symm_guard import hardware
+from symm_guard.candidates import PLAIN, SYMMETRIC, Candidate, plain
 from symm_guard.errors import PeerError
 from symm_guard.guard import suspend_pools
 from symm_guard.meeting import run_once_per_node
+from symm_guard.peers import Peers
 from symm_guard.pool import SymmetricPool
 from symm_guard.ranks import host_id
+from symm_guard.tuner import DTYPES, Tuner, use_device
 
 SIZES = [512 << power for power in range(13)]  # up to 2M elements
-DTYPES = (torch.float32, torch.float16, torch.bfloat16)
-
-_CALLS_IN_A_GRAPH, _REPLAYS = 4, 3
 
 
 class Outcome(NamedTuple):
@@ -29,10 +30,7 @@ class Timing(NamedTuple):
     elements: int
     symmetric_us: float
     plain_us: float
-
-    @property
-    def winner(self) -> str:
-        return "symmetric" if self.symmetric_us < self.plain_us else "plain"
+    winner: str
 
 
 class Preflight:
@@ -66,10 +64,11 @@ class Preflight:
         yield Outcome("a leader's failure reaches every rank", count == self.size, f"{count} of {self.size} were told")
 
     def memory(self) -> Iterator[Outcome]:
-        with SymmetricPool() as pool:
-            yield self._lone_allocation(pool)
-            yield self._all_reduces(pool)
-            self._time(pool)
+        pool = SymmetricPool()
+        yield self._lone_allocation(pool)
+        yield self._all_reduces(pool)
+        self._time(pool)
+        pool.close()  # not after an error, when a kernel may be waiting for ever
         yield self._ipc()
 
     def _lone_allocation(self, pool: SymmetricPool) -> Outcome:
@@ -96,26 +95,33 @@ class Preflight:
             for elements in SIZES:
                 # Sums of small whole numbers are exact in any order and any of these types.
                 top = max(2, 256 // self.size)
-                plain = torch.randint(0, top, (elements,), device="cuda", generator=generator).to(dtype)
-                pooled = pool.empty(elements, dtype=dtype).copy_(plain)
-                dist.all_reduce(plain)
+                ordinary = torch.randint(0, top, (elements,), device="cuda", generator=generator).to(dtype)
+                pooled = pool.empty(elements, dtype=dtype).copy_(ordinary)
+                dist.all_reduce(ordinary)
                 dist.all_reduce(pooled)
-                if not torch.equal(plain, pooled) or (self.size > 1 and pool.find(pooled) is None):
+                if not torch.equal(ordinary, pooled) or (self.size > 1 and pool.find(pooled) is None):
                     wrong.append(f"{dtype} x {elements}")
         wrong = sorted({case for cases in self.gather(wrong) for case in cases})
         detail = f"wrong for {', '.join(wrong[:4])}" if wrong else f"{len(DTYPES) * len(SIZES)} types and sizes"
         return Outcome("all-reduces in the pool equal plain ones", not wrong, detail)
 
     def _time(self, pool: SymmetricPool) -> None:
-        """Time all-reduces in and out of the pool.
+        """Time all-reduces of a tensor that lies in the pool, and of one that does not."""
+        device, most = torch.device("cuda", torch.cuda.current_device()), 2 * SIZES[-1]
+        ordinary = plain(None)
+        both = [ordinary, Candidate(SYMMETRIC, ordinary.run, memory=pool.empty(most, dtype=torch.uint8))]
 
-        The slowest rank's time counts, so all ranks name the same winner.
-        """
-        pooled = pool.empty(SIZES[-1], dtype=torch.bfloat16).zero_()
-        plain = torch.zeros_like(pooled)
-        for elements in SIZES if self.size > 1 else ():
-            times = [_replay_time(lambda view=whole[:elements]: dist.all_reduce(view)) for whole in (pooled, plain)]  # type: ignore[misc]
-            self.timings.append(Timing(elements, *map(max, zip(*self.gather(times), strict=True))))
+        def tune(peers: Peers) -> None:
+            use_device(device)
+            tuner = Tuner(peers, device, most, bool(hardware.survey(peers, device)["shared_gpu"]))
+            for elements in SIZES:
+                winner, times = tuner.tune(both, 2 * elements, torch.bfloat16)
+                if SYMMETRIC in times:  # or else its sum is wrong, which another check reports
+                    self.timings.append(Timing(elements, times[SYMMETRIC], times[PLAIN], winner))
+
+        if self.size > 1:
+            with Peers("check timings", self.timeout) as peers:
+                peers.supervise(lambda: tune(peers))
 
     def _ipc(self) -> Outcome:
         """Check CUDA IPC: each rank writes into the buffer of the next rank on its host."""
@@ -142,21 +148,3 @@ class Preflight:
             problems[0] if problems else f"{len(ring)} ranks on this host" if len(ring) > 1 else "no peer on this host"
         )
         return Outcome("a buffer shared by CUDA IPC", not problems, detail)
-
-
-def _replay_time(call: Callable[[], object]) -> float:
-    """Microseconds for one call, replayed in a CUDA graph to leave out Python's overhead."""
-    call()
-    torch.cuda.synchronize()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, capture_error_mode="thread_local"):
-        for _ in range(_CALLS_IN_A_GRAPH):
-            call()
-    start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    graph.replay()
-    start.record()
-    for _ in range(_REPLAYS):
-        graph.replay()
-    stop.record()
-    stop.synchronize()
-    return float(start.elapsed_time(stop)) * 1000 / (_CALLS_IN_A_GRAPH * _REPLAYS)

@@ -22,14 +22,19 @@ def loaded_library() -> str:
     return found[0] if found else "libnccl.so.2"
 
 
+def version_of(nccl: ctypes.CDLL) -> tuple[int, int, int]:
+    code = ctypes.c_int()
+    nccl.ncclGetVersion(ctypes.byref(code))
+    major, rest = divmod(code.value, 10000 if code.value >= 10000 else 1000)
+    return major, rest // 100, rest % 100
+
+
 def open_library(path: str) -> ctypes.CDLL:
     try:
         nccl = ctypes.CDLL(path)
     except OSError as error:
         raise SymmGuardError(f"NCCL cannot be loaded ({error}); expected a CUDA build of torch, with NCCL.") from None
-    code = ctypes.c_int()
-    nccl.ncclGetVersion(ctypes.byref(code))
-    version = (code.value // 10000, code.value // 100 % 100) if code.value >= 10000 else divmod(code.value // 100, 10)
+    version = version_of(nccl)
     if version < _NEEDED or not all(hasattr(nccl, name) for name in ("ncclMemAlloc", "ncclCommWindowRegister")):
         raise SymmGuardError(
             f"found NCCL {version[0]}.{version[1]} in {path}; symmetric memory needs {_NEEDED[0]}.{_NEEDED[1]} "

@@ -21,8 +21,8 @@ _active = threading.local()
 
 
 @contextmanager
-def _capture_relaxed() -> Iterator[None]:
-    """Relax the stream capture mode, since registering a window makes CUDA calls that would spoil a capture."""
+def capture_relaxed() -> Iterator[None]:
+    """Relax the stream capture mode, since registering memory makes CUDA calls that would spoil a capture."""
     exchange, mode = ctypes.CDLL("libcuda.so.1").cuThreadExchangeStreamCaptureMode, ctypes.c_int(_RELAXED)
     exchange(ctypes.byref(mode))
     try:
@@ -87,7 +87,7 @@ class SymmetricPool:
             return
         stack.append(self)
         try:
-            with torch.cuda.use_mem_pool(self._pool), _capture_relaxed():
+            with torch.cuda.use_mem_pool(self._pool), capture_relaxed():
                 yield
         finally:
             stack.pop()

@@ -53,6 +53,9 @@ class Store:
     def set_once(self, key: str, value: str) -> None:
         self._write(lambda: self._store.compare_set(self._key(key), "", _printable(value)))
 
+    def append(self, key: str, value: str) -> None:
+        self._write(lambda: self._store.append(self._key(key), _printable(value)))
+
     def add(self, key: str, amount: int) -> int:
         return int(self._call(lambda: self._store.add(self._key(key), amount)))
 
