@@ -48,7 +48,8 @@ class Remote:
         self._lock, self._opening = threading.Lock(), threading.Lock()
         self._opened: Transport | None = None
         self._heard, self._open, self._extra_seconds = 0.0, 0, 0.0
-        self._has_answered = self._has_warned = False
+        self._worked: dict[str, float] = {}  # when a read and a write last did
+        self._has_warned = False
         self._overruns, self._failures = 0, {"read": 0, "write": 0}
 
     def __str__(self) -> str:
@@ -90,7 +91,7 @@ class Remote:
 
     def list(self, folder: str, long: bool = True) -> dict[str, Stored]:
         """The objects under a folder. Raises SetupError if the store cannot be listed."""
-        if not self._has_answered:  # a download shows, within its limits, whether there is a store at all
+        if not self._worked:  # a download shows, within its limits, whether there is a store at all
             with tempfile.TemporaryDirectory(prefix="dgprecompile-") as scratch, suppress(TooLargeError):
                 self.get(f"{folder}/absent", Path(scratch, "object"), 1 << 20)
         if (found := self._call("read", lambda transport: transport.list(folder), _LISTING_SECONDS * long)) is None:
@@ -131,7 +132,7 @@ class Remote:
             if error := answer.exception():
                 self._note_failure(way, error)
                 return None
-            self._has_answered, self._failures[way] = True, 0
+            self._worked[way], self._failures[way] = time.monotonic(), 0
             return answer.result()
         finally:
             with self._lock:
@@ -150,10 +151,15 @@ class Remote:
             if not (way == "read" and isinstance(error, PermissionError)):
                 self._failures[way] += 1
                 self._overruns += isinstance(error, TooLargeError)
-                is_final |= self._overruns >= _MOST_OVERRUNS or (way == "read" and not self._has_answered)
-            self.readable &= not is_final and self._failures["read"] < _MOST_FAILURES
-            self.writable &= self.readable and self._failures["write"] < _MOST_FAILURES
+                is_final |= self._overruns >= _MOST_OVERRUNS or (way == "read" and not self._worked)
+            self.readable &= not is_final and self._still_works("read")
+            self.writable &= self.readable and self._still_works("write")
         self.warn(problem)
+
+    def _still_works(self, way: str) -> bool:
+        """Whether to go on reading, or writing. A busy store may turn away all the requests of one moment."""
+        is_recent = way in self._worked and time.monotonic() - self._worked[way] < self.timeout
+        return is_recent or self._failures[way] < _MOST_FAILURES
 
     def _describe(self, error: BaseException) -> str:
         if isinstance(error, ImportError):

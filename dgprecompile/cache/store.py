@@ -23,6 +23,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
+from itertools import compress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -185,7 +186,9 @@ class Store:
         written: set[str] = set()
         for first in (True, False):  # records promise artifacts, so they go last
             names = [name for name in objects if name.startswith(("entries/", "artifacts/")) == first]
-            written.update(name for name, new in zip(names, self.each(offer, names), strict=True) if new)
+            written.update(compress(names, self.each(offer, names)))
+            if self.remote.patient:  # a store that was too busy for many at once may take them one by one
+                written.update(name for name in names if name in self.lacking and offer(name))
         return written
 
     def _write(self, name: str, make: Maker) -> bool:
@@ -195,7 +198,7 @@ class Store:
                 with explained(folder), (file := Path(folder, "object")).open("wb") as stream:
                     stream.write(made) if isinstance(made, bytes) else archive.pack(made, stream)
                 self._has[name] = self.remote.put(f"v{FORMAT}/{name}", file)
-        self.lacking.update([] if self._has[name] else [name])
+        (self.lacking.discard if self._has[name] else self.lacking.add)(name)
         return self._has[name]
 
     def _wait_for_pruners(self) -> bool:

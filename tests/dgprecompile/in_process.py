@@ -1,5 +1,6 @@
 """Runs the command line inside the test's process, for tests that try hundreds of commands."""
 
+import gc
 import io
 import logging
 import signal
@@ -19,6 +20,7 @@ def main(*words):
     except SystemExit as end:
         return Done(end.code, out.getvalue(), err.getvalue())
     finally:
+        gc.unfreeze()
         logger.handlers, logger.propagate = before[:2]
         logger.setLevel(before[2])
         for number, handler in handlers.items():

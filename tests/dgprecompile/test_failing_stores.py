@@ -16,8 +16,9 @@ from urllib.parse import parse_qs, unquote, urlsplit
 
 import pytest
 
+from dgprecompile.cache.manifests import MANIFESTS
 from dgprecompile.cache.remote import Remote
-from dgprecompile.cache.store import Store
+from dgprecompile.cache.store import Store, Upload
 from tests.dgprecompile.in_process import main
 from tests.support import ROOT, SMALL, entries, environment, snapshot
 
@@ -131,6 +132,32 @@ def test_a_request_may_queue_for_longer_than_the_limit_while_others_are_answered
     with serving(answer) as server:
         store = Store(Remote(server.url, True, timeout=1))
         assert store.each(lambda number: read(store, str(number)), range(16)) == [b"1"] * 16
+
+
+def test_a_busy_bucket_gets_every_upload_though_the_library_gives_up_on_some(monkeypatch):
+    """It turns away every question about an object, and each one's first upload."""
+    objects, refused, stored = {f"entries/{n}": lambda: b"1" for n in range(20)}, set(), set()
+
+    def answer(request):
+        request.rfile.read(int(request.headers["Content-Length"] or 0))
+        name = request.path.partition("/v2/")[2]
+        if name in objects and (request.command == "HEAD" or name not in refused):
+            refused.update([name] * (request.command == "PUT"))
+            request.send(503)
+        elif request.command == "PUT":
+            stored.add(name)
+            request.send(200)
+        else:
+            request.send(404) if name else request.send(200, b"<ListBucketResult/>")
+
+    monkeypatch.setattr(Handler, "protocol_version", "HTTP/1.1")  # which answers `Expect: 100-continue`
+    with serving(answer) as server:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", server.url)
+        monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
+        store = Store(Remote("s3://public", False, timeout=60, patient=True))
+        made = MANIFESTS.decode((ROOT / "tests" / "data" / "manifest-1.json").read_bytes()).fingerprint
+        written = store.push(Upload("chat", "sglang", made, "", {}, list(objects), {}), objects)
+    assert written == refused == objects.keys() <= stored and not store.lacking
 
 
 @pytest.mark.quick
