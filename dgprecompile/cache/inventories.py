@@ -3,14 +3,13 @@
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from dgprecompile.cache.artifacts import INNER_PATH, OURS, Artifact
-from dgprecompile.cache.records import Kind, require_text
+from dgprecompile.cache.records import Kind, per_deployment, require_text
 from dgprecompile.cache.roots import roots_for
-from dgprecompile.core.fingerprint import digest
 from dgprecompile.engines import ENGINES
 from dgprecompile.jits import OTHER_JITS
 
@@ -62,14 +61,8 @@ def _load(body: dict[str, Any]) -> Inventory:
         jit: Listing(**{"keys" if name == "units" else name: value for name, value in listing.items()})
         for jit, listing in body["jits"].items()
     }
-    found = Inventory(
-        body["key"],
-        body["engine"],
-        body["deployment"],
-        jits,
-        {**body.get("installed", {})},
-        {**body.get("objects", {})},
-    )
+    installed, objects = {**body.get("installed", {})}, {**body.get("objects", {})}
+    found = Inventory(body["key"], body["engine"], body["deployment"], jits, installed, objects)
     require_text(found.deployment, *found.installed.values())
     for jit, listing in jits.items():
         for name, size in (found.objects[f"{jit}/{key}"] for key in listing.keys if found.objects):
@@ -82,14 +75,4 @@ def _load(body: dict[str, Any]) -> Inventory:
     return found
 
 
-INVENTORIES = Kind[Inventory](
-    "inventory",
-    "jits",
-    2,
-    r"[0-9a-f]{32}(-[0-9a-f]{8})?",
-    lambda inventory: f"{inventory.key}-{digest(inventory.deployment)[:8]}",
-    asdict,
-    _load,
-    replaces=lambda new, old: not isinstance(old, Inventory) or old.deployment == new.deployment,
-    key_of=lambda inventory: inventory.key,
-)
+INVENTORIES: Kind[Inventory] = per_deployment("inventory", "jits", 2, "[0-9a-f]{32}", load=_load)

@@ -1,18 +1,18 @@
 """A manifest lists one deployment's DeepGEMM kernels. It saves discovery, and is no proof that the files are there."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-from dgprecompile.cache.records import Kind, require_text
+from dgprecompile.cache.records import Kind, per_deployment, require_text
 from dgprecompile.core.errors import SetupError
 from dgprecompile.core.fingerprint import KNOWN_VARIABLES, Fingerprint, digest
 from dgprecompile.core.kernels import KernelMap
 from dgprecompile.core.warmup import MSet, Shape
 from dgprecompile.engines import find_library
+
+_KEY = "[0-9a-f]{16}-[0-9a-f]{16}"
 
 
 def key_for(fingerprint: Fingerprint, requests: Mapping[Shape, MSet]) -> str:
@@ -76,15 +76,4 @@ def _read_here(variable: str) -> bool:
         return False
 
 
-# Deployments with the same kernels have a file each, so that retiring one leaves the others.
-MANIFESTS = Kind[Manifest](
-    "manifest",
-    "manifests",
-    1,
-    r"[0-9a-f]{16}-[0-9a-f]{16}(-[0-9a-f]{8})?",
-    lambda manifest: f"{manifest.key}-{digest(manifest.deployment)[:8]}",
-    _dump,
-    _load,
-    replaces=lambda new, old: not isinstance(old, Manifest) or old.deployment == new.deployment,
-    key_of=lambda manifest: manifest.key,
-)
+MANIFESTS: Kind[Manifest] = per_deployment("manifest", "manifests", 1, _KEY, load=_load, dump=_dump)

@@ -1,7 +1,7 @@
 """How each deployment's last bake ended, so that a cache whose bake failed is not shipped as if it were whole."""
 
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any, Literal, get_args
 
 from dgprecompile.cache.records import Kind, require_text
@@ -39,7 +39,7 @@ def set_by_command(outcomes: Iterable[Outcome], deployment: str) -> set[str]:
 
 
 def _load(body: dict[str, Any]) -> Outcome:
-    found = Outcome(**{name: value for name, value in body.items() if name != "format"})
+    found = Outcome(**body)
     require_text(found.deployment, found.engine, found.gpu, found.manifest or "", *found.causes, *found.variables)
     if found.state not in get_args(State):
         raise ValueError
@@ -52,8 +52,6 @@ OUTCOMES = Kind[Outcome](
     1,
     r"[0-9a-f]{16}-[0-9]{1,6}of[0-9]{1,6}",
     lambda outcome: "{}-{}of{}".format(outcome.key, *outcome.shard),
-    asdict,
     _load,
     replaces=lambda new, old: new.shard[1] == 1,  # a bake of all the kernels takes the place of the shards
-    key_of=lambda outcome: outcome.key,
 )

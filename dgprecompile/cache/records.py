@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any, Generic, TypeVar
 
 from dgprecompile.core.fingerprint import digest
@@ -24,11 +24,10 @@ class Kind(Generic[R]):
     format: int
     pattern: str  # of its files' names, without `.json`
     name_of: Callable[[R], str]
-    dump: Callable[[R], Mapping[str, Any]]
     load: Callable[[dict[str, Any]], R]  # of this format or any earlier one
-    # The record replaces some of those whose names start with the same key, or that are damaged.
-    replaces: Callable[[R, R | Exception], bool] = lambda new, old: False
-    key_of: Callable[[R], str] | None = None
+    dump: Callable[[Any], Mapping[str, Any]] = asdict
+    # Whether a new record replaces another file that has its `key`, and that may be damaged.
+    replaces: Callable[[R, R | Exception], bool] | None = None
 
     def file_name(self, record: R) -> str:
         return f"{self.name_of(record)}.json"
@@ -45,17 +44,28 @@ class Kind(Generic[R]):
         """Check and parse a record. Raises ValueError, with a phrase that says what is wrong."""
         try:
             body = json.loads(data)
-            checksum, version = body.pop("sha256", None), body["format"]
+            checksum, version = body.pop("sha256", None), body.pop("format")
             # If the checksum fits one of our formats, then only the number is damaged.
             if version > self.format and all(checksum != digest(body | {"format": n + 1}) for n in range(self.format)):
                 raise NewerFormatError(f"has format {version}, and this release reads {self.format}: upgrade")
-            if checksum == digest(body) and self.is_file_name(self.file_name(record := self.load(body))):
+            is_intact = checksum == digest(body | {"format": version})
+            if is_intact and self.is_file_name(self.file_name(record := self.load(body))):
                 return record
         except NewerFormatError:
             raise
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
             pass
         raise ValueError("is damaged")
+
+
+def per_deployment(title: str, folder: str, format: int, key_pattern: str, **codec: Any) -> Kind[Any]:
+    """A kind that gives each deployment its own file under a key, so that retiring one leaves the others."""
+    return Kind[Any](
+        *(title, folder, format, key_pattern + "(-[0-9a-f]{8})?"),
+        name_of=lambda record: f"{record.key}-{digest(record.deployment)[:8]}",
+        replaces=lambda new, old: isinstance(old, Exception) or old.deployment == new.deployment,
+        **codec,
+    )
 
 
 def require_text(*values: object) -> None:

@@ -27,5 +27,5 @@ def _load(body: dict[str, Any]) -> Rehearsal:
 
 
 REHEARSALS = Kind[Rehearsal](
-    "rehearsal", "rehearsals", 1, r"[0-9a-f]{16}-[0-9a-f]{32}", lambda r: f"{r.server}-{r.key}", _dump, _load
+    "rehearsal", "rehearsals", 1, r"[0-9a-f]{16}-[0-9a-f]{32}", lambda r: f"{r.server}-{r.key}", _load, _dump
 )

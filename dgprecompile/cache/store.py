@@ -65,14 +65,13 @@ class Upload:
 
 
 def _load(body: dict[str, Any]) -> Upload:
-    fields = {name: value for name, value in body.items() if name != "format"}
-    found = Upload(**{**fields, "fingerprint": Fingerprint(**body["fingerprint"])})
+    found = Upload(**{**body, "fingerprint": Fingerprint(**body["fingerprint"])})
     require_text(found.deployment, found.engine, found.build, found.fingerprint.nvcc, *found.objects)
     require_text(*found.shapes.values(), *found.packages.values())
     return found
 
 
-UPLOADS = Kind[Upload]("deployment", "deployments", 1, "[0-9a-f]{32}", lambda u: digest(asdict(u))[:32], asdict, _load)
+UPLOADS = Kind[Upload]("deployment", "deployments", 1, "[0-9a-f]{32}", lambda u: digest(asdict(u))[:32], _load)
 
 
 def name_of(upload: Upload) -> str:

@@ -12,6 +12,7 @@ import uuid
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from pathlib import Path
+from typing import Any, cast
 
 from dgprecompile.cache import placing, staging, users
 from dgprecompile.cache.artifacts import OURS, Artifact, Health, copy_and_hash, examine, seal_for
@@ -146,10 +147,11 @@ class Writer:
             for root in {artifact.root for artifact in record.artifacts()}:
                 users.register(self.cache, root)
         self.write(target, kind.encode(record))
-        for path, old in Cache(self.cache.root).files(kind, kind.key_of(record)).items() if kind.key_of else ():
-            if path != target and not isinstance(old, NewerFormatError) and kind.replaces(record, old):
-                with explained(self.cache.root):
-                    path.unlink(missing_ok=True)
+        if kind.replaces:
+            for path, old in Cache(self.cache.root).files(kind, cast(Any, record).key).items():
+                if path != target and not isinstance(old, NewerFormatError) and kind.replaces(record, old):
+                    with explained(self.cache.root):
+                        path.unlink(missing_ok=True)
 
     def point(self, pointer: Pointer) -> None:
         self.write(self.cache.index_folder / pointer.key, pointer.to_bytes())
