@@ -35,6 +35,7 @@ MAX_BYTES = 2 << 30  # unpacked
 _INDEX = "dgprecompile-archive.json"
 _MOST_RECORD_BYTES = 64 << 20  # these are read whole
 _HEADER_BYTES = 1 << 20
+_MALFORMED = (gzip.BadGzipFile, EOFError, zlib.error, tarfile.TarError, ValueError, OverflowError, RecursionError)
 _IN_INDEX = {INVENTORIES: "inventories", REHEARSALS: "rehearsals"}  # where formats 1 and 2 keep these
 
 
@@ -241,15 +242,7 @@ def unpack(file: Path | BinaryIO, folder: Path, limit: int = MAX_BYTES) -> Conte
         return _check(_extract(file, folder, limit), Cache(folder))
     except InputError as refusal:
         problem = str(refusal)
-    except (
-        gzip.BadGzipFile,
-        EOFError,
-        zlib.error,
-        tarfile.TarError,
-        ValueError,
-        OverflowError,
-        RecursionError,
-    ) as error:
+    except _MALFORMED as error:
         problem = f"is cut off, or is not a .tar.gz ({error})"
     except OSError as error:
         problem = f"cannot be read: {error.strerror}"

@@ -61,8 +61,11 @@ class Kind(Generic[R]):
 def per_deployment(title: str, folder: str, format: int, key_pattern: str, **codec: Any) -> Kind[Any]:
     """A kind that gives each deployment its own file under a key, so that retiring one leaves the others."""
     return Kind[Any](
-        *(title, folder, format, key_pattern + "(-[0-9a-f]{8})?"),
-        name_of=lambda record: f"{record.key}-{digest(record.deployment)[:8]}",
+        title,
+        folder,
+        format,
+        key_pattern + "(-[0-9a-f]{8})?",
+        lambda record: f"{record.key}-{digest(record.deployment)[:8]}",
         replaces=lambda new, old: isinstance(old, Exception) or old.deployment == new.deployment,
         **codec,
     )

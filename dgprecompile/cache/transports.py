@@ -32,12 +32,14 @@ class Transport(Protocol):
 
     def put(self, name: str, source: Path) -> None:
         """Add a file, which appears whole or not at all."""
+        raise PermissionError("it can only be read")
 
     def exists(self, name: str) -> bool: ...
 
     def list(self, folder: str) -> dict[str, Stored]: ...
 
-    def delete(self, name: str) -> None: ...
+    def delete(self, name: str) -> None:
+        raise PermissionError("it can only be read")
 
 
 class Folder:
@@ -141,7 +143,7 @@ def _gcs() -> Any:
     return GCSFileSystem(token=token, **options)
 
 
-class WebServer:
+class WebServer(Transport):
     """A read-only store on a web server."""
 
     def __init__(self, url: str, timeout: float) -> None:
@@ -183,14 +185,8 @@ class WebServer:
             return True
         return False
 
-    def put(self, name: str, source: Path) -> None:
-        raise PermissionError("a web server can only be read")
-
     def list(self, folder: str) -> dict[str, Stored]:
         raise PermissionError("a web server cannot be listed; name the folder or bucket behind it")
-
-    def delete(self, name: str) -> None:
-        raise PermissionError("a web server can only be read")
 
 
 def is_in_clear(url: str, proxy: str | None) -> bool:

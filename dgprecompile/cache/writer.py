@@ -17,7 +17,6 @@ from typing import Any, cast
 from dgprecompile.cache import placing, staging, users
 from dgprecompile.cache.artifacts import OURS, Artifact, Health, copy_and_hash, examine, seal_for
 from dgprecompile.cache.files import explained, make_folder, new_file, sync_folder
-from dgprecompile.cache.index import Pointer
 from dgprecompile.cache.inventories import Inventory
 from dgprecompile.cache.local import Cache
 from dgprecompile.cache.manifests import MANIFESTS, Manifest
@@ -60,9 +59,7 @@ class Writer:
     def publish(self, artifact: Artifact, files: Mapping[str, bytes | Path], build: str = "") -> bool:
         """Put what we have built or checked in place, with its checksums.
 
-        False if it was there: losing a race is fine.
-
-        An artifact that has no seal is replaced.
+        An artifact that has no seal is replaced. False if a sound one was there: losing a race is fine.
         """
         with explained(artifact.root):
             staged, sums = self._stage(artifact, files)
@@ -75,8 +72,13 @@ class Writer:
                     shutil.rmtree(staged.parent)
                     placing.mend(artifact)
                     return False
-                self._make_way(artifact, present, staged, sums, build)
-                if self._renamed(staged, artifact):
+                if present.state == "sound":
+                    # A JIT may keep several kernels in one folder. Those that only the present one has are not lost.
+                    for name in present.sums.keys() - sums.keys():
+                        make_folder((staged / name).parent, staged)
+                        shutil.copy(artifact.folder / name, staged / name)
+                    (staged / SEAL).write_bytes(seal_for(artifact.name, {**present.sums, **sums}, build))
+                if self._move_in(staged, artifact, present):
                     placing.mend(artifact)
                     return True
         raise BakeError(f"{artifact.folder} keeps being replaced by a damaged copy. Stop whatever else writes there.")
@@ -94,11 +96,8 @@ class Writer:
         if health.state == "sound":
             return self.publish(target, files, health.build)
         with explained(target.root):
-            staged, sums = self._stage(target, files)
-            if (present := examine(target)).usable:
-                return False
-            self._make_way(target, present, staged, sums, "")
-            return self._renamed(staged, target)
+            staged, _ = self._stage(target, files)
+            return not (present := examine(target)).usable and self._move_in(staged, target, present)
 
     def _stage(self, artifact: Artifact, files: Mapping[str, bytes | Path]) -> tuple[Path, dict[str, str]]:
         parent = self.staging(artifact.root) / uuid.uuid4().hex
@@ -112,13 +111,8 @@ class Writer:
             raise BakeError(f"{artifact.name} was not added to {artifact.root}, since {problem}. Bake again.")
         return staged, sums
 
-    def _make_way(self, artifact: Artifact, present: Health, staged: Path, sums: dict[str, str], build: str) -> None:
-        # A JIT may keep several kernels in one folder. Those that only the present one has are not lost.
-        if present.state == "sound":
-            for name in present.sums.keys() - sums.keys():
-                make_folder((staged / name).parent, staged)
-                shutil.copy(artifact.folder / name, staged / name)
-            (staged / SEAL).write_bytes(seal_for(artifact.name, {**present.sums, **sums}, build))
+    def _move_in(self, staged: Path, artifact: Artifact, present: Health) -> bool:
+        """Rename a staged folder into an artifact's place. False if another writer has just taken that."""
         with suppress(FileNotFoundError):  # another bake got there first
             if present.state == "corrupt":
                 quarantine = make_folder(artifact.root / OURS / "quarantine", artifact.root)
@@ -126,8 +120,6 @@ class Writer:
                 log.warning("set %s aside: %s", artifact.name, present.reason)
             elif present.usable:
                 self.remove(artifact.folder, artifact.root)
-
-    def _renamed(self, staged: Path, artifact: Artifact) -> bool:
         try:
             staged.rename(make_folder(artifact.folder.parent, artifact.root) / artifact.name)
         except OSError as error:
@@ -152,9 +144,6 @@ class Writer:
                 if path != target and not isinstance(old, NewerFormatError) and kind.replaces(record, old):
                     with explained(self.cache.root):
                         path.unlink(missing_ok=True)
-
-    def point(self, pointer: Pointer) -> None:
-        self.write(self.cache.index_folder / pointer.key, pointer.to_bytes())
 
     def write(self, target: Path, data: bytes, public: bool = True) -> None:
         with explained(self.cache.root):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Collection
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
@@ -89,7 +90,7 @@ class KernelQueue:
             for key in filter(None, (self._identity.of_source(kernel), self._ptx_keys.get(kernel.entry))):
                 pointer = index.Pointer.to(key, kernel.entry, cubin, self._entries.build)
                 self._entries.baked.pointers.append(pointer)
-                self._writer.point(pointer)
+                self._writer.write(self._writer.cache.index_folder / key, pointer.to_bytes())
 
     def __enter__(self) -> KernelQueue:
         self._exits = ExitStack()
