@@ -15,8 +15,6 @@ dgprecompile/quarantine/    damaged artifacts that were set aside
 dgprecompile/users/         in those of the other JITs, the caches whose inventories list artifacts there
 """
 
-from __future__ import annotations
-
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -29,8 +27,6 @@ from dgprecompile.cache.manifests import MANIFESTS, key_for
 from dgprecompile.cache.outcomes import OUTCOMES
 from dgprecompile.cache.records import Kind, R
 from dgprecompile.cache.rehearsals import REHEARSALS
-from dgprecompile.core.deep_gemm_layouts import Layout
-from dgprecompile.core.errors import InputError
 from dgprecompile.core.fingerprint import Fingerprint
 from dgprecompile.core.kernels import ENTRY_NAME, KernelMap
 from dgprecompile.core.warmup import MSet, Shape
@@ -49,16 +45,6 @@ class Cache:
         self.ours = self.root / OURS
         self.index_folder = self.ours / "index"
         self._decoded: dict[tuple[str, bytes], Any] = {}  # a file is read each time, but parsed only if it has changed
-
-    @classmethod
-    def open(cls, setting: str | Path, layout: Layout) -> Cache:
-        roots = str(setting).split(":") if layout.several_roots else [str(setting)]
-        if not all(roots):
-            raise InputError(
-                f"the cache folder is {str(setting)!r}; expected a path, or paths joined by single colons."
-            )
-        first, *others = (os.path.expanduser(root) for root in roots)
-        return cls(first, others)
 
     @property
     def setting(self) -> str:

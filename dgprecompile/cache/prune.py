@@ -6,9 +6,8 @@ import shutil
 import time
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from dgprecompile.cache import index, staging
 from dgprecompile.cache.artifacts import OURS, Artifact, examine, scan
@@ -35,8 +34,7 @@ _DEEP_GEMM_TEMPORARY = re.compile(r"[0-9]+(-[0-9a-f]+)+")
 Retire = Callable[[Holdings, Mapping[Artifact, int]], dict[Path, str]]
 
 
-@dataclass(frozen=True)
-class Leftover:
+class Leftover(NamedTuple):
     path: Path
     reason: str
     size: int

@@ -5,7 +5,6 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -97,7 +96,7 @@ def prune(
             log.warning("kernels of no manifest keep it %s over --max-size; add --unused", output.size(excess))
     size = sum(leftover.size for leftover in leftovers)
     if as_json:
-        found = {"removed": 0 if dry_run else len(leftovers), "bytes": size, "items": list(map(asdict, leftovers))}
+        found = {"removed": 0 if dry_run else len(leftovers), "bytes": size, "items": [x._asdict() for x in leftovers]}
         output.print_json({**place, "dry_run": dry_run, **found})
         return
     for leftover in leftovers:

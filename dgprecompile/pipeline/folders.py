@@ -8,7 +8,6 @@ from typing import Any
 
 from dgprecompile.cache.local import Cache
 from dgprecompile.cache.roots import under_one_root
-from dgprecompile.core.deep_gemm_layouts import OLD_JIT
 from dgprecompile.core.errors import InputError, SetupError
 from dgprecompile.core.plan import Plan
 from dgprecompile.core.variables import Changes, Variables, server_variables
@@ -54,15 +53,19 @@ def _own_folder(engine: str | None, changes: Changes) -> str | None:
 
 
 def _open(cache_dir: CacheDir, servers: list[tuple[str | None, Changes]]) -> Cache:
-    chosen, jit = list(dict.fromkeys((choose_engine(name), changes) for name, changes in servers)), OLD_JIT
+    engines = [choose_engine(name).name for name, _ in servers]
     if cache_dir is None:
         folders = sorted({_own_folder(*each) or _folder(choose_engine(each[0]), each[1]) for each in set(servers)})
         if len(folders) > 1:
             raise InputError(f"the engines read different caches ({' and '.join(folders)}). Name one with --cache-dir.")
         cache_dir = folders[0]
+    roots = [setting := os.fspath(cache_dir)]
     with suppress(SetupError):
-        jit = find_library(chosen[0][0].name).jit
-    return Cache.open(os.fspath(cache_dir), jit)
+        roots = setting.split(":") if find_library(engines[0]).jit.several_roots else roots
+    if not all(roots):
+        raise InputError(f"the cache folder is {setting!r}; expected a path, or paths joined by single colons.")
+    first, *others = map(os.path.expanduser, roots)
+    return Cache(first, others)
 
 
 def caches_elsewhere(cache: Cache) -> list[str]:
