@@ -86,10 +86,8 @@ class Worker:
             sweep(executor, MSet.of([128]), tracer, lambda folder: None, self.real_gpu)
         except Exception as basic:
             self.fail("call", basic)
-        m, lacking = (
-            error.m if isinstance(error, RejectedError) else None,
-            isinstance(error.__cause__ or error, NotImplementedError),
-        )
+        m = error.m if isinstance(error, RejectedError) else None
+        lacking = isinstance(error.__cause__ or error, NotImplementedError)
         self.report(rejected=shape, m=m, lacking=lacking, message=_one_line(error))
 
 

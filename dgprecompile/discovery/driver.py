@@ -51,6 +51,8 @@ def discover(
     DeepGEMM finds the entries in `present` in its cache; `on_kernel` hears only of the others. A shape that
     DeepGEMM cannot run goes to `on_rejected` with the reason, and is left out of the result.
     """
+    if not requests:
+        return {}
     if problem := stack.library.torch_problem():
         raise SetupError(problem)
     if stack.library.jit.path_in_key and not shell_safe(stack.library.folder):
@@ -59,9 +61,8 @@ def discover(
             "Install it in a folder with no spaces, quotes or $ in its path."
         )
     try:
-        return _Run(children, stack, requests, on_kernel, present or {}, real_gpu=False).finish(
-            jobs, progress, on_rejected
-        )
+        run = _Run(children, stack, requests, on_kernel, present or {}, real_gpu=False)
+        return run.finish(jobs, progress, on_rejected)
     except DryDeviceError as error:
         gpu = present_gpu()
         if gpu is None or gpu.spec != stack.gpu.spec:
@@ -195,9 +196,8 @@ class _Run:
         status = child.wait()
         if status != 0 or done != total:
             raise self._error({"failed": "crash", "message": f"status {status}"})
-        if not rejected and (
-            unseen := sorted(set(os.listdir(self.folder / "jit" / "cache")) - {*self.sources, *self.present})
-        ):
+        unseen = sorted(set(os.listdir(self.folder / "jit" / "cache")) - {*self.sources, *self.present})
+        if unseen and not rejected:
             raise self._error({"failed": "device", "message": f"it made {unseen[0]}, and no launch of that was seen"})
         return {shape: found for shape, found in self.maps.items() if shape not in rejected}
 

@@ -84,29 +84,24 @@ class _Builder:
 
         host_compiler()
         options, jobs = self._options, self._options.jobs or default_jobs()
-        maps = [dict(found.maps) for found in before]
-        rejected: list[dict[Shape, str]] = [{} for _ in before]
         children = later.enter_context(before[0].target.stack.children([writer.folder]))
-        with explained(children.folder.parent), KernelQueue(self._entries(before[0]), writer, children, jobs) as queue:
-            for found, known, left_out in zip(before, maps, rejected, strict=True):
+        searched, reject = [], self._baked.rejected.__setitem__
+        queue = KernelQueue(self._entries(before[0]), writer, children, jobs)
+        with explained(children.folder.parent), queue.running():
+            for found in before:
                 stack, fixed = found.target.stack, found.target.fixed
                 calls = {shape: ms for shape, ms in self.calls_to_make(found).items() if shape not in fixed}
                 queue.expect(stack, calls)
-                if calls:
-                    new = discover(
-                        children, stack, calls, jobs, queue.add, options.progress, None, left_out.__setitem__
-                    )
-                    known.update({shape: known[shape] | kernels for shape, kernels in new.items()})
+                new = discover(children, stack, calls, jobs, queue.add, options.progress, None, reject)
+                maps = found.maps | {shape: found.maps[shape] | kernels for shape, kernels in new.items()}
+                searched.append(found._replace(maps=maps).without(calls.keys() - new.keys()))
                 for entry in sources_of(fixed.values()).keys() & self._kernels.keys():
                     queue.add(self._kernels[entry])
-        after = []
-        for found, known, left_out in zip(before, maps, rejected, strict=True):
-            after.append(inspect_cache(self._cache, found.target, known).without(left_out))
-            self._baked.rejected |= left_out
-            self._require_usable(after[-1])
-        return after
+        return [self._checked(found) for found in searched]
 
-    def _require_usable(self, found: Inspection) -> None:
+    def _checked(self, found: Inspection) -> Inspection:
+        """Inspect a target after its bake. Raises BakeError if it still lacks a kernel."""
+        found = inspect_cache(self._cache, found.target, found.maps)
         waiting = sources_of(found.target.fixed.values()).keys() - self._kernels.keys()
         for entry, source in found.sources.items():
             if self._options.owns(source) and not found.health[entry].usable and entry not in waiting:
@@ -115,6 +110,7 @@ class _Builder:
                     f"{self._cache.root}, or a manifest no longer fits this DeepGEMM: delete "
                     f"{self._cache.folder_of(MANIFESTS)} and bake again."
                 )
+        return found
 
 
 def _tools(found: Inspection) -> tuple[object, ...]:

@@ -1,7 +1,5 @@
 """Decides which of DeepGEMM's entries a bake has to add, and adds them."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property

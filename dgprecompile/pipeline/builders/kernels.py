@@ -1,11 +1,8 @@
 """Gets each kernel that discovery finds into the cache, in the cheapest way that there is."""
 
-from __future__ import annotations
-
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack
-from typing import Any
+from contextlib import contextmanager
 
 from dgprecompile.cache import index
 from dgprecompile.cache.artifacts import examine
@@ -25,7 +22,7 @@ _LOOKS_AT_ONCE = 16
 
 
 class KernelQueue:
-    """Fetches, reuses or compiles each kernel that it is given. Leaving its `with` block waits for all."""
+    """Fetches, reuses or compiles each kernel that it is given."""
 
     def __init__(self, entries: Entries, writer: Writer, children: ChildProcesses, jobs: int) -> None:
         self._entries, self._writer, self._jobs = entries, writer, jobs
@@ -91,19 +88,15 @@ class KernelQueue:
                 self._entries.baked.pointers.append(pointer)
                 self._writer.write(self._writer.cache.index_folder / key, pointer.to_bytes())
 
-    def __enter__(self) -> KernelQueue:
-        self._exits = ExitStack()
-        self._exits.enter_context(self._builder)
-        self._exits.push(self._end_looks)
-        return self
-
-    def _end_looks(self, _: object, error: BaseException | None, traceback: object) -> None:
-        self._pool.shutdown(cancel_futures=error is not None)
-        for look in () if error else self._looks:
-            look.result()
-
-    def __exit__(self, *failure: Any) -> None:
-        self._exits.__exit__(*failure)
-        baked = self._entries.baked
-        baked.compiled |= self._builder.compiled - self._reused
-        baked.reused |= self._reused
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Take kernels while the block runs, and then wait for all of them."""
+        with self._builder:
+            try:
+                yield
+                for look in self._looks:
+                    look.result()
+            finally:
+                self._pool.shutdown(cancel_futures=True)
+        self._entries.baked.compiled |= self._builder.compiled - self._reused
+        self._entries.baked.reused |= self._reused
