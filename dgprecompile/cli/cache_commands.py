@@ -76,7 +76,7 @@ def prune(
             raise InputError(f"{name} is for a cache; found --remote too. Prune one of them at a time.")
     cache = None if store else options.named_cache(cache_dir, engine)
     if given["deployments"]:
-        plans = options.make_plans(
+        plans, _ = options.make_plans(
             given["deployments"], gpu=given["gpu"], engine=engine, needs_gpu=True, allow_empty=True, from_engine=None
         )
         plans = [looked_up(plan, cache.setting if cache else None, store) if is_open(plan) else plan for plan in plans]

@@ -140,29 +140,21 @@ def typed_store(url: str | None, read_only: bool = True) -> "Store | None":
 
 
 def take_work(given: dict[str, Any]) -> dict[str, Any]:
-    """Removes the options in `work`, and returns them as `bake` takes them."""
+    """Remove the options in `work`, and return them as `bake` takes them."""
     return {"jobs": given.pop("jobs"), "batch": not given.pop("no_batch"), "memory_budget": given.pop("memory_budget")}
 
 
-def make_plans(
-    deployments: Sequence[str],
-    on_skip: Callable[[str], None] = lambda why: None,
-    only: Sequence[str] = (),
-    **options: Any,
-) -> list[Plan]:
-    """The plans that the rules give for the command line's options."""
+def make_plans(deployments: Sequence[str], only: Sequence[str] = (), **options: Any) -> tuple[list[Plan], list[str]]:
+    """Plan by the rules from the command line's options. Also returns why any deployment was skipped."""
     if options.get("all_jits") and options.get("from_engine") is False:
         raise InputError("--all-jits has to run the engine, which --no-from-engine forbids. Give one of them.")
     if not deployments:
         if only:
             raise InputError("--only chooses among the deployments of a file; found none. Give --deployments too.")
-        return plan_each(**options)
+        return plan_each(**options), []
     from dgprecompile.planning.fleet import read_fleets
 
     own = [options.pop(name, None) for name in ("flags", "command", "shapes", "replay", "revision")]
     if any(own):
         raise InputError("--deployments names its own models, flags and shapes. Move the others into that file.")
-    plans, skipped = read_fleets(deployments, options, only)
-    for line in skipped:
-        on_skip(line)
-    return plans
+    return read_fleets(deployments, options, only)

@@ -64,9 +64,8 @@ def run_bake(job: Bake) -> BakeResult:
 def bake(cache_dir: str | None, as_json: bool, shard: tuple[int, int], allow_partial: bool, **deployment: Any) -> int:
     """Compile every kernel that the cache lacks, and repair damaged ones."""
     work = options.take_work(deployment)
-    skipped: list[str] = []
     remote = store_named(deployment.pop("remote"), deployment.pop("remote_read_only"))
-    plans = options.make_plans(**deployment, on_skip=skipped.append, allow_partial=allow_partial)
+    plans, skipped = options.make_plans(**deployment, allow_partial=allow_partial)
     settings = Options(work["jobs"], work["batch"], shard, store=remote, allow_partial=allow_partial)
     job = Bake(plans, cache_dir, settings, work["memory_budget"])
     try:
@@ -126,19 +125,18 @@ def show_plan(cache_dir: str | None, kernels: bool, as_json: bool, **deployment:
     from dgprecompile.pipeline.plan import cache_key, count_kernels, with_required_answers
 
     work, (index, shards) = options.take_work(deployment), deployment.pop("shard")
-    allow_partial = deployment["allow_partial"]
-    skipped: list[str] = []
     store = store_named(deployment.pop("remote"), read_only=True)
     settings = Options(work["jobs"], work["batch"], (index, shards), store=store)
-    plans = with_required_answers(options.make_plans(**deployment, on_skip=skipped.append), cache_dir, settings)
-    failure = None if allow_partial else "; ".join(joined(plans, "failures"))
+    plans, skipped = options.make_plans(**deployment)
+    plans = with_required_answers(plans, cache_dir, settings)
+    failure = None if deployment["allow_partial"] else "; ".join(joined(plans, "failures"))
     key, counts = cache_key(plans), {}
     if key and shards > 1:
         key += f"-{index}of{shards}"
     if kernels:
         cautions.require_kernels(plans)
         with output.progress() as progress:
-            counts = count_kernels(plans, cache_dir, replace(settings, progress=progress))._asdict()
+            counts = count_kernels(plans, cache_dir, replace(settings, progress=progress))
     if as_json:
         described = [plan.to_json(work["memory_budget"]) for plan in plans]
         report = {**_all_of(described), "deployments": described, "skipped": skipped}
@@ -165,8 +163,7 @@ def verify(cache_dir: str | None, on_gpu: bool, as_json: bool, allow_partial: bo
     from dgprecompile.pipeline.verify import Verification
 
     jobs, store = options.take_work(deployment)["jobs"], options.typed_store(deployment.pop("remote"))
-    skipped: list[str] = []
-    plans = options.make_plans(**deployment, on_skip=skipped.append, needs_gpu=True, allow_partial=allow_partial)
+    plans, skipped = options.make_plans(**deployment, needs_gpu=True, allow_partial=allow_partial)
     with output.progress() as progress:
         job = Verification(plans, cache_dir, Options(jobs, progress=progress, store=store, allow_partial=allow_partial))
         result = job.run(on_gpu)

@@ -44,20 +44,15 @@ def show(plan: Plan, budget: int | None) -> None:
         output.say("No DeepGEMM calls.")
     output.say()
     if plan.rehearsals:
-        output.say(
-            "Source: the rules and a rehearsal of the engine."
-            if "rules" in plan.source
-            else "Source: a rehearsal of the engine."
-        )
+        output.say(f"Source: {'the rules and ' if 'rules' in plan.source else ''}a rehearsal of the engine.")
         output.bullets("Also baked, for functions of no kind", plan.only_engine)
     if not plan.not_covered:
         output.say("Not covered: nothing known." if plan.unchecked else "Not covered: nothing.")
     output.bullets("Not covered", plan.not_covered)
     output.bullets("Not run by DeepGEMM", plan.not_deep_gemm)
     if plan.ignored_flags:
-        output.say(
-            f"{'Flags that the rules ignore' if plan.rehearsals else 'Ignored flags'}: {' '.join(plan.ignored_flags)}"
-        )
+        title = "Flags that the rules ignore" if plan.rehearsals else "Ignored flags"
+        output.say(f"{title}: {' '.join(plan.ignored_flags)}")
     output.bullets("Unchecked", plan.doubts)
     if plan.inputs and plan.inputs.wanted and not plan.rehearsals:
         output.say(f"`bake` will ask {plan.inputs.engine.title} about these gaps, where it is installed.")

@@ -31,7 +31,7 @@ from dgprecompile.engines.secrets import hide_in_command
 from dgprecompile.engines.shell import ASSIGNMENT, UNKNOWN_VALUE
 from dgprecompile.models.families import UnknownArchitectureError
 from dgprecompile.pipeline import run as serving
-from dgprecompile.pipeline.bake import Bake
+from dgprecompile.pipeline.bake import Bake, BakeResult
 from dgprecompile.pipeline.options import Options, store_named
 from dgprecompile.pipeline.plugin_setup import left_out, plugin_variables
 from dgprecompile.pipeline.rehearsing import answered, looked_up
@@ -74,7 +74,7 @@ def run(command: Sequence[str], keep_going: bool | None, dry_run: bool, as_json:
     flags, store["remote_read_only"] = given.pop("flags"), store["remote_read_only"] or store_is_read_only()
     going = not dry_run and (on_miss != "error" if keep_going is None else keep_going)
 
-    report = _nothing_baked()
+    report = {**asdict(BakeResult()), "cache_dir": None, "skipped": [], **notes([])}  # every documented key
     added: dict[str, str] = {}
     if record is not None and not dry_run:
         with _survived(going, report, "nothing is recorded"):
@@ -108,9 +108,7 @@ def run(command: Sequence[str], keep_going: bool | None, dry_run: bool, as_json:
                 _show(plans, caches.first, command, work["memory_budget"], as_json)
                 return
             if plans:
-                report |= _bake(plans, caches.of, going, settings, work["memory_budget"]) | {
-                    "cache_dir": caches.first.root
-                }
+                report |= _bake(plans, caches, going, settings, work["memory_budget"])
             else:
                 log.info("nothing is baked for this command. Cache: %s", caches.first.root)
             baked, whole = True, planned and bool(plans) and not report["gaps"]
@@ -127,10 +125,8 @@ def run(command: Sequence[str], keep_going: bool | None, dry_run: bool, as_json:
         with _survived(going, report, "its compiles are not monitored"):
             added |= (monitor := serving.start_monitor(refuse, server_variables(known)))
             command = serving.with_values(command, server, monitor)
-            if (
-                server.variables
-                and not monitor.items() <= read_command(command, server.engine, monitor).variables.items()
-            ):
+            theirs = read_command(command, server.engine, monitor).variables if server.variables else monitor
+            if not monitor.items() <= theirs.items():
                 log.warning("the command overrules %s, so its compiles are not monitored", *monitor)
     with _survived(True, report):
         added |= nvcc_variables(server_variables(known))
@@ -147,24 +143,18 @@ def run(command: Sequence[str], keep_going: bool | None, dry_run: bool, as_json:
 
 
 def _bake(
-    plans: list[Plan], cache_of: Callable[[Plan], Cache], going: bool, settings: Options, budget: int | None
+    plans: list[Plan], caches: serving.ServerCaches, going: bool, settings: Options, budget: int | None
 ) -> dict[str, Any]:
     """Bake each plan into its server's folder. Returns the report's keys, with the counts of all the folders."""
     results, baked = [], []
-    for cache in dict.fromkeys(map(cache_of, plans)):
-        own = [plan for plan in plans if cache_of(plan) is cache]
+    for cache in dict.fromkeys(map(caches.of, plans)):
+        own = [plan for plan in plans if caches.of(plan) is cache]
         results.append(run_bake(job := Bake(own, (writable(cache) if going else cache).setting, settings, budget)))
         log.info("%s", summary(results[-1], job.plans))
         baked += job.plans
     counts = {name: sum(getattr(result, name) for result in results) for name in ("kernels", "compiled", "cached")}
-    return asdict(results[0]) | counts | notes(baked) | {"gaps": [gap for result in results for gap in result.gaps]}
-
-
-def _nothing_baked() -> dict[str, Any]:
-    """A report that has every documented key."""
-    counts = ("shapes", "kernels", "compiled", "cached", "repaired", "adopted", "fetched", "reused", "uploaded")
-    empty: dict[str, Any] = {"jits": {}, "gaps": [], "left_to_server": [], "names": [], "skipped": []}
-    return {**dict.fromkeys(counts, 0), "loadable": 0, "seconds": 0.0, "cache_dir": None, **empty, **notes([])}
+    gaps = [gap for result in results for gap in result.gaps]
+    return {**asdict(results[0]), **counts, **notes(baked), "gaps": gaps, "cache_dir": caches.first.root}
 
 
 def _split(command: Sequence[str]) -> tuple[dict[str, str], list[str]]:
@@ -255,18 +245,21 @@ def _plans(
     look_up: Callable[[Plan], Plan],
 ) -> tuple[list[Plan], bool]:
     """The plans for a command, and whether they leave out no model that was named."""
-    common = {**given, "engine": engine, "allow_empty": True, "allow_partial": True}
+
+    def planned(**own: Any) -> list[Plan]:
+        plans, _ = options.make_plans((), **given | own, engine=engine, allow_empty=True, allow_partial=True)
+        return list(map(look_up, plans))
+
     try:
         if server.flags:
             servers = read_servers(given["model"], flags or (), command, engine, None, None)
             if not (guessed := [line for each in servers if each.flags.assumed for line in each.flags.unknown]):
-                return list(map(look_up, options.make_plans((), **common, command=command, flags=flags or ()))), True
+                return planned(command=command, flags=flags or ()), True
             log.warning("nothing is baked for the model, since %s", guessed[0])
         elif given["model"] or flags:
             if flags is None:
                 log.warning(_NO_FLAGS)
-            own: dict[str, Any] = {"env": server.variables, "flags": flags or (), "entry_point": LLM_CLASS}
-            return list(map(look_up, options.make_plans((), **common, **own))), flags is not None
+            return planned(env=server.variables, flags=flags or (), entry_point=LLM_CLASS), flags is not None
     except UnknownArchitectureError:
         log.warning("the rules do not know this model, so nothing is baked for it; add --from-engine")
     except RemoteModelError as error:
@@ -276,8 +269,7 @@ def _plans(
         if not server.indirect or given["model"] or given["from_engine"]:
             raise
         log.warning("the server inside this command is not planned: %s", error)
-    common |= {"model": None, "from_engine": False, "all_jits": False}
-    plans = options.make_plans((), **common) if given["shapes"] or given["replay"] else []
+    plans = planned(model=None, from_engine=False, all_jits=False) if given["shapes"] or given["replay"] else []
     return plans, not (server.flags or given["model"])
 
 

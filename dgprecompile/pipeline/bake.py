@@ -32,15 +32,15 @@ from dgprecompile.pipeline.targets import as_list, group, raise_for_given
 
 @dataclass(frozen=True)
 class BakeResult:
-    shapes: int
-    kernels: int  # compiled + cached; of a shard, its own part
-    compiled: int
-    cached: int
-    repaired: int  # damaged entries among those compiled
-    adopted: int  # entries that DeepGEMM had written itself, and that proved the same as ours
-    loadable: int  # kernels whose smallest call fits the memory budget
-    seconds: float
-    cache_dir: Path
+    shapes: int = 0
+    kernels: int = 0  # compiled + cached; of a shard, its own part
+    compiled: int = 0
+    cached: int = 0
+    repaired: int = 0  # damaged entries among those compiled
+    adopted: int = 0  # entries that DeepGEMM had written itself, and that proved the same as ours
+    loadable: int = 0  # kernels whose smallest call fits the memory budget
+    seconds: float = 0.0
+    cache_dir: Path = Path()
     jits: dict[str, dict[str, Any]] = field(default_factory=dict, compare=False)  # the counts of each JIT
     fetched: int = 0  # entries among those cached that came from the store
     reused: int = 0  # entries among those cached whose machine code was found under another key

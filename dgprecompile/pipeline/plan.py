@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import compress
-from typing import Any, NamedTuple
+from typing import Any
 
 from dgprecompile.cache.manifests import key_for
 from dgprecompile.core.errors import InputError, SetupError
@@ -93,15 +93,8 @@ def cache_key(plans: Sequence[Plan]) -> str | None:
     return f"dgprecompile-{digest(keys)[:32]}"
 
 
-class KernelCount(NamedTuple):
-    kernels: int
-    cached: int
-    in_store: int  # of the others
-    estimated_seconds: float
-
-
-def count_kernels(plans: Sequence[Plan], cache_dir: CacheDir, options: Options) -> KernelCount:
-    """Count without compiling or writing anything. What the manifests know is not discovered again."""
+def count_kernels(plans: Sequence[Plan], cache_dir: CacheDir, options: Options) -> dict[str, Any]:
+    """The keys that `plan --kernels` adds. Nothing is compiled or written, and manifests save their discovery."""
     from dgprecompile.discovery.driver import discover
     from dgprecompile.host.resources import default_jobs
 
@@ -125,4 +118,5 @@ def count_kernels(plans: Sequence[Plan], cache_dir: CacheDir, options: Options) 
     cached = sum(usable.values())
     rounds = math.ceil((len(usable) - cached - len(in_store)) / jobs)
     compiling = rounds * (_BATCHED_SECONDS if options.batch else _SINGLE_SECONDS)
-    return KernelCount(len(usable), cached, len(in_store), round(discovering + compiling, 1))
+    seconds = round(discovering + compiling, 1)
+    return {"kernels": len(usable), "cached": cached, "in_store": len(in_store), "estimated_seconds": seconds}

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple, TypeVar
 
+from dgprecompile.compiler.identity import build_of
 from dgprecompile.core.errors import InputError, SetupError
 from dgprecompile.core.fingerprint import Fingerprint
 from dgprecompile.core.gpus import KNOWN
@@ -123,8 +124,6 @@ class Retirement:
 
 
 def _wanted(plan: Plan) -> Wanted:
-    from dgprecompile.compiler.identity import build_of
-
     stack, keys = find_stack(plan.engine, plan.gpu, plan.stack_variables), []
     if plan.inputs and package_folder(plan.engine):
         with suppress(InputError):  # then no rehearsal has run either

@@ -1,11 +1,9 @@
 """`status`: what a cache or a store holds, for which deployments, and what is missing."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from dgprecompile.cache.artifacts import examine
 from dgprecompile.cache.files import size_of
@@ -15,6 +13,8 @@ from dgprecompile.cache.local import Cache
 from dgprecompile.cache.manifests import MANIFESTS, Manifest, sources_of
 from dgprecompile.cache.outcomes import Outcome, set_by_command
 from dgprecompile.cache.records import NewerFormatError
+from dgprecompile.cache.store import Store, Upload
+from dgprecompile.cache.transports import Stored
 from dgprecompile.core.errors import SetupError
 from dgprecompile.core.fingerprint import digest
 from dgprecompile.core.switches import plugin_is_on
@@ -22,10 +22,6 @@ from dgprecompile.core.variables import server_variables
 from dgprecompile.pipeline.folders import caches_elsewhere
 from dgprecompile.pipeline.survey import Survey, differences
 from dgprecompile.pipeline.targets import reasons_to_miss
-
-if TYPE_CHECKING:
-    from dgprecompile.cache.store import Store, Upload
-    from dgprecompile.cache.transports import Stored
 
 
 class Status:
