@@ -122,7 +122,7 @@ def _s3(timeout: float) -> Any:
 
     anonymous = botocore.session.get_session().get_credentials() is None
     files = s3fs.S3FileSystem(anon=anonymous, use_listings_cache=False, skip_instance_cache=True, max_concurrency=1)
-    files.read_timeout = timeout
+    files.read_timeout, files.retries = timeout, 10  # the usual 5 are spent on a busy server within seconds
     return files
 
 
