@@ -58,9 +58,8 @@ class Settings:
         made = plan(None, flags, gpu=current_gpu(), allow_empty=True, from_engine=bool(model), **options)
         if not model:
             return made
-        return answered_for_server(
-            made, loader.point_at(self.cache_dir, self.engine.name), store_of_server(None, False)
-        )
+        cache = loader.point_at(self.cache_dir, self.engine.name)
+        return answered_for_server(made, cache, store_of_server(None, False))
 
 
 def _find_num_sms() -> int:
@@ -97,15 +96,11 @@ def update_deep_gemm_config(
 
     `gpu_id` is not used: no rank is special, and kernels load on the device that is current at the time.
     """
+    global settings
     flags = SglangFlags(chunk=getattr(server_args, "chunked_prefill_size", None))
     mode = ENGINES["sglang"].sweep_mode(Variables(os.environ))
-    configure(Settings(ENGINES["sglang"], flags, mode, max_m, cache_dir, memory_budget))
+    settings = Settings(ENGINES["sglang"], flags, mode, max_m, cache_dir, memory_budget)
     loader.point_at(cache_dir, choose_engine(None).name)
-
-
-def configure(new: Settings) -> None:
-    global settings
-    settings = new
 
 
 def is_new(kernel_type: IntEnum, n: int, k: int, groups: int) -> bool:

@@ -43,12 +43,6 @@ def launch_options() -> dict[str, Any]:
         raise InputError(f"DGPRECOMPILE_MEMORY_BUDGET: {problem}") from None
 
 
-def max_m() -> int | None:
-    if (top := Variables(os.environ).number("DGPRECOMPILE_MAX_M", 0)) > MAX_M:
-        raise InputError(f"DGPRECOMPILE_MAX_M is {top}; expected at most {MAX_M}.")
-    return top or None
-
-
 def _describe(error: Exception) -> str:
     text = str(error) if isinstance(error, DgprecompileError) else f"{type(error).__name__}: {error}"
     return hide(" ".join(text.split()))[:_LONGEST_CAUSE]
@@ -114,7 +108,9 @@ class Launcher:
             is_strict()  # warns of a misspelt value now, and not only after a failure
             usual = self._engine.sweep_mode(variables)
             mode = variables.choice("DGPRECOMPILE_MODE", usual, "fast" if usual == "full" else "full")
-            first_use.configure(first_use.Settings(self._engine, flags, mode, max_m(), None, budget))
+            if (max_m := variables.number("DGPRECOMPILE_MAX_M", 0)) > MAX_M:
+                raise InputError(f"DGPRECOMPILE_MAX_M is {max_m}; expected at most {MAX_M}.")
+            first_use.settings = first_use.Settings(self._engine, flags, mode, max_m or None, None, budget)
 
     def start(self, meet: bool) -> None:
         self._awaited &= meet

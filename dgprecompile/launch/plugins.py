@@ -51,8 +51,7 @@ def _register(engine: str) -> None:
             raise SystemExit(
                 f"dgprecompile: the plugin cannot start, and DGPRECOMPILE_STRICT is set. {cause}"
             ) from error
-        os.environ.update(
-            {"DGPRECOMPILE": "0", MEND_VARIABLE: "1"}
-        )  # or each of the server's other processes would say the same
+        # Otherwise each of the server's other processes would say the same.
+        os.environ.update({"DGPRECOMPILE": "0", MEND_VARIABLE: "1"})
         logger = logging.getLogger(f"{engine}.dgprecompile")
         logger.warning("dgprecompile: falling back to the engine's own warm-up. %s", cause)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from importlib.metadata import entry_points
 from typing import Literal, NamedTuple
 
+from dgprecompile.cache.files import can_write
 from dgprecompile.cache.local import Cache
 from dgprecompile.compiler.builder import Builder
 from dgprecompile.core.deep_gemm_layouts import OLD_JIT
@@ -144,20 +145,16 @@ def _cache(engine: str, cache: Cache) -> Iterator[Check]:
     except SetupError as error:
         yield Check("cache folder", "failed", str(error))
         return
-    nearest = next(path for path in (cache.entries_folder, *cache.entries_folder.parents) if os.path.lexists(path))
     holds = f"{cache.root} holds {count} kernels"
-    if not (os.path.isdir(nearest) and os.access(nearest, os.W_OK | os.X_OK)):
+    if not can_write(cache.entries_folder):
         remedy = f"{holds}, and cannot be written to. A complete cache can still be read; to bake, use --cache-dir."
         yield Check("cache folder", "warning" if count else "failed", remedy)
     elif not shell_safe(cache.root):
-        remedy = (
-            f"{holds}. On a miss DeepGEMM hands this path to a shell unquoted: choose one with no spaces, quotes or $."
-        )
-        yield Check("cache folder", "warning", remedy)
+        remedy = "On a miss DeepGEMM hands this path to a shell unquoted: choose one with no spaces, quotes or $."
+        yield Check("cache folder", "warning", f"{holds}. {remedy}")
     else:
         yield Check("cache folder", "ok", holds)
     variable = ENGINES[engine].cache_variable
     for other in caches_elsewhere(cache):
-        yield Check(
-            "other cache", "ok" if count else "warning", f"{other}. If it was meant for {engine}, set {variable} to it."
-        )
+        detail = f"{other}. If it was meant for {engine}, set {variable} to it."
+        yield Check("other cache", "ok" if count else "warning", detail)

@@ -94,16 +94,16 @@ class Recorder:
             wrappers[id(original)] = wrapper
             self._pairs.append((original, wrapper))
 
+        def note_setting(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+            self._last_set[name] = (*args, *kwargs.values())[0]
+
         for function in recorded.FUNCTIONS:
             wrap(function, partial(self.note, function, library.compiled_dims(function), getters))
         for function in filter(_LAUNCHES.fullmatch, dir(module)):
             wrap(function, partial(self.note, function, "", getters))
         for name, setting in library.SETTINGS.items():
             if getters[name] is None:
-                wrap(
-                    setting.setter,
-                    lambda args, kwargs, name=name: self._last_set.update({name: (*args, *kwargs.values())[0]}),
-                )
+                wrap(setting.setter, partial(note_setting, name))
         _replace_everywhere(wrappers)
 
     def stop(self) -> None:
@@ -118,10 +118,7 @@ class Recorder:
             if function not in recorded.FUNCTIONS:
                 raise ValueError("replay does not know it")
             settings = {**self._last_set, **{name: getter() for name, getter in getters.items() if getter}}
-            key: tuple[Any, ...] = (
-                function,
-                *(_describe(part, torch) for part in (args, list(kwargs.items()), list(settings.items()))),
-            )
+            key = _describe((function, args, list(kwargs.items()), list(settings.items())), torch)
             if key not in self._seen:
                 self._seen.add(key)
                 options = dict(key[2])
