@@ -16,6 +16,7 @@ from dgprecompile.cache.manifests import MANIFESTS
 from dgprecompile.cache.outcomes import OUTCOMES
 from dgprecompile.cli import options, output
 from dgprecompile.core.errors import BakeError, InputError, SetupError
+from dgprecompile.core.plan import Plan
 from dgprecompile.core.sizes import parse_size
 from dgprecompile.engines import choose_engine, only_engine
 from dgprecompile.host.gpu import present_gpu
@@ -70,7 +71,7 @@ def prune(
     remote: str | None, dry_run: bool, cache_dir: str | None, engine: str | None, as_json: bool, **given: Any
 ) -> None:
     """Remove what stopped bakes and repairs left behind, and the deployments that you retire."""
-    store, plans = options.typed_store(remote, read_only=dry_run), []
+    store, plans = options.typed_store(remote, read_only=dry_run), list[Plan]()
     for name, value in {"--max-size": given["max_size"], "--cache-dir": cache_dir}.items():
         if store and value is not None:
             raise InputError(f"{name} is for a cache; found --remote too. Prune one of them at a time.")
