@@ -1,5 +1,6 @@
 """What a cache holds, and for which deployments."""
 
+from collections.abc import Container
 from pathlib import Path
 from typing import TypeVar
 
@@ -8,6 +9,8 @@ from dgprecompile.cache.inventories import INVENTORIES, Inventory
 from dgprecompile.cache.local import Cache
 from dgprecompile.cache.manifests import MANIFESTS, Manifest
 from dgprecompile.cache.outcomes import OUTCOMES, Outcome
+from dgprecompile.cache.rehearsals import REHEARSALS
+from dgprecompile.core.rehearsal import Rehearsal
 
 Record = Manifest | Inventory | Outcome
 _T = TypeVar("_T", Manifest, Inventory, Outcome)
@@ -38,6 +41,18 @@ class Holdings:
             elif isinstance(record, Inventory):
                 needed |= {artifact: {} for artifact in record.artifacts()}
         return needed
+
+    def unused_rehearsals(self, retired: Container[Path]) -> list[Path]:
+        """The rehearsals that no remaining deployment uses; none if one of those has no bake on record to say so."""
+        left = [record for path, record in self.records.items() if path not in retired]
+        outcomes = [record for record in left if isinstance(record, Outcome)]
+        for record in left:
+            baked = [o.manifest for o in outcomes if o.deployment == record.deployment and o.state != "failed"]
+            if not baked or (isinstance(record, Manifest) and record.key not in baked):
+                return []
+        used = {key for outcome in outcomes for key in outcome.rehearsals}
+        kept = Cache(self.cache.root).files(REHEARSALS)
+        return [path for path, found in kept.items() if isinstance(found, Rehearsal) and found.key not in used]
 
     def everything(self) -> dict[Artifact, dict[str, str]]:
         """The artifacts of every record, and the entries that none lists."""

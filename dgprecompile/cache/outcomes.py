@@ -22,6 +22,7 @@ class Outcome:
     causes: list[str] = field(default_factory=list)
     manifest: str | None = None  # its key
     variables: list[str] = field(default_factory=list)  # those of DeepGEMM's that the server's command sets itself
+    rehearsals: list[str] = field(default_factory=list)  # the keys of those that its bakes of this manifest used
 
     @property
     def key(self) -> str:
@@ -41,6 +42,7 @@ def set_by_command(outcomes: Iterable[Outcome], deployment: str) -> set[str]:
 def _load(body: dict[str, Any]) -> Outcome:
     found = Outcome(**body)
     require_text(found.deployment, found.engine, found.gpu, found.manifest or "", *found.causes, *found.variables)
+    require_text(*found.rehearsals)
     if found.state not in get_args(State):
         raise ValueError
     return found

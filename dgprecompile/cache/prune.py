@@ -120,6 +120,7 @@ class Pruner:
         sizes = {found: size_of(found.folder) for found in present if found in listed or not unused} if retire else {}
         retired = {p: why for p, why in retire(held, sizes).items() if p.is_relative_to(cache.root)} if retire else {}
         needed = {*held.needs(*(r for path, r in held.records.items() if path not in retired)), *self._theirs()}
+        retired |= dict.fromkeys(held.unused_rehearsals(retired), "a rehearsal that no deployment uses")
         spare = {Leftover(path, why, size_of(path)): cache.root for path, why in retired.items()}
         for found in present:
             if found not in needed and (unused or found in listed) and _is_only_ours(found, found in listed):

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from dgprecompile.cache.artifacts import Artifact
-from dgprecompile.cache.local import Cache
 from dgprecompile.cache.manifests import MANIFESTS, Manifest, sources_of
 from dgprecompile.cache.records import Kind
 from dgprecompile.cache.rehearsals import REHEARSALS
@@ -116,10 +115,12 @@ class Bake:
                     found = survey(cache, plan, roots_of(plan)) if builds else others[at]
                     others[at] = rehearsed.settle_in(cache, plan, found)
             self._complete()
-            self._save_records()
+            self._save_manifests()
             raise_for_given(self.plans, self._baked.rejected)
             gaps = [self._gaps_of(at, others.get(at)) for at in range(len(self.plans))]
             record.finish(self.plans, gaps)
+        # Until the outcome listed them, a prune could take them.
+        self._save(REHEARSALS, [found for plan in self.plans for found in plan.rehearsals if not found.failure])
 
         uploaded = self._push(others)
         for at, plan in enumerate(() if options.for_server else self.plans):
@@ -171,17 +172,22 @@ class Bake:
         sources = sources_of(plan.fixed.values())
         return [entry for entry in sources if self._options.owns(sources[entry]) and not health[entry].usable]
 
-    def _save_records(self) -> None:
-        """Save the manifests and rehearsals, to show what the cache is used for. A read-only cache works without."""
-        cache, manifests = self._cache, self._baked.manifests()
-        rehearsals = [found for plan in self.plans for found in plan.rehearsals if not found.failure]
-        if unsaved := _unsaved(cache, MANIFESTS, manifests) + _unsaved(cache, REHEARSALS, rehearsals):
-            with suppress(SetupError), Writer(cache) as writer:
-                for kind, record in unsaved:
+    def _save(self, kind: Kind[Any], records: Iterable[Any]) -> bool:
+        """Save the records that the cache lacks, and say if there were any. A read-only cache works without."""
+        # By what the files hold, since an earlier format gave them other names.
+        unsaved = [r for r in records if kind.name_of(r) not in map(kind.name_of, self._cache.kept(kind, r.key))]
+        if unsaved:
+            with suppress(SetupError), Writer(self._cache) as writer:
+                for record in unsaved:
                     writer.save(kind, record)
                 writer.remove_withheld_values()
+        return bool(unsaved)
+
+    def _save_manifests(self) -> None:
+        """Save the manifests, to show what the cache is used for."""
+        if self._save(MANIFESTS, manifests := self._baked.manifests()):
             seen = (e for found in self._baked.inspections for e, health in found.health.items() if health.usable)
-            if not all(cache.locate(entry).folder.exists() for entry in seen):
+            if not all(self._cache.locate(entry).folder.exists() for entry in seen):
                 self._complete()  # a prune took them while no manifest of ours listed them
         with suppress(OSError):
             self._leave_only(manifests)
@@ -252,8 +258,3 @@ class Bake:
                 f"{why}. Bake again to upload them, or give --remote-read-only.",
                 result,
             )
-
-
-def _unsaved(cache: Cache, kind: Kind[Any], records: Iterable[Any]) -> list[tuple[Kind[Any], Any]]:
-    """The records that the cache lacks, even under the file names that an earlier format gave them."""
-    return [(kind, each) for each in records if kind.name_of(each) not in map(kind.name_of, cache.kept(kind, each.key))]

@@ -44,7 +44,10 @@ class BakeRecord:
             # Two servers may differ only in a variable or in a flag that the rules do not know.
             causes = [*(ended[outcome.key].causes if outcome.key in ended else ()), *map(hide, own)]
             state = outcome.state if not causes else "partial" if self._options.allow_partial else "failed"
-            ended[outcome.key] = replace(outcome, state=state, causes=list(dict.fromkeys(causes)))
+            earlier = (each for each in (*self._before, *ended.values()) if each.key == outcome.key)
+            alike = (each for each in (outcome, *earlier) if each.manifest == outcome.manifest)
+            used = sorted({key for each in alike for key in each.rehearsals})
+            ended[outcome.key] = replace(outcome, state=state, causes=list(dict.fromkeys(causes)), rehearsals=used)
         self._write([outcome for outcome in ended.values() if self._is_news(outcome)])
 
     def __exit__(self, _: object, error: BaseException | None, traceback: object) -> None:
@@ -61,7 +64,8 @@ class BakeRecord:
         shard = self._options.shard
         state: State = "whole" if shard[1] == 1 else "shard"
         variables = [name for name, _ in plan.stack_variables if name.startswith(("DG_", "DJ_"))]
-        return Outcome(plan.title, plan.engine, plan.gpu.spec, list(shard), state, [], manifest, variables)
+        rehearsals = [found.key for found in plan.rehearsals if not found.failure]
+        return Outcome(plan.title, plan.engine, plan.gpu.spec, list(shard), state, [], manifest, variables, rehearsals)
 
     def _held(self, hoped: Outcome) -> bool:
         """Whether an earlier bake got as far as listing all that this one asks for."""
@@ -73,7 +77,7 @@ class BakeRecord:
     def _is_news(self, outcome: Outcome) -> bool:
         """Whether an outcome differs from what is on record. A cache with no record is taken to be whole."""
         earlier = self._cache.files(OUTCOMES, outcome.key).values()
-        return outcome not in earlier and bool(earlier or outcome.causes)
+        return outcome not in earlier and bool(earlier or outcome.causes or outcome.rehearsals)
 
     def _fail(self, cause: str) -> None:
         self._write([replace(outcome, state="failed", causes=[cause]) for outcome in self._begun])

@@ -15,10 +15,13 @@ from dgprecompile.cache.artifacts import examine
 from dgprecompile.cache.holdings import Holdings
 from dgprecompile.cache.local import Cache
 from dgprecompile.cache.manifests import MANIFESTS
+from dgprecompile.cache.rehearsals import REHEARSALS
 from dgprecompile.cache.store import UPLOADS, Store, name_of
 from dgprecompile.cache.writer import Writer
+from dgprecompile.core.rehearsal import Rehearsal
 from dgprecompile.jits import OTHER_JITS
 from dgprecompile.pipeline import sharing
+from dgprecompile.pipeline.bake_record import BakeRecord
 from dgprecompile.pipeline.options import Options, store_named
 from tests.dgprecompile.in_process import main
 from tests.support import MAX_M, ROOT, SHAPES, entries, snapshot
@@ -131,6 +134,52 @@ def test_what_a_deployment_needed_before_a_change_goes_once_that_is_baked(place,
     place.bake(chat=now).ok()
     assert "chat has changed since" in {item["reason"] for item in place.keep(chat=now)["items"]}
     assert place.names() == ["chat"] and main("status", place.where).ok()
+
+
+def rehearsed(place, name, key, shapes=FLEET["chat"]):
+    """Bake a deployment whose plan has a rehearsal with this key."""
+    made = dgprecompile.plan(shapes=[shapes], max_m=MAX_M, gpu="h200")
+    dgprecompile.bake(replace(made, name=name, rehearsals=(Rehearsal(key * 32, "0" * 16, (), ()),)), place.cache)
+
+
+def rehearsals(place):
+    return "".join(sorted(found.key[0] for found in Cache(place.cache).kept(REHEARSALS)))
+
+
+def test_a_rehearsal_goes_with_the_last_deployment_that_uses_it(baked, tmp_path):
+    (place := Place(baked, tmp_path)).bake(*FLEET).ok()
+    for name, key in [("chat", "a"), ("tuned", "a"), ("tuned", "b")]:
+        rehearsed(place, name, key)
+    rehearsed(place, "code", "c", FLEET["code"])
+    assert place.prune("--unused", "--dry-run")["items"] == place.prune("--unused")["items"] == []
+    place.prune("--retire=chat")
+    assert rehearsals(place) == "abc"
+    assert sum("rehearsal" in item["reason"] for item in place.prune("--retire=tuned", "--dry-run")["items"]) == 2
+    place.prune("--retire=tuned")
+    assert rehearsals(place) == "c"
+
+    shutil.rmtree(place.cache / "dgprecompile" / "bakes")  # as an earlier release left it
+    place.prune("--retire=math", "--unused")
+    assert rehearsals(place) == "c"
+    place.prune("--retire=code")
+    assert rehearsals(place) == ""
+
+
+def test_a_bake_puts_back_a_rehearsal_that_a_prune_took_before_its_outcome_was_there(baked, tmp_path, monkeypatch):
+    (place := Place(baked, tmp_path)).bake("chat").ok()
+    with Writer(Cache(place.cache)) as writer:
+        writer.save(REHEARSALS, Rehearsal("a" * 32, "0" * 16, (), ()))
+    finish, seen = BakeRecord.finish, []
+
+    def after_a_prune(*arguments):
+        place.prune("--unused")
+        seen.append(rehearsals(place))
+        finish(*arguments)
+
+    monkeypatch.setattr(BakeRecord, "finish", after_a_prune)
+    rehearsed(place, "chat", "a")
+    place.prune("--unused")
+    assert seen == [""] and rehearsals(place) == "a"
 
 
 def move_to_another_stack(place, name):
