@@ -23,8 +23,7 @@ from dgprecompile.host.gpu import present_gpu
 from dgprecompile.host.processes import ChildProcesses
 from dgprecompile.pipeline import transfer
 from dgprecompile.pipeline.folders import open_cache
-from dgprecompile.pipeline.prune import prune_cache
-from dgprecompile.pipeline.prune_store import prune_store
+from dgprecompile.pipeline.prune import prune_cache, prune_store
 from dgprecompile.pipeline.rehearsing import is_open, looked_up
 from dgprecompile.pipeline.retirement import Retirement
 from dgprecompile.planning.planner import choose_gpu
