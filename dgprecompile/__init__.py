@@ -8,26 +8,6 @@ from typing import TYPE_CHECKING, Any
 
 from dgprecompile.core import __version__ as __version__
 
-__all__ = [
-    "BakeError",
-    "BakeResult",
-    "DeepGemmKernelType",
-    "DgprecompileError",
-    "InputError",
-    "Launch",
-    "LoadResult",
-    "Plan",
-    "SetupError",
-    "VerifyResult",
-    "bake",
-    "deep_gemm_execution_hook",
-    "plan",
-    "record",
-    "update_deep_gemm_config",
-    "verify",
-    "warm_up",
-]
-
 # Each is imported at first use, which keeps the command line and the inert plugins quick to start.
 _HOMES = {
     "pipeline.bake": ("BakeResult", "bake"),
@@ -42,16 +22,25 @@ _HOMES = {
 }
 
 if TYPE_CHECKING:
-    from dgprecompile.core.errors import BakeError, DgprecompileError, InputError, SetupError
-    from dgprecompile.core.plan import Plan
-    from dgprecompile.launch.first_use import DeepGemmKernelType, deep_gemm_execution_hook, update_deep_gemm_config
-    from dgprecompile.launch.hook import Launch, warm_up
-    from dgprecompile.launch.loader import LoadResult
-    from dgprecompile.pipeline.bake import BakeResult, bake
-    from dgprecompile.pipeline.plan import plan
-    from dgprecompile.pipeline.verify import VerifyResult, verify
-    from dgprecompile.tracing.recorder import record
+    from dgprecompile.core.errors import BakeError as BakeError
+    from dgprecompile.core.errors import DgprecompileError as DgprecompileError
+    from dgprecompile.core.errors import InputError as InputError
+    from dgprecompile.core.errors import SetupError as SetupError
+    from dgprecompile.core.plan import Plan as Plan
+    from dgprecompile.launch.first_use import DeepGemmKernelType as DeepGemmKernelType
+    from dgprecompile.launch.first_use import deep_gemm_execution_hook as deep_gemm_execution_hook
+    from dgprecompile.launch.first_use import update_deep_gemm_config as update_deep_gemm_config
+    from dgprecompile.launch.hook import Launch as Launch
+    from dgprecompile.launch.hook import warm_up as warm_up
+    from dgprecompile.launch.loader import LoadResult as LoadResult
+    from dgprecompile.pipeline.bake import BakeResult as BakeResult
+    from dgprecompile.pipeline.bake import bake as bake
+    from dgprecompile.pipeline.plan import plan as plan
+    from dgprecompile.pipeline.verify import VerifyResult as VerifyResult
+    from dgprecompile.pipeline.verify import verify as verify
+    from dgprecompile.tracing.recorder import record as record
 else:
+    __all__ = sorted(name for names in _HOMES.values() for name in names)
 
     def __getattr__(name: str) -> Any:
         for home, names in _HOMES.items():

@@ -120,9 +120,9 @@ def _read_seal(artifact: Artifact) -> tuple[dict[str, str], str]:
     return {name: sums[name] for name in sums if JITS[artifact.jit].is_sealed(name)}, record.get("build", "")
 
 
-def inspect(artifact: Artifact, expected: Mapping[str, str] = {}) -> Health:
+def inspect(artifact: Artifact) -> Health:
     """Examine an artifact as its JIT would see it here. Of the other JITs' folders, only a sealed one counts."""
-    health = examine(artifact, expected)
+    health = examine(artifact)
     if health.state == "unsealed" and artifact.jit != "deep_gemm":
         return Health("missing", "it has no checksums")
     why = health.usable and JITS[artifact.jit].why_missed(artifact.folder)

@@ -44,7 +44,6 @@ class Cache:
         self.entries_folder = self.root / "cache"
         self.ours = self.root / OURS
         self.index_folder = self.ours / "index"
-        self._decoded: dict[tuple[str, bytes], Any] = {}  # a file is read each time, but parsed only if it has changed
 
     @property
     def setting(self) -> str:
@@ -81,17 +80,12 @@ class Cache:
             for name in list_folder(folder):
                 if key in name and kind.is_file_name(name):
                     try:
-                        found[folder / name] = self._decode(kind, (folder / name).read_bytes())
+                        found[folder / name] = kind.decode((folder / name).read_bytes())
                     except FileNotFoundError:  # it has just been replaced
                         continue
                     except (OSError, ValueError) as problem:
                         found[folder / name] = problem
         return found
-
-    def _decode(self, kind: Kind[R], data: bytes) -> Any:
-        if (kind.folder, data) not in self._decoded:
-            self._decoded[kind.folder, data] = kind.decode(data)
-        return self._decoded[kind.folder, data]
 
     def kept(self, kind: Kind[R], key: str = "") -> list[R]:
         """The usable records that have `key` in their names. Where two roots have one name, the first counts."""

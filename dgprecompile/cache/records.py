@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass
+from functools import lru_cache
 from typing import Any, Generic, TypeVar
 
 from dgprecompile.core.fingerprint import digest
@@ -40,6 +41,7 @@ class Kind(Generic[R]):
         body = {"format": self.format, **self.dump(record)}
         return json.dumps({**body, "sha256": digest(body)}, sort_keys=True, indent=1).encode() + b"\n"
 
+    @lru_cache(16)  # noqa: B019  # a bake reads a file several times, and the kinds last as long as the process
     def decode(self, data: bytes) -> R:
         """Check and parse a record. Raises ValueError, with a phrase that says what is wrong."""
         try:

@@ -23,7 +23,7 @@ _TOML_TEXT = r'''""".*?"""|\'\'\'.*?\'\'\'|"[^"\n]*"|'[^'\n]*'|#[^\n]*'''
 
 @contextmanager
 def reading(path: Path, expected: str) -> Iterator[None]:
-    """Turns a failure to open or decode a file into a message. `expected` names what the file should be."""
+    """Turn a failure to open or decode a file into a message. `expected` names what the file should be."""
     try:
         yield
     except UnicodeDecodeError as error:
@@ -169,6 +169,6 @@ def yaml_documents(data: str | bytes, origin: str, *, typed: bool = True, last_w
     from dgprecompile.core import yaml_values
 
     try:
-        return yaml_values.load(data, origin, typed, yaml_values.Size(MAX_VALUES, MAX_BYTES, MAX_DEPTH), last_wins)
+        return yaml_values.load(data, origin, typed, (MAX_VALUES, MAX_BYTES, MAX_DEPTH), last_wins)
     except OverflowError:
         raise too_large(origin) from None

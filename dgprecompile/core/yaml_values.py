@@ -17,12 +17,6 @@ _LONGEST_NUMBER = 1000  # converting a longer one takes quadratic time
 _MERGE = object()
 
 
-class Size(NamedTuple):
-    values: int
-    characters: int
-    depth: int
-
-
 class Tagged(NamedTuple):
     """A value with a tag of the file's own, such as Compose's `!override`."""
 
@@ -30,10 +24,10 @@ class Tagged(NamedTuple):
     value: Any
 
 
-def load(data: str | bytes, origin: str, typed: bool, limit: Size, last_wins: bool = False) -> list[Any]:
+def load(data: str | bytes, origin: str, typed: bool, limit: tuple[int, int, int], last_wins: bool) -> list[Any]:
     """Parse YAML documents.
 
-    Raises OverflowError past the limit. Messages give a mistake's place and not its text, which may be a key.
+    Raises OverflowError past the `limit` on values, characters and depth. Messages quote no text, which may be a key.
     """
     try:
         return _documents(getattr(yaml, "CSafeLoader", yaml.SafeLoader)(data), typed, limit, last_wins)
@@ -53,7 +47,7 @@ def load(data: str | bytes, origin: str, typed: bool, limit: Size, last_wins: bo
         raise InputError(f"{origin} holds a character or a value that YAML does not allow. Correct it.") from None
 
 
-def _documents(loader: Any, typed: bool, limit: Size, last_wins: bool) -> list[Any]:
+def _documents(loader: Any, typed: bool, limit: tuple[int, int, int], last_wins: bool) -> list[Any]:
     """Build the documents, measuring the file as if every alias were written out, though none is."""
     items: list[Any] = []
     opened: list[tuple[Any, list[Any], int, int, int]] = []
