@@ -102,7 +102,7 @@ def pack(contents: Contents, target: BinaryIO) -> tuple[int, str]:
     return written.size, written.digest.hexdigest()
 
 
-class _Allowance:
+class _Bounded:
     """Ends a stream that runs on past what has been announced, such as a header of gigabytes."""
 
     def __init__(self, stream: gzip.GzipFile) -> None:
@@ -139,7 +139,7 @@ def _read_index(name: str, stream: BinaryIO) -> dict[str, Any]:
 def _walk(file: Path | BinaryIO, limit: int) -> Iterator[tuple[str, BinaryIO]]:
     """Each member's name and content. Raises InputError before any that is too large, or is no plain file."""
     total = 0
-    with gzip.open(file) as plain, tarfile.open(fileobj=cast(BinaryIO, stream := _Allowance(plain)), mode="r|") as tar:
+    with gzip.open(file) as plain, tarfile.open(fileobj=cast(BinaryIO, stream := _Bounded(plain)), mode="r|") as tar:
         for member in tar:
             name, stream.left = member.name, member.size + _HEADER_BYTES
             if member.type != tarfile.REGTYPE or member.issparse() or member.size < 0:

@@ -1,4 +1,4 @@
-"""What a cache holds, and for which deployments."""
+"""Reads all of a cache's records, and lists the artifacts that they need."""
 
 from collections.abc import Container
 from pathlib import Path

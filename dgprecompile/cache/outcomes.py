@@ -1,4 +1,4 @@
-"""How each deployment's last bake ended, so that a cache whose bake failed is not shipped as if it were whole."""
+"""Records how each deployment's last bake ended, so that a cache whose bake failed is not shipped as whole."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field

@@ -54,13 +54,13 @@ class Pruner:
         """Remove leftovers and what is retired or unused. Returns what was removed, or would be."""
         cache = self._cache
         spare, leftovers = self._spare(unused, retire) if unused or retire else {}, self._leftovers()
-        telling = [
+        with_secrets = [
             Leftover(path, f"holds the value of {', '.join(found.withheld)}; a copy without it is kept", size_of(path))
             for path, found in Cache(cache.root).files(MANIFESTS).items()
             if isinstance(found, Manifest) and found.withheld
         ]
         if dry_run:
-            return [*leftovers, *spare, *telling]
+            return [*leftovers, *spare, *with_secrets]
         with explained(cache.root):
             for leftover in leftovers:
                 self._remove(leftover.path)
@@ -73,10 +73,10 @@ class Pruner:
                         writer.remove(leftover.path, root)
             for pointer in index.dangling(cache):
                 pointer.unlink(missing_ok=True)
-            if telling:
+            if with_secrets:
                 with Writer(cache) as writer:
                     writer.remove_withheld_values()
-        return [*leftovers, *spare, *telling]
+        return [*leftovers, *spare, *with_secrets]
 
     def _leftovers(self) -> list[Leftover]:
         cache, found = Cache(self._cache.root), dict[Path, str]()

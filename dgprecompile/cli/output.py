@@ -1,4 +1,4 @@
-"""Everything that reaches the terminal: results on stdout; progress, logs and errors on stderr."""
+"""Prints results on stdout; progress, logs and errors on stderr."""
 
 import json
 import logging

@@ -1,4 +1,4 @@
-"""What SIGINT and SIGTERM do. The system drops a signal to PID 1 that has no handler, so one is always installed."""
+"""Handles SIGINT and SIGTERM. The system drops a signal to PID 1 that has no handler, so one is always installed."""
 
 import os
 import signal

@@ -1,4 +1,4 @@
-"""What the library raises. Each message says what was found, what was expected and what to do."""
+"""The library's exceptions. Each message says what was found, what was expected and what to do."""
 
 from typing import Any
 

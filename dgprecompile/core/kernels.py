@@ -1,4 +1,4 @@
-"""What discovery finds: the kernels' sources, and which Ms of a shape each one serves."""
+"""Holds discovery's results: the kernels' sources, and which Ms of a shape each one serves."""
 
 from __future__ import annotations
 

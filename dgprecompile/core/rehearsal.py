@@ -1,4 +1,4 @@
-"""What a rehearsal of the engine found."""
+"""Holds the calls and kernels that a rehearsal of the engine found."""
 
 from typing import NamedTuple
 

@@ -1,4 +1,4 @@
-"""The call that a server makes at launch."""
+"""The launch hook: bakes what a plan lacks while the weights load, and then loads its kernels on every rank."""
 
 import logging
 import math

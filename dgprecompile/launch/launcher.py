@@ -1,4 +1,4 @@
-"""What the engines' plugins call. Whatever fails here, the server goes on with the engine's own warm-up."""
+"""Runs the launch hook for an engine's plugin. If anything fails, the server goes on with the engine's own warm-up."""
 
 import logging
 import os

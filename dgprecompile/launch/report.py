@@ -1,4 +1,4 @@
-"""What the launch hook says in a server's log."""
+"""Writes the launch hook's lines to a server's log."""
 
 import logging
 import time

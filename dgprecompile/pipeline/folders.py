@@ -1,4 +1,4 @@
-"""Which cache is meant. Each entry point resolves that once, here."""
+"""Finds the cache folder that was asked for, or that a server will read."""
 
 import os
 from collections.abc import Iterable

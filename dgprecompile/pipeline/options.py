@@ -1,4 +1,4 @@
-"""How a bake is to do its work."""
+"""Holds a bake's options, and opens the store that they name."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The cache and the variables that `run` gives a server."""
+"""`run`: chooses the cache and the variables that a server is given."""
 
 import ctypes
 import logging

@@ -1,4 +1,4 @@
-"""What a bake takes from the store and gives to it."""
+"""Fetches a deployment's kernels and records from the store, and uploads them."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""How much of the other JITs' artifacts is there, for `bake`, `verify` and `status`."""
+"""Checks which of the other JITs' artifacts are there, for `bake`, `verify` and `status`."""
 
 import re
 from collections.abc import Collection, Iterable, Mapping

@@ -1,4 +1,4 @@
-"""Plans, grouped by the stack that they are for, and how much of them a cache already holds."""
+"""Groups plans by the stack that they are for, and checks how much of them a cache already holds."""
 
 from collections.abc import Collection, Container, Iterable, Mapping, Sequence
 from typing import NamedTuple
