@@ -171,9 +171,9 @@ def import_archives(
                 transfer.check_compatible(contents, name, folder)
         done = transfer.publish(cache, archives)
     if as_json:
-        output.print_json({"cache_dir": cache.root, **done._asdict()})
+        output.print_json({"cache_dir": cache.root, **done})
     else:
-        kernels = output.counted(done.kernels, "kernel")
-        output.say(f"{kernels}: {done.imported} imported, {done.cached} already there. Cache: {cache.root}")
-        if done.other_kernels:
-            output.say(f"{done.other_kernels} of other JITs: {done.other_imported} imported.")
+        kernels = output.counted(done["kernels"], "kernel")
+        output.say(f"{kernels}: {done['imported']} imported, {done['cached']} already there. Cache: {cache.root}")
+        if done["other_kernels"]:
+            output.say(f"{done['other_kernels']} of other JITs: {done['other_imported']} imported.")

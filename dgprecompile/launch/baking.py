@@ -58,11 +58,10 @@ def complete_in_child(
                 logging.getLogger(details[0]).log(details[1], "%s", details[2])
             elif kind == "store" and remote:  # so that the server waits only once for a store that is down
                 remote.readable, remote.writable = details
-            elif kind == "failed":
-                raise details[0]
-            elif kind == "baked":
-                baked: Baked = details[0]
-                return baked
+            elif isinstance(outcome := details[0], Baked):
+                return outcome
+            else:
+                raise outcome
         errors.seek(0)
         said = errors.read().decode(errors="replace").strip().rpartition("\n")[2][:300] or "nothing"
         raise BakeError(
@@ -157,24 +156,23 @@ def main() -> None:
     logger.setLevel(logging.DEBUG)
     if remote := store and Remote(store[0], not store[2], store[3]):
         remote.readable = store[1]
-    outcome: tuple[str, object]
+    shared = Store(remote) if remote else None
+    options = Options(progress=partial(sender.send, "progress"), store=shared, for_server=True)
+    outcome: Baked | DgprecompileError
     try:
-        options = Options(
-            progress=partial(sender.send, "progress"), store=Store(remote) if remote else None, for_server=True
-        )
         complete(cache, targets, options, baked := Baked())
         if options.store:
             options.store.warn_if_empty()
             for found in baked.inspections:
                 for plan in found.target.plans:
                     sharing.push(options, cache, plan, found, baked.pointers)
-        outcome = "baked", baked
+        outcome = baked
     except DgprecompileError as error:
-        outcome = "failed", error
+        outcome = error
     except Exception as error:
         log.debug("%s", traceback.format_exc())
-        outcome = "failed", BakeError(f"{type(error).__name__}: {error}")
+        outcome = BakeError(f"{type(error).__name__}: {error}")
     if remote:
         sender.send("store", remote.readable, remote.writable)
-    sender.send(*outcome)
+    sender.send("ended", outcome)
     os._exit(0)

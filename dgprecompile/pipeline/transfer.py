@@ -4,7 +4,6 @@ import logging
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 from dgprecompile.cache.archive import Contents, may_be_packed, roots_in
 from dgprecompile.cache.artifacts import Artifact, examine
@@ -96,17 +95,8 @@ def _missed(inventory: Inventory, unpacked: Path) -> list[str]:
     return [f"{a.name}: {why}" for a in artifacts if (why := JITS[a.jit].why_missed(a.folder))][:1]
 
 
-class Imported(NamedTuple):
-    kernels: int
-    imported: int
-    cached: int
-    manifests: int
-    other_kernels: int
-    other_imported: int
-
-
-def publish(cache: Cache, archives: Sequence[tuple[Contents, Path]]) -> Imported:
-    """Add archives, each with the folder that it is unpacked in, to the caches that a server would read here."""
+def publish(cache: Cache, archives: Sequence[tuple[Contents, Path]]) -> dict[str, int]:
+    """Add archives, each with its unpacked folder, to the caches that a server would read here. Returns the counts."""
     new: dict[Artifact, bool] = {}
     records, inventories = [], []
     with Writer(cache) as writer:
@@ -130,4 +120,5 @@ def publish(cache: Cache, archives: Sequence[tuple[Contents, Path]]) -> Imported
     entries = [is_new for found, is_new in new.items() if found.jit == "deep_gemm"]
     others = [is_new for found, is_new in new.items() if found.jit != "deep_gemm"]
     manifests = {MANIFESTS.name_of(record) for kind, record in records if kind is MANIFESTS}
-    return Imported(len(entries), sum(entries), entries.count(False), len(manifests), len(others), sum(others))
+    counts = {"kernels": len(entries), "imported": sum(entries), "cached": entries.count(False)}
+    return counts | {"manifests": len(manifests), "other_kernels": len(others), "other_imported": sum(others)}
