@@ -30,7 +30,10 @@ int nvmlDeviceGetCudaComputeCapability(uintptr_t device, int *major, int *minor)
     return 0;
 }
 
-int nvmlDeviceGetNumGpuCores(uintptr_t device, unsigned *cores) { *cores = 128 * SETTING(SMS); return 0; }
+int nvmlDeviceGetNumGpuCores(uintptr_t device, unsigned *cores) {
+    *cores = (10 * SETTING(MAJOR) + SETTING(MINOR) <= 80 ? 64 : 128) * SETTING(SMS);
+    return 0;
+}
 
 int nvmlDeviceGetMemoryInfo(uintptr_t device, struct { uint64_t total, free, used; } *memory) {
     memory->total = memory->free = (uint64_t)SETTING(GIB) << 30;

@@ -11,7 +11,7 @@ from dgprecompile.engines.engine import Engine
 from dgprecompile.engines.sglang import Sglang
 from dgprecompile.engines.vllm import Vllm
 from dgprecompile.host.library import INSTALL_ADVICE, Library, library_named, package_folder
-from dgprecompile.host.stack import Stack, stack_with
+from dgprecompile.host.stack import NO_DEEP_GEMM, Stack, stack_with
 
 # The first is the default where none is installed.
 ENGINES: dict[str, Engine[Any]] = {engine.name: engine for engine in (Sglang(), Vllm())}
@@ -59,7 +59,7 @@ def find_library(engine: str | None) -> Library:
 
 def find_stack(engine: str | None, gpu: Gpu, changes: Changes = ()) -> Stack:
     """Find the engine's DeepGEMM and nvcc. `changes` are the variables that the server's command gives them."""
-    stack = stack_with(find_library(engine), gpu, changes)
+    stack = stack_with(find_library(engine) if gpu.runs_deep_gemm else NO_DEEP_GEMM, gpu, changes)
     for name in ENGINES[engine].nvrtc_switches if engine and stack.library.jit.has_nvrtc else ():
         if parse_switch(server_variables(changes).get(name, "")) is not False:
             raise SetupError(f"{name} is set, and NVRTC's kernels have other keys than nvcc's. Unset it.")

@@ -2,11 +2,10 @@
 
 import ctypes
 import os
+from dataclasses import replace
 
 from dgprecompile.core.errors import SetupError
 from dgprecompile.core.gpus import Gpu
-
-_CORES_PER_SM = 128
 
 
 def current_gpu() -> Gpu:
@@ -50,6 +49,8 @@ def present_gpu() -> Gpu | None:
         if nvml.nvmlDeviceGetMemoryInfo(device, memory):  # a GPU that shares the host's memory reports none
             memory[0] = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
         title = name.value.decode()
-        return Gpu(title, major.value, minor.value, cores.value // _CORES_PER_SM, memory[0] >> 30, title)
+        gpu = Gpu(title, major.value, minor.value, 0, memory[0] >> 30, title)
+        # NVML counts cores, and not SMs.
+        return replace(gpu, num_sms=cores.value // gpu.architecture.cores_per_sm) if gpu.supported else gpu
     finally:
         nvml.nvmlShutdown()

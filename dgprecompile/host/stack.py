@@ -1,9 +1,11 @@
 """The DeepGEMM and nvcc of this machine, and the GPU that they are to work for."""
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from dgprecompile.core.deep_gemm_layouts import OLD_JIT
 from dgprecompile.core.fingerprint import HARMLESS_VARIABLE, Fingerprint
 from dgprecompile.core.gpus import Gpu
 from dgprecompile.core.variables import Changes, changed, server_variables
@@ -11,6 +13,11 @@ from dgprecompile.core.warmup import REVISION
 from dgprecompile.host.library import Library
 from dgprecompile.host.processes import ChildProcesses
 from dgprecompile.host.toolchain import Toolchain, find_toolchain
+
+# The library of a GPU on which DeepGEMM does not run. With it, no key depends on the DeepGEMM that is installed.
+NO_DEEP_GEMM = Library(
+    "", os.devnull, "none", OLD_JIT._replace(path_in_key=False, has_nvrtc=False, least_nvcc=(0, 0)), ""
+)
 
 
 class Stack(NamedTuple):
@@ -39,7 +46,8 @@ def fingerprint_of(library: Library, toolchain: Toolchain, gpu: Gpu, changes: Ch
     variables = {
         name: value
         for name, value in sorted(server_variables(changes).items())
-        if name.startswith(("DG_", "DJ_")) and not HARMLESS_VARIABLE.fullmatch(name) and library.reads(name)
+        if name.startswith(("DG_", "DJ_")) and not HARMLESS_VARIABLE.fullmatch(name)
+        if library != NO_DEEP_GEMM and library.reads(name)
     }
     return Fingerprint(
         deep_gemm=library.version,

@@ -76,13 +76,18 @@ def diagnose(engine: str, gpu: Gpu, cache: Cache) -> Iterator[Check]:
         "headers": lambda: str(find_toolchain().headers()),
         "host compiler": host_compiler,
     }
+    if not gpu.runs_deep_gemm:
+        del tools["DeepGEMM"]
     failed: set[str] = set()
     for name, tool in tools.items():
         check = Check(name, "skipped", "needs nvcc") if name == "headers" and "nvcc" in failed else _attempt(name, tool)
         failed.update([name] if check.status != "ok" else [])
         yield check
     yield _gpu(gpu)
-    yield Check("test compile", "skipped", "needs the above") if failed else _attempt("test compile", test_compile)
+    if failed or not gpu.runs_deep_gemm:
+        yield Check("test compile", "skipped", "needs the above" if failed else f"DeepGEMM does not run on {gpu.name}")
+    else:
+        yield _attempt("test compile", test_compile)
     if package_folder("flashinfer") and not failed & {"nvcc", "headers", "host compiler"}:
         yield _libraries()
     yield from _cache(engine, cache)

@@ -15,7 +15,7 @@ from dgprecompile.core.plan import Plan
 from dgprecompile.core.warmup import MSet
 from dgprecompile.engines import find_library, find_stack
 from dgprecompile.host.library import package_folder
-from dgprecompile.host.stack import fingerprint_of
+from dgprecompile.host.stack import NO_DEEP_GEMM, fingerprint_of
 from dgprecompile.host.toolchain import find_toolchain
 from dgprecompile.pipeline.rehearsing import request_for
 from dgprecompile.pipeline.sharing import shape_name
@@ -136,7 +136,8 @@ def _wanted(plan: Plan) -> Wanted:
 
 def _why_stale(found: Deployed) -> str:
     """Why this stack cannot hit a deployment, with any GPU and variables. Raises SetupError if none is installed."""
-    here = fingerprint_of(find_library(found.engine), find_toolchain(), KNOWN["h200"])
+    library = NO_DEEP_GEMM if found.fingerprint.deep_gemm == NO_DEEP_GEMM.version else find_library(found.engine)
+    here = fingerprint_of(library, find_toolchain(), KNOWN["h200"])
     reasons = replace(here, variables=found.fingerprint.variables).differences(found.fingerprint, gpu=False)
     if found.packages and package_folder(found.engine) and found.packages != installed():
         reasons.append("it was rehearsed with other packages")

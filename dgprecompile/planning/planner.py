@@ -43,17 +43,17 @@ def _gpu_meant(gpu: str | Gpu | None) -> Gpu | None:
     if not isinstance(gpu, str | None):
         raise InputError(f"gpu is a {type(gpu).__name__}; expected one name, such as 'h200'. Make a plan for each GPU.")
     named = None if gpu is None else gpus.parse(gpu)
-    found = present_gpu() if named is None or named.cuda_name else None
-    if named is None:
-        return found if found is not None and found.supported else None
-    # Cards of one name differ, so the table is only for those that are not here.
-    same = found is not None and found.cuda_name == named.cuda_name
-    return replace(named, num_sms=found.num_sms, memory_gib=found.memory_gib) if found and same else named
+    found = present_gpu()
+    if named is None or found is None:
+        return named or (found if found and found.supported else None)
+    # Cards of one name or one SM count differ, so the table is only for those that are not here.
+    same = found.cuda_name == named.cuda_name if named.name in gpus.KNOWN else found.spec == named.spec
+    return replace(found, name=named.name, arm_host=named.arm_host) if same else named
 
 
 def _no_gpu() -> str:
     found = present_gpu()
-    return f"DeepGEMM does not run on the {found.name}" if found else "found no GPU"
+    return f"the {found.name} (sm{found.major}{found.minor}) is not supported" if found else "found no GPU"
 
 
 def choose_gpu(gpu: str | Gpu | None, fallback: str | None = None) -> Gpu:
@@ -118,6 +118,15 @@ def plan(
     if (assumed := gpu is None and recorded_on is None and _gpu_meant(None) is None) and needs_gpu:
         raise gpu_not_named()
     device = choose_gpu(gpu, recorded_on)
+    if not device.runs_deep_gemm and gpu is None and recorded_on:
+        device = gpus.parse(recorded_on)
+    if not device.runs_deep_gemm:
+        if given or recordings:
+            raise InputError(
+                f"shapes and recordings are DeepGEMM's, which does not run on {device.name}; expected Hopper or later. "
+                "Name such a GPU with --gpu."
+            )
+        from_engine = False  # only the other JITs need the engine
     unseen = recorded_gpus(recordings) if gpu is None and len(recorded_gpus(recordings)) > 1 else []
     planner = _Planner(
         device,
@@ -172,7 +181,9 @@ class _Planner:
         config = None if name is None else config_of(name, self.revision or flags.revision, variables)
         model, by_rules, refusal, doubts = None, CallSet(self.gpu), None, list(flags.unchecked)
         try:
-            if config is not None:
+            if not self.gpu.runs_deep_gemm:
+                by_rules.elsewhere, doubts = [f"every GEMM: DeepGEMM does not run on {self.gpu.name}"], []
+            elif config is not None:
                 model, by_rules = self._by_rules(server, config, variables)
                 doubts += filter(None, [engine.release_doubt(engine_version(engine.name))])
         except InputError as error:
@@ -209,12 +220,13 @@ class _Planner:
         listed = map(str, self.shapes) if len(self.shapes) <= 3 else [f"{len(self.shapes)} given shapes"]
         sources = [name, flags.summary, *listed, *(recording.path.name for recording in self.recordings)]
         not_covered = [*found.not_covered, *self.not_covered, *(gap for each in self.recordings for gap in each.gaps)]
+        not_covered += _encoders(config, flags) if self.gpu.runs_deep_gemm else []
         return Plan(
             engine.name,
             self.gpu,
             coverage.shapes(self.gpu, calls, recorded_calls(self.gpu, self.recordings)),
             deployment=hide(f"{engine.name}: " + " ".join(source for source in sources if source)),
-            not_covered=tuple(map(hide, dict.fromkeys([*not_covered, *_encoders(config, flags)]))),
+            not_covered=tuple(map(hide, dict.fromkeys(not_covered))),
             not_deep_gemm=tuple(map(hide, dict.fromkeys(found.elsewhere))),
             ignored_flags=flags.ignored,
             unchecked=tuple(doubts),
@@ -255,7 +267,9 @@ def each_server(plans: Iterable[Plan]) -> list[Plan]:
 
 
 def _why_empty(model: Model | None, made: Plan) -> str:
-    if model is None:
+    if not made.gpu.runs_deep_gemm:
+        reason = f"DeepGEMM does not run on {made.gpu.name}, where only --all-jits has work to do"
+    elif model is None:
         reason = "the recording holds no calls"
     elif not model.quantization.block:
         reason = f"it is {model.quantization.description}, and DeepGEMM runs FP8 in blocks of 128 x 128"

@@ -175,4 +175,5 @@ def _packages() -> list[str]:
     for folder in sys.path:
         with suppress(OSError):
             found.update(name for name in os.listdir(folder) if name.endswith(".dist-info"))
-    return sorted(filter(_KERNEL_PACKAGE.search, found))
+    # DeepGEMM is in the stack's fingerprint, for the GPUs on which it runs.
+    return sorted(name for name in found if _KERNEL_PACKAGE.search(name) and "deep_gemm" not in name)

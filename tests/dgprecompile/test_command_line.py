@@ -41,7 +41,7 @@ def test_the_cache_key_changes_when_the_kernels_can(tmp_path):
     [
         (["plna"], "No such command"),
         (["bake"], "nothing to plan"),
-        ([*TINY, "--gpu=a100"], "expected one of h100"),
+        ([*TINY, "--gpu=v100"], "expected one of h100"),
         ([*TINY, "--max-m=0"], "--max-m is 0"),
         ([*TINY, "--jobs=0"], "--jobs"),
         ([*TINY, "--memory-budget=lots"], "such as 512MiB"),

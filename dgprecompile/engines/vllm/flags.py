@@ -68,5 +68,5 @@ class VllmFlags(Flags):
 
 
 def _large(gpu: Gpu) -> bool:
-    """Whether vLLM uses its defaults for large GPUs. It does not on the GB10, whose memory is its host's too."""
-    return gpu.memory_gib >= 70 and (gpu.major, gpu.minor) != (12, 1)
+    """Whether vLLM uses its defaults for large GPUs. It exempts the A100 by name, and the GB10."""
+    return gpu.memory_gib >= 70 and "A100" not in gpu.cuda_name and (gpu.major, gpu.minor) != (12, 1)

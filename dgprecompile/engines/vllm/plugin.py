@@ -121,7 +121,7 @@ class _Plugin:
 def _may_call_deep_gemm(worker: Any) -> bool:
     # The switch does not reach sparse attention's indexer.
     sparse = _read(worker, "vllm_config.model_config.hf_text_config.index_topk")
-    return bool(sparse or Variables(os.environ).switch("VLLM_USE_DEEP_GEMM", True)) and current_gpu().supported
+    return bool(sparse or Variables(os.environ).switch("VLLM_USE_DEEP_GEMM", True)) and current_gpu().runs_deep_gemm
 
 
 def _read(root: Any, path: str) -> Any:

@@ -13,7 +13,7 @@ _ABOUT_OTHER_THINGS = r"count|driver|sharing|shared|replicas|deploy|clique|prese
 _OTHER_MAKERS = r"amd\.com/gpu|google\.com/tpu|aws\.amazon\.com/neuron|habana\.ai/|gpu\.intel\.com/"
 _SLICED = r"gpu-partition-size|mig\.config"
 # A name that an operator gave, such as a node pool's, may still show that the default GPU is wrong.
-_HINT = r"(?<![a-z0-9])(g?[hb][1-38]00|h20|rtx)(?![a-z0-9])"
+_HINT = r"(?<![a-z0-9])(g?[hb][1-38]00|h20|rtx|a[18]00|a10g|l40s?)(?![a-z0-9])"
 
 
 class _Requirement(NamedTuple):
