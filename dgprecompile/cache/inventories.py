@@ -34,6 +34,7 @@ class Inventory:
     jits: dict[str, Listing]
     installed: dict[str, str] = field(default_factory=dict)  # the versions of all that the JITs' keys depend on
     objects: dict[str, Any] = field(default_factory=dict)  # in a store: each artifact's object, and its size
+    inputs: dict[str, str] = field(default_factory=dict)  # what the key is a digest of; not known before format 3
 
     @property
     def roots(self) -> dict[str, Path]:
@@ -61,9 +62,9 @@ def _load(body: dict[str, Any]) -> Inventory:
         jit: Listing(**{"keys" if name == "units" else name: value for name, value in listing.items()})
         for jit, listing in body["jits"].items()
     }
-    installed, objects = {**body.get("installed", {})}, {**body.get("objects", {})}
-    found = Inventory(body["key"], body["engine"], body["deployment"], jits, installed, objects)
-    require_text(found.deployment, *found.installed.values())
+    installed, objects, inputs = ({**body.get(name, {})} for name in ("installed", "objects", "inputs"))
+    found = Inventory(body["key"], body["engine"], body["deployment"], jits, installed, objects, inputs)
+    require_text(found.deployment, *found.installed.values(), *found.inputs.values())
     for jit, listing in jits.items():
         for name, size in (found.objects[f"{jit}/{key}"] for key in listing.keys if found.objects):
             if not re.fullmatch("artifacts/[0-9a-f]{40}", name) or not 0 <= size < 1 << 31:
@@ -75,4 +76,4 @@ def _load(body: dict[str, Any]) -> Inventory:
     return found
 
 
-INVENTORIES: Kind[Inventory] = per_deployment("inventory", "jits", 2, "[0-9a-f]{32}", load=_load)
+INVENTORIES: Kind[Inventory] = per_deployment("inventory", "jits", 3, "[0-9a-f]{32}", load=_load)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from dgprecompile.cache.records import Kind
+from dgprecompile.cache.records import Kind, require_text
 from dgprecompile.core.calls import GemmCall
 from dgprecompile.core.kernels import KernelMap
 from dgprecompile.core.rehearsal import Rehearsal
@@ -15,7 +15,8 @@ def _dump(rehearsal: Rehearsal) -> dict[str, Any]:
         for c in rehearsal.calls
     ]
     fixed = [kernels.to_json() for kernels in rehearsal.fixed]
-    return {"key": rehearsal.key, "server": rehearsal.server, "calls": calls, "fixed": fixed}
+    inputs = dict(rehearsal.inputs)
+    return {"key": rehearsal.key, "server": rehearsal.server, "calls": calls, "fixed": fixed, "inputs": inputs}
 
 
 def _load(body: dict[str, Any]) -> Rehearsal:
@@ -23,9 +24,11 @@ def _load(body: dict[str, Any]) -> Rehearsal:
         GemmCall(c["function"], Shape(**c["shape"]), c["max_m"], c["swept"], seen=MSet.parse(c["seen"]))
         for c in body["calls"]
     ]
-    return Rehearsal(body["key"], body["server"], tuple(calls), tuple(map(KernelMap.from_json, body["fixed"])))
+    fixed, inputs = tuple(map(KernelMap.from_json, body["fixed"])), {**body.get("inputs", {})}
+    require_text(*inputs.values())
+    return Rehearsal(body["key"], body["server"], tuple(calls), fixed, inputs=inputs)
 
 
 REHEARSALS = Kind[Rehearsal](
-    "rehearsal", "rehearsals", 1, r"[0-9a-f]{16}-[0-9a-f]{32}", lambda r: f"{r.server}-{r.key}", _load, _dump
+    "rehearsal", "rehearsals", 2, r"[0-9a-f]{16}-[0-9a-f]{32}", lambda r: f"{r.server}-{r.key}", _load, _dump
 )

@@ -12,7 +12,7 @@ def joined(plans: list[Plan], field: str) -> list[str]:
 
 def harmless_flags(plans: list[Plan]) -> list[str]:
     """The ignored flags that change no kernel. A rehearsed plan has none, since its engine was given them."""
-    unchecked, by_rules = joined(plans, "unchecked"), [plan for plan in plans if not plan.rehearsals]
+    unchecked, by_rules = joined(plans, "unchecked"), [plan for plan in plans if not (plan.rehearsals or plan.all_jits)]
     return [flag for flag in joined(by_rules, "ignored_flags") if flag not in unchecked]
 
 

@@ -28,7 +28,7 @@ class Plan:
     gpu: Gpu
     shapes: tuple[PlannedShape, ...]
     deployment: str = ""
-    not_covered: tuple[str, ...] = ()  # DeepGEMM kernels that may still compile while serving
+    not_covered: tuple[str, ...] = ()  # kernels that may still compile while serving
     not_deep_gemm: tuple[str, ...] = ()  # GEMMs that the engine runs elsewhere
     ignored_flags: tuple[str, ...] = ()
     unchecked: tuple[str, ...] = ()  # why it may be incomplete: the name of an unknown flag, or a sentence
@@ -44,6 +44,7 @@ class Plan:
     rehearsals: tuple[Rehearsal, ...] = field(default=(), repr=False, compare=False)
     inputs: Any = field(default=None, repr=False, compare=False)  # all that a rehearsal of it needs
     other_servers: tuple["Plan", ...] = field(default=(), repr=False)  # that the same command starts
+    left_to_server: tuple[str, ...] = ()  # work of the other JITs that its flags ask for, and that no bake can do
 
     @property
     def title(self) -> str:
@@ -85,7 +86,7 @@ class Plan:
 
     @property
     def gaps(self) -> tuple[str, ...]:
-        """Why the server may compile a DeepGEMM kernel even when all of the plan is baked."""
+        """Why the server may compile a kernel even when all of the plan is baked."""
         return (*(f"not covered: {line}" for line in self.not_covered), *(f"unchecked: {line}" for line in self.doubts))
 
     def load_bytes(self, shape: Shape, m: int) -> int:

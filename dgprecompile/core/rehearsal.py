@@ -1,5 +1,6 @@
 """Holds the calls and kernels that a rehearsal of the engine found."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from dgprecompile.core.calls import GemmCall
@@ -15,3 +16,4 @@ class Rehearsal(NamedTuple):
     fixed: tuple[KernelMap, ...]
     failure: str | None = None  # it stopped part way, so the calls are only those that it saw
     withheld: tuple[str, ...] = ()  # flags that may change kernels, and that the engine was not given
+    inputs: Mapping[str, str] = {}  # what the key is a digest of; not known for format 1

@@ -29,7 +29,7 @@ OWN_OPTIONS = (
 )
 _SECTION_FILE, _SECTION_KEY = "--disagg-config", "--disagg-config-key"  # Dynamo's
 _MOST_COMPARED = 12  # unknown flags, since each search for a near miss takes milliseconds
-_UNITS = {"": 1, "k": 10**3, "K": 1 << 10, "m": 10**6, "M": 1 << 20}
+UNITS = {"": 1, "k": 10**3, "K": 1 << 10, "m": 10**6, "M": 1 << 20}
 _GIVE_IT = "Write the value in, or set that variable."
 
 
@@ -228,12 +228,12 @@ class _Reader:
             given: Any = text.split(",") if key.endswith("+") else _json_or_text(text)
             for part in reversed(key.rstrip("+").replace("-", "_").split(".", MAX_DEPTH)):
                 given = {part: given}
-            _update(self.dotted.setdefault(name, {}), given)
+            merge(self.dotted.setdefault(name, {}), given)
         elif flag.kind == "dict":
             values[name] = parse_json_or_file(text, spelling)
         elif flag.kind == "int":
             number = re.fullmatch(r"([-+]?[0-9][0-9_]{0,11}(?:\.[0-9]{1,3}(?=[km]))?)([kKmM]?)", text.strip())
-            value = round(float(number[1].replace("_", "")) * _UNITS[number[2]]) if number else None
+            value = round(float(number[1].replace("_", "")) * UNITS[number[2]]) if number else None
             if value is None or not flag.least <= value <= 1 << 31:
                 raise InputError(f"{spelling} is {text!r}; expected a whole number of at least {flag.least}.")
             values[name] = value
@@ -258,11 +258,11 @@ def _may_be_flags(word: str) -> bool:
     return bool(UNKNOWN_VALUE.search(word) if word.startswith("-") else UNKNOWN_VALUE.match(word))
 
 
-def _update(values: dict[str, Any], more: Mapping[str, Any]) -> dict[str, Any]:
+def merge(values: dict[str, Any], more: Mapping[str, Any]) -> dict[str, Any]:
     """Merge `more` into `values`, as vLLM joins dotted keys."""
     for key, value in more.items():
         if isinstance(value, dict) and isinstance(values.get(key), dict):
-            _update(values[key], value)
+            merge(values[key], value)
         elif isinstance(value, list) and isinstance(values.get(key), list):
             values[key] += value
         else:
@@ -314,11 +314,9 @@ def parse_flags(
     elif path is not None:
         beside = str(folder / path) if folder and os.path.isfile(folder / path) else path
         from_file.read(words_in_config(engine, beside, files.get(path), section))
-    # A rehearsal's engine reads a plain file for itself, and is given any other's flags.
-    spliced = section is not None or path in files
-    words = [*from_file.words_but([]), *typed.words_but(typed.config_at)] if spliced else typed.words_but([])
+    words = [*from_file.words_but([]), *typed.words_but(typed.config_at)]
     # Dotted keys, from wherever they come, replace a whole JSON value.
-    values = from_file.values | typed.values | _update(from_file.dotted, typed.dotted)
+    values = from_file.values | typed.values | merge(from_file.dotted, typed.dotted)
     for spelling, path in (from_file.absent | typed.absent).items():
         switch = typed.known.only_with.get(spelling)
         if switch is None or values.get(typed.names[switch]):

@@ -8,10 +8,12 @@ import sys
 from dataclasses import dataclass, field, fields
 from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from dgprecompile.core.errors import InputError
+from dgprecompile.core.gpus import Gpu
 from dgprecompile.engines.known_flags import KnownFlags, read_known_flags
+from dgprecompile.models.config import Config
 
 
 class Flag(NamedTuple):
@@ -27,6 +29,9 @@ def flag(spellings: str, default: Any = None, least: int = 1, choices: str = "")
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Flags:
+    # The sizes of GPU memory, in GiB, at which some release of the engine changes its defaults.
+    memory_thresholds: ClassVar[tuple[int, ...]] = ()
+
     model: str | None = flag("--model --model-path")
     revision: str | None = flag("--revision")
     config: str | None = flag("--config")
@@ -66,6 +71,11 @@ class Flags:
         """Whether the engine takes this flag. Any prefix will do, and so will dgprecompile's own sizes."""
         positive = spelling.replace("--no-", "--", 1)
         return positive in ("--tp", "--dp", "--pp") or any(flag.startswith(positive) for flag in cls.known().values)
+
+    def chosen_defaults(self, gpu: Gpu, config: Config, version: str | None) -> dict[str, Any]:
+        """Values that the engine is sure to choose for this GPU and model, for flags that have no fixed default."""
+        dtype = config.get("dtype") or config.get("torch_dtype")
+        return {"--dtype": dtype} if dtype == "bfloat16" and gpu.major >= 8 else {}
 
     @property
     def summary(self) -> str:

@@ -13,6 +13,8 @@ class KnownFlags(NamedTuple):
     launchers: tuple[str, ...]  # how the flags of other projects' launchers start
     only_with: dict[str, str]  # a flag whose file matters only with another flag
     images: tuple[str, ...]  # how the names start of container images whose entry point is `ENGINE serve`
+    same: dict[str, str]  # each further spelling of a flag, with the first
+    defaults: dict[str, dict[str, str]]  # of the flags that have one, by release; under "" those that all share
 
 
 @cache
@@ -32,4 +34,10 @@ def read_known_flags(path: Path) -> KnownFlags:
         tuple(sections["launchers"]),
         dict(pair.split("=") for pair in sections.get("only with", ())),
         tuple(sections.get("images", ())),
+        dict(pair.split("=") for pair in sections["same"]),
+        {
+            name.partition(": ")[2]: dict(pair.split("=", 1) for pair in pairs)
+            for name, pairs in sections.items()
+            if name.startswith("defaults")
+        },
     )

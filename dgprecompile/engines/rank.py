@@ -4,15 +4,11 @@ Rank              see below
 SAME_WHEN_LIVE    the fields of its flags by which a live server finds a kept rehearsal
 """
 
-import re
-from argparse import ArgumentParser, Namespace
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 from dgprecompile.core.stubs import Stub
 from dgprecompile.engines.flags import Flags
-
-ALL_REDUCE = "the all-reduce kernels, which need the other GPUs"
 
 
 class Limits(NamedTuple):
@@ -80,10 +76,3 @@ class Rank(Protocol):
 
     def reruns(self) -> list[Rerun]:
         """A further run for each rank whose calls differ from this one's."""
-
-
-def reset(parser: ArgumentParser, arguments: Namespace, unwanted: re.Pattern[str]) -> None:
-    """Give each argument with such a name its default."""
-    for name in vars(arguments):
-        if unwanted.search(name):
-            setattr(arguments, name, parser.get_default(name))

@@ -110,6 +110,8 @@ class Bake:
                 builds = at in others and others[at].needs_a_bake
                 if builds or is_open(plan):
                     record.begin()
+                    if builds and others[at].unbaked:
+                        rehearsed.start_from_nearest(cache, plan, roots_of(plan), options.store)
                     self._rehearse(at, builds)
                 if at in others:
                     found = survey(cache, plan, roots_of(plan)) if builds else others[at]
@@ -239,7 +241,7 @@ class Bake:
             jits={"deep_gemm": counts, **others.counts(self._others_compiled)},
             uploaded=uploaded,
             gaps=tuple(dict.fromkeys(line for lines in gaps for line in lines)),
-            left_to_server=tuple(others.left_to_server),
+            left_to_server=others.left_to(self.plans),
             names=tuple(dict.fromkeys(plan.title for plan in self.plans)),
         )
 

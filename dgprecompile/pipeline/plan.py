@@ -84,7 +84,7 @@ def cache_key(plans: Sequence[Plan]) -> str | None:
     """A key for a CI's cache. None where DeepGEMM or nvcc is missing, since the kernels depend on both."""
     try:
         keys = sorted(key_for(target.stack.fingerprint, target.everything) for target in group(plans))
-        keys += sorted(request_for(plan).keys_for_other_jits[0] for plan in plans if plan.all_jits)
+        keys += sorted(request_for(plan).key_for_other_jits for plan in plans if plan.all_jits)
         for plan in filter(is_open, plans):
             with suppress(InputError):  # the bake will say so
                 keys.append(request_for(plan).key)

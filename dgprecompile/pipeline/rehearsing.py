@@ -23,12 +23,15 @@ from dgprecompile.core.plan import Plan
 from dgprecompile.core.rehearsal import Rehearsal
 from dgprecompile.core.variables import server_variables
 from dgprecompile.engines import find_stack
+from dgprecompile.engines.left_out import select
 from dgprecompile.host.library import package_folder
 from dgprecompile.pipeline import sharing
 from dgprecompile.pipeline.folders import CacheDir, cache_for
+from dgprecompile.pipeline.nearest import differences, nearest
 from dgprecompile.planning.draft import config_of_draft
 from dgprecompile.planning.rehearsal_inputs import RehearsalInputs
-from dgprecompile.rehearsal.request import Checkpoint, Request, passed_on, server_key, withheld
+from dgprecompile.rehearsal.checkpoint import Checkpoint
+from dgprecompile.rehearsal.request import MODEL, Request, server_key
 
 if TYPE_CHECKING:
     from dgprecompile.cache.store import Store
@@ -51,12 +54,12 @@ def request_for(plan: Plan) -> Request:
     elif named:
         draft = Checkpoint(named.model, config_of_draft(named, inputs.folder, variables))
     stack = find_stack(engine.name, plan.gpu, plan.stack_variables)
-    return Request(engine, stack, model, draft, passed_on(engine, flags, inputs.folder), variables)
+    return Request(engine, stack, model, draft, flags, select(engine, flags, inputs.folder), variables, inputs.adapters)
 
 
 def _with(plan: Plan, rehearsals: Sequence[Rehearsal]) -> Plan:
     inputs: RehearsalInputs = plan.inputs
-    flags = withheld(inputs.engine, inputs.flags) if rehearsals else ()
+    flags = tuple(select(inputs.engine, inputs.flags, inputs.folder).withheld) if rehearsals else ()
     with _named(plan):
         return inputs.answered(plan, [found._replace(withheld=flags) for found in rehearsals])
 
@@ -102,7 +105,7 @@ def looked_up(plan: Plan, cache_dir: CacheDir, store: Store | None, only_if_told
 def answered(plan: Plan, cache_dir: CacheDir, store: Store | None = None, keep: bool = True) -> Plan:
     """The plan, once the engine has closed what gaps it can."""
     if is_open(plan := looked_up(plan, cache_dir, store)):
-        with EngineRun(plan, cache_for([plan], cache_dir) if keep else None) as engine:
+        with EngineRun(plan, cache_for([plan], cache_dir), keep) as engine:
             engine.start()
             return engine.finish()
     return plan
@@ -128,10 +131,11 @@ def _keep(cache: Cache | None, rehearsals: Sequence[Rehearsal]) -> None:
 
 
 class EngineRun:
-    """One rehearsal, which runs beside the caller. A context manager. Its result is kept in `cache`."""
+    """One rehearsal, which runs beside the caller. A context manager. Its result is kept in `cache`, if asked."""
 
-    def __init__(self, plan: Plan, cache: Cache | None) -> None:
-        self._plan, self._cache, self.request = plan, cache, request_for(plan)
+    def __init__(self, plan: Plan, cache: Cache, keep: bool = True) -> None:
+        self._plan, self._cache, self.request = plan, cache if keep else None, request_for(plan)
+        self._nearest = None if plan.rehearsals else nearest(self.request.inputs, cache.kept(REHEARSALS))
         self.kernels: dict[str, Kernel] = {}  # all that the engine asked for
         self.failure: str | None = None
 
@@ -165,6 +169,9 @@ class EngineRun:
             why = "what it asks of the other JITs" if tracker else "kernels that only it can ask for"
             log.info("rehearsing %s on the dry device, for %s", request.title, why)
         else:
+            if not tracker and self._nearest and self._nearest.inputs.get(MODEL) == request.inputs[MODEL]:
+                found = differences(request.inputs, self._nearest)
+                log.info("no kept rehearsal fits. What differs from the nearest: %s", "; ".join(found))
             if not inputs.from_engine:
                 cause = "do not know this model" if inputs.refusal else "leave gaps in this plan"
                 log.info("the rules %s, so %s is asked; --no-from-engine forbids that", cause, request.engine.title)
@@ -202,7 +209,7 @@ class EngineRun:
             probe = partial(discover, children, stack, jobs=1, on_rejected=lambda shape, why: log.debug("%s", why))
             calls, fixed = read(shown, request.engine, stack.gpu, probe)
         server = server_key(request.engine, stack, request.model.config, shown.flags)
-        found = Rehearsal(request.key, server, tuple(calls), tuple(fixed))
+        found = Rehearsal(request.key, server, tuple(calls), tuple(fixed), inputs=request.inputs)
         if shown.failure:
             saved = self._save_log(shown.log)
             return found._replace(

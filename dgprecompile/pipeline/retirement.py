@@ -127,7 +127,7 @@ def _wanted(plan: Plan) -> Wanted:
     stack, keys = find_stack(plan.engine, plan.gpu, plan.stack_variables), []
     if plan.inputs and package_folder(plan.engine):
         with suppress(InputError):  # then no rehearsal has run either
-            keys = request_for(plan).keys_for_other_jits
+            keys = [request_for(plan).key_for_other_jits]
     elif plan.inputs and plan.inputs.required:
         raise SetupError(f"{plan.title} is planned by {plan.engine}, which is not installed. Use the server's Python.")
     shapes = {shape_name(shape): ms for shape, ms in plan.requests.items()}

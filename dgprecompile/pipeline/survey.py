@@ -55,6 +55,10 @@ class Survey(NamedTuple):
     def left_to_server(self) -> list[str]:
         return list(filter(_LEFT_TO_SERVER.match, self._left_out))
 
+    def left_to(self, plans: Iterable[Plan]) -> tuple[str, ...]:
+        """All that is left to these plans' servers: what their rehearsals met, and what those left out."""
+        return tuple(dict.fromkeys([*self.left_to_server, *(line for plan in plans for line in plan.left_to_server)]))
+
     @property
     def failures(self) -> list[str]:
         """The failed builds and skipped JITs, which the next bake tries again."""
@@ -113,7 +117,7 @@ def roots_of(plan: Plan) -> dict[str, Path]:
 
 def survey(cache: Cache, plan: Plan, roots: Mapping[str, Path]) -> Survey:
     """A plan's artifacts in these folders, wherever the bake was."""
-    listed = [found for key in request_for(plan).keys_for_other_jits for found in cache.kept(INVENTORIES, key)]
+    listed = cache.kept(INVENTORIES, request_for(plan).key_for_other_jits)
     # Another deployment may have the same key. A bake that worked counts first, and then the plan's own.
     listed.sort(key=lambda found: (bool(Survey([found], {}, []).failures), found.deployment != plan.title))
     return Survey.of([listed[0].moved_to(roots)]) if listed else Survey([], {}, [plan.title])

@@ -9,7 +9,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from dgprecompile.cache.inventories import INVENTORIES
 from dgprecompile.cache.local import Cache
 from dgprecompile.cache.manifests import MANIFESTS, Manifest
 from dgprecompile.cache.writer import Writer
@@ -25,9 +24,10 @@ from dgprecompile.pipeline.builders import deep_gemm, rehearsed
 from dgprecompile.pipeline.builders.entries import Baked, Entries
 from dgprecompile.pipeline.folders import CacheDir, cache_for, caches_elsewhere
 from dgprecompile.pipeline.gpu_check import errors_on_gpu
+from dgprecompile.pipeline.nearest import differences, nearest_inventory
 from dgprecompile.pipeline.options import Options
-from dgprecompile.pipeline.rehearsing import answered
-from dgprecompile.pipeline.survey import Survey, differences, roots_of, survey
+from dgprecompile.pipeline.rehearsing import answered, is_open, looked_up, request_for
+from dgprecompile.pipeline.survey import Survey, roots_of, survey
 from dgprecompile.pipeline.targets import BakeTarget, Inspection, as_list, group, inspect_cache, raise_for_given
 from dgprecompile.planning.planner import gpu_not_named
 
@@ -91,7 +91,7 @@ class Verification:
         if any(plan.gpu_assumed for plan in self.plans):
             raise gpu_not_named()
         with tempfile.TemporaryDirectory(prefix="dgprecompile-") if store else nullcontext(self._cache_dir) as folder:
-            self.plans = [answered(plan, folder, store, keep=False) for plan in self.plans]
+            self.plans = [self._answered(plan, folder) for plan in self.plans]
             cautions.require_kernels(self.plans)
             cache, targets = cache_for(self.plans, folder), group(self.plans)
             for target in targets if on_gpu else ():
@@ -102,7 +102,8 @@ class Verification:
             others, gaps = Survey([], {}, []), list(self._rejected.values())
             for plan in self.plans:
                 own = self._survey(cache, plan) if plan.all_jits and not plan.failures else None
-                gaps += [*plan.gaps, *cautions.of_the_machine(plan), *(own.gaps if own else ())]
+                gaps += () if is_open(plan) else plan.gaps  # the bake's rehearsal may close them
+                gaps += [*cautions.of_the_machine(plan), *(own.gaps if own else ())]
                 gaps += [] if store else cautions.of_the_folders(plan, cache, own)
                 others += own or Survey([], {}, [])
         if store and (self._problems or others.problems):
@@ -124,7 +125,7 @@ class Verification:
             cache_dir=cache.root,
             jits={"deep_gemm": counts, **others.counts()},
             gaps=tuple(gaps),
-            left_to_server=tuple(others.left_to_server),
+            left_to_server=others.left_to(self.plans),
             names=tuple(dict.fromkeys(plan.title for plan in self.plans)),
         )
 
@@ -159,14 +160,24 @@ class Verification:
                         self._states[entry] = "wrong"
                         self._problems[entry] = f"{entry}: its result is off by {error:.3g} of its norm"
 
-    def _survey(self, cache: Cache, plan: Plan) -> Survey:
+    def _answered(self, plan: Plan, folder: CacheDir) -> Plan:
+        """The plan with the engine's answer. That is not waited for where the other JITs' bake is lacking anyway."""
+        plan = looked_up(plan, folder, self._options.store)
+        if is_open(plan) and not (plan.all_jits and self._artifacts(cache_for([plan], folder), plan).unbaked):
+            return answered(plan, folder, keep=False)
+        return plan
+
+    def _artifacts(self, cache: Cache, plan: Plan) -> Survey:
         if store := self._options.store:
             return rehearsed.look_up(cache, plan, {jit: cache.root / jit for jit in roots_of(plan)}, store)
         found = survey(cache, plan, roots_of(plan))
-        if found.unbaked:
-            alike = (other for other in cache.kept(INVENTORIES) if other.deployment == plan.title)
-            self._differences += [line for other in alike for line in differences(other)]
         return found if cautions.is_mended(plan) else found.as_it_lies()
+
+    def _survey(self, cache: Cache, plan: Plan) -> Survey:
+        found, inputs = self._artifacts(cache, plan), request_for(plan).inputs_for_other_jits
+        if found.unbaked and (other := nearest_inventory(cache, plan, inputs, self._options.store)):
+            self._differences += differences(inputs, other)
+        return found
 
 
 def _require_gpu(target: BakeTarget) -> None:

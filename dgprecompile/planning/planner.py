@@ -18,6 +18,8 @@ from dgprecompile.core.warmup import MAX_M, MSet, Shape
 from dgprecompile.engines import installed_engines
 from dgprecompile.engines.engine import Deployment
 from dgprecompile.engines.flags import Flags
+from dgprecompile.engines.left_out import Selection, for_other_jits
+from dgprecompile.engines.settings import has_encoder
 from dgprecompile.host.gpu import present_gpu
 from dgprecompile.host.library import engine_version
 from dgprecompile.models.config import Config
@@ -25,6 +27,7 @@ from dgprecompile.models.families import UnknownArchitectureError, describe
 from dgprecompile.models.model import Model, fp8_encoders
 from dgprecompile.models.quantization import read_quantization
 from dgprecompile.planning import mlists
+from dgprecompile.planning.adapters import Adapters, adapters_of
 from dgprecompile.planning.coverage import Coverage
 from dgprecompile.planning.draft import add_draft
 from dgprecompile.planning.extra_calls import given_calls, parse_shape, read_recordings, recorded_calls, recorded_gpus
@@ -197,9 +200,13 @@ class _Planner:
         if name and config:
             settles = (*map(hide, by_rules.not_covered), *doubts)
             asked = (name, config, flags, tuple(dict(changes).items()), self.folder, coverage, settles, refusal)
-            made = replace(
-                made, inputs=RehearsalInputs(engine, *asked, self.from_engine, self.all_jits, self.allow_empty)
+            adapters = Adapters() if self.from_engine is False else adapters_of(flags, self.folder)
+            inputs = RehearsalInputs(
+                engine, *asked, self.from_engine, self.all_jits, self.allow_empty, adapters.configs
             )
+            left = for_other_jits(engine, flags, config, variables, self.folder) if self.all_jits else Selection()
+            gaps = dict.fromkeys(map(hide, (*made.not_covered, *adapters.not_covered, *left.not_covered)))
+            made = replace(made, inputs=inputs, not_covered=tuple(gaps), left_to_server=tuple(left.left_to_server))
         return made, _why_empty(model, made)
 
     def _by_rules(self, server: Server, config: Config, variables: Variables) -> tuple[Model, CallSet]:
@@ -239,10 +246,7 @@ class _Planner:
 
 
 def _encoders(config: Config | None, flags: Flags) -> list[str]:
-    if config is None or {"--language-model-only", "--language-only", "--disable-multimodal"} & set(flags.ignored):
-        return []
-    overridden = config.overridden(flags.overrides or {})
-    if not (overridden.data.get("vision_config") or overridden.data.get("audio_config")):
+    if config is None or not has_encoder(flags, overridden := config.overridden(flags.overrides or {})):
         return []
     return [
         f"the {kind} encoder, which the config does not leave out of block FP8. {RECORD_IT}"

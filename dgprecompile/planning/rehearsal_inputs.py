@@ -35,6 +35,7 @@ class RehearsalInputs:
     from_engine: bool | None  # None leaves it to whether the rules left anything open
     all_jits: bool
     allow_empty: bool
+    adapters: tuple[dict[str, Any], ...] = ()  # the `r` and `target_modules` of each kind of LoRA adapter
 
     @property
     def required(self) -> bool:

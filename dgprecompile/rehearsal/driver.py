@@ -26,7 +26,9 @@ from dgprecompile.core.variables import Variables
 from dgprecompile.dry_device.engine import engine_environment
 from dgprecompile.dry_device.library import NO_DISK_TIMEOUT
 from dgprecompile.dry_device.recorded_entry import read_kernel
+from dgprecompile.engines.left_out import TUNED_CONFIGS
 from dgprecompile.engines.rank import Limits, Rerun
+from dgprecompile.engines.settings import Table
 from dgprecompile.host import stand_ins
 from dgprecompile.host.processes import ChildProcesses, python_path
 from dgprecompile.jits.cuda_libraries import build_variables
@@ -42,7 +44,7 @@ _MOST_RUNS = 4
 _COLOURS = re.compile(r"\x1b\[[\d;]*m")
 
 # With these gone and HOME moved, every cache is the rehearsal's own.
-_PLACES = re.compile(r"(?<!PYTHONPY)CACHE|WORKSPACE|LOG|DUMP|_(DIR|FILE|FOLDER)$|^XDG_|^(HF|TORCH|TRITON)_HOME")
+_PLACES = re.compile(r"(?<!PYTHONPY)CACHE|WORKSPACE|LOG|DUMP|_(DIR|FILE|FOLDER)$|^XDG_|^(HF|TORCH)_HOME")
 _NOT_PASSED_ON = re.compile(
     r"DGPRECOMPILE|LD_PRELOAD$|CUDA_VISIBLE_DEVICES$|.*(_TOKEN|_KEY)$|(LOCAL_)?(RANK|WORLD_SIZE)$"
 )
@@ -84,7 +86,7 @@ def run_engine(children: ChildProcesses, request: Request, thorough: bool, track
         environment[name] = os.pathsep.join(filter(None, [environment.get(name), paths]))
     run_ranks = partial(_run_ranks, children, request, environment, thorough, tracker)
     shown = run_ranks(plain=False)
-    if not shown.limits and not shown.calls and any("trust" in name for name, *_ in request.flags):
+    if not shown.limits and not shown.calls and any("trust-remote" in flag.name for flag in request.selection.passed):
         # The server would read the config with the model's own class, and transformers may have another or none.
         again = run_ranks(plain=True)
         shown = again if again.calls or again.limits else shown
@@ -109,7 +111,8 @@ def _run_ranks(
     model = request.model.write(folder / "model", plain)
     job = {
         "engine": request.engine.name,
-        "words": [word for flag in request.flags for word in flag],
+        "words": request.words,
+        "adapters": request.adapters,
         "model": model,
         "draft": request.draft and request.draft.write(folder / "draft", plain),
         "events": str(folder / "events"),
@@ -147,17 +150,23 @@ def _run_ranks(
     return shown
 
 
+def _is_passed_on(table: Table, name: str, value: str) -> bool:
+    """Whether the engine gets one of the server's variables. Of its own and the JITs', just those in the keys."""
+    if table.is_own(name):
+        return table.may_change_kernels(name)
+    is_place = _PLACES.search(name) and not value.isalnum()
+    return not (is_place or _NOT_PASSED_ON.match(name) or HARMLESS_VARIABLE.fullmatch(name))
+
+
 def _environment(children: ChildProcesses, request: Request) -> dict[str, str]:
     stack = request.stack
     (home := home_of(children)).mkdir(exist_ok=True)
     device = engine_environment(children, stack)
     inherited = {**request.variables, "TMPDIR": str(children.folder)}
     children.environment = {
-        name: value
+        name: os.path.abspath(value) if value and TUNED_CONFIGS.fullmatch(name) else value
         for name, value in inherited.items()
-        if not _NOT_PASSED_ON.match(name)
-        and not HARMLESS_VARIABLE.fullmatch(name)
-        and not (_PLACES.search(name) and not value.isalnum())
+        if _is_passed_on(request.table, name, value)
     }
     return {
         **device,

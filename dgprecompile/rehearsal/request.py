@@ -1,4 +1,4 @@
-"""The inputs of a rehearsal, and the keys under which its result is kept."""
+"""The inputs of a rehearsal, and the keys under which its results are kept."""
 
 import json
 import os
@@ -9,58 +9,33 @@ import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from dgprecompile.core.fingerprint import NVCC_FLAGS, digest
-from dgprecompile.core.secrets import is_secret
+from dgprecompile.core.secrets import hide, is_secret_variable
 from dgprecompile.engines.engine import Engine
-from dgprecompile.engines.flag_words import is_flag
 from dgprecompile.engines.flags import Flags
-from dgprecompile.engines.shell import UNKNOWN_VALUE
-from dgprecompile.host.library import engine_version, package_folder
+from dgprecompile.engines.given_flags import defaults_of, values_of
+from dgprecompile.engines.left_out import TUNED_CONFIGS, Selection
+from dgprecompile.engines.settings import JIT_PREFIXES, Table
+from dgprecompile.host.library import engine_version
 from dgprecompile.host.stack import Stack
 from dgprecompile.models.config import Config
+from dgprecompile.rehearsal.checkpoint import Checkpoint
 
 # Raise it when a rehearsal would see more than before, so that kept results are not trusted.
-REVISION = 1
+REVISION = 2
+
+MODEL, NVCC, COMPILER = "the model's config", "nvcc --version", "the C++ compiler"
 
 # Engines choose their kernels by which of these they find.
 _KERNEL_PACKAGE = re.compile(
-    r"torch|triton|flash|deep_|sgl|vllm|transformers|cutlass|tilelang|quack|compressed|kernels|modelopt|tokenspeed|pplx",
+    r"torch|triton|flash|deep_|sgl|vllm|transformers|cutlass|tilelang|quack|compressed|kernels|modelopt|tokenspeed|pplx"
+    r"|humming|xgrammar",
     re.IGNORECASE,
 )
-
-_JIT_VARIABLE = re.compile(r"(TRITON|FLASHINFER|TILELANG|CUTE_DSL|TVM_FFI|FLA)_(?!.*(CACHE|HOME|WORKSPACE|LOG|PRINT))")
-
-
-class Checkpoint(NamedTuple):
-    """A model without its weights, tokenizer or code."""
-
-    name: str
-    config: Config
-
-    @property
-    def files(self) -> dict[str, Any]:
-        quant = {"hf_quant_config.json": self.config.quant_file} if self.config.quant_file else {}
-        return {"config.json": self.config.data, **quant}
-
-    def write(self, parent: Path, plain: bool) -> str:
-        """Write the checkpoint without its `auto_map`, so no remote code is looked for. `plain` adds our own class."""
-        # Engines go by the folder's name for some models.
-        folder = parent / (re.sub(r"[^\w.-]", "_", os.path.basename(self.name.rstrip("/"))).strip(".") or "model")
-        folder.mkdir(parents=True, exist_ok=True)
-        files = json.loads(json.dumps(self.files), object_hook=_without_code)
-        if plain:
-            shutil.copy(Path(__file__).with_name("plain_config.py"), folder)
-            files["config.json"]["auto_map"] = {"AutoConfig": "plain_config.PlainConfig"}
-        for name, data in files.items():
-            (folder / name).write_text(json.dumps(data))
-        return str(folder)
-
-
-def _without_code(values: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in values.items() if name != "auto_map"}
 
 
 @dataclass(frozen=True)
@@ -69,91 +44,108 @@ class Request:
     stack: Stack
     model: Checkpoint
     draft: Checkpoint | None
-    flags: Sequence[Sequence[str]]  # each with its values
+    flags: Flags
+    selection: Selection  # of those flags
     variables: Mapping[str, str] = field(repr=False)  # the server's whole environment
+    adapters: Sequence[Mapping[str, Any]] = ()  # the `r` and `target_modules` of each kind of LoRA adapter
 
     @property
     def title(self) -> str:
         return f"{self.engine.title} {engine_version(self.engine.name) or ''}".strip()
 
     @property
-    def key(self) -> str:
-        matters = self.engine.part("settings").VARIABLES
-        variables = {n: v for n, v in self.variables.items() if matters.match(n) and not v.startswith(("/", "~"))}
-        flags = sorted(([name, *map(_contents, values)] for name, *values in self.flags), key=lambda flag: flag[0])
-        models = [checkpoint and checkpoint.files for checkpoint in (self.model, self.draft)]
-        machine = [self.stack.fingerprint.key, self.stack.gpu.cuda_name, self.stack.gpu.memory_gib, _packages()]
-        return digest([REVISION, self.title, machine, models, flags, variables])[:32]
+    def table(self) -> Table:
+        table: Table = self.engine.part("settings").TABLE
+        return table
 
     @property
-    def keys_for_other_jits(self) -> list[str]:
-        """The keys of the other JITs' inventory, which also depend on the host's tools.
+    def words(self) -> list[str]:
+        return [word for flag in self.selection.passed for word in flag.words]
 
-        A second key, which holds paths too, is that of a format 1 inventory.
-        """
-        variables = {name: value for name, value in self.variables.items() if _JIT_VARIABLE.match(name)}
-        flags = {name: value for name in NVCC_FLAGS if (value := self.variables.get(name))}
-        compiler, toolchain = shutil.which(self.variables.get("CXX") or "c++"), self.stack.toolchain
-        tools = [toolchain.version_text, compiler and os.stat(compiler).st_size]
-        key, python = self.key, [sys.version_info[:2], platform.machine()]
-        older = [key, variables, [toolchain.home, *tools], [*python, str(package_folder(self.engine.name))]]
-        return [digest(parts)[:32] for parts in ([key, variables | flags, tools, python], *[older] * (not flags))]
+    @property
+    def key(self) -> str:
+        return digest(self.inputs)[:32]
+
+    @property
+    def key_for_other_jits(self) -> str:
+        return digest(self.inputs_for_other_jits)[:32]
+
+    @cached_property
+    def inputs(self) -> dict[str, str]:
+        """All that the key goes by, under names that a message can use. It is stored, so it holds no secret."""
+        gpu, made = self.stack.gpu, self.stack.fingerprint
+        thresholds = self.flags.memory_thresholds
+        least = max((gib for gib in thresholds if gib <= gpu.memory_gib), default=0)
+        below = min((gib for gib in thresholds if gib > gpu.memory_gib), default=None)
+        found = {
+            "dgprecompile's rehearsal": f"revision {REVISION}",
+            "engine": self.title,
+            "GPU": f"{gpu.cuda_name} ({gpu.spec})".strip(),
+            "GPU memory": f"{least} to {below} GiB" if below else f"{least} GiB or more",
+            "DeepGEMM and nvcc": f"{made.deep_gemm} and {made.nvcc_release}, {made.key}",
+            MODEL: _digested(self.model.files),
+            **({"the draft model's config": _digested(self.draft.files)} if self.draft else {}),
+            **({"LoRA adapters": json.dumps(self.adapters, sort_keys=True)} if self.adapters else {}),
+        }
+        return found | installed() | self._flags() | self._variables(self.table.prefixes)
+
+    @cached_property
+    def inputs_for_other_jits(self) -> dict[str, str]:
+        """The same for the other JITs' inventory, which also depends on their variables and the host's tools."""
+        compiler = shutil.which(self.variables.get("CXX") or "c++")
+        tools = {
+            NVCC: _digested(self.stack.toolchain.version_text),
+            COMPILER: f"{os.stat(compiler).st_size} bytes" if compiler else "none",
+            **{name: _digested(value) for name in NVCC_FLAGS if (value := self.variables.get(name))},
+        }
+        return self.inputs | self._variables(JIT_PREFIXES) | tools
+
+    def _flags(self) -> dict[str, str]:
+        version, known = engine_version(self.engine.name), self.flags.known()
+        defaults = defaults_of(self.flags, version)
+        config = self.model.config.overridden(self.flags.overrides or {})
+        chosen = self.flags.chosen_defaults(self.stack.gpu, config, version) if defaults else {}
+        return {
+            name: _shown(value) if name in known.values or value is True else _digested(value)
+            for name, value in _without_places(values_of([*self.selection.passed, *self.selection.unknown])).items()
+            if not any(name in usual and json.dumps(usual[name]) == json.dumps(value) for usual in (defaults, chosen))
+        }
+
+    def _variables(self, prefixes: tuple[str, ...]) -> dict[str, str]:
+        found = {}
+        for name, value in self.variables.items():
+            if name.startswith(prefixes) and self.table.may_change_kernels(name):
+                if TUNED_CONFIGS.fullmatch(name) and os.path.isdir(value):
+                    files = (file for file in Path(value).rglob("*.json") if file.is_file())
+                    found[name] = _digested({str(file.relative_to(value)): file.read_bytes().hex() for file in files})
+                else:
+                    found[name] = _digested(value) if is_secret_variable(name) else _shown(value)
+        return found
 
 
-def passed_on(engine: Engine[Any], flags: Flags, folder: Path | None) -> list[list[str]]:
-    """The flags that the engine gets, each with its values, and with files by their whole paths."""
-    kept = []
-    for name, *values in _groups(flags):
-        found = [_located(value, folder) for value in values]
-        # The flag reader has refused a missing file that matters.
-        missing = any(re.fullmatch(r"[^{]*\.(json|ya?ml)", value) and not os.path.isfile(value) for value in found)
-        if not (missing or is_secret(name) or _is_left_out(engine, name) or _has_unknown(values)):
-            kept.append([_as_the_engine_spells(flags, name), *found])
-    return kept
+def _without_places(values: dict[str, Any]) -> dict[str, Any]:
+    """Put what vLLM reads from a draft model's name in place of that name, which differs from machine to machine."""
+
+    def kind(name: object) -> object:
+        words = re.findall("eagle3?|dflash|dspark|mtp|ngram|suffix", os.path.basename(str(name).rstrip("/")).lower())
+        return name and sorted(set(words))
+
+    if isinstance(draft := values.get("--speculative-config"), dict):
+        draft = {**draft, "model": kind(draft.get("model")), "revision": None}
+        values = {**values, "--speculative-config": draft}
+    return {name: kind(value) if name == "--spec-model" else value for name, value in values.items()}
 
 
-def withheld(engine: Engine[Any], flags: Flags) -> tuple[str, ...]:
-    """The flags that may change kernels, that the rules do not follow, and that a rehearsal does not get either."""
-    unknown = {name for name, *values in _groups(flags) if _has_unknown(values)}
-    left_out = {name for name in flags.known().unchecked if _is_left_out(engine, name)}
-    return tuple(name for name in flags.unchecked if name in unknown | left_out)
+def _digested(value: object) -> str:
+    return f"a value with the digest {digest(value)[:16]}"
 
 
-def _groups(flags: Flags) -> list[list[str]]:
-    groups: list[list[str]] = []
-    for word in flags.words:
-        if is_flag(word):
-            groups.append(word.split("=", 1))
-        elif groups:
-            groups[-1].append(word)
-    return groups
-
-
-def _is_left_out(engine: Engine[Any], flag: str) -> bool:
-    return bool(engine.part("settings").LEFT_OUT.search(flag.lstrip("-").replace("-", "_").partition(".")[0]))
-
-
-def _has_unknown(values: Sequence[str]) -> bool:
-    return any(UNKNOWN_VALUE.search(value) and not value.startswith("{") for value in values)
-
-
-def _as_the_engine_spells(flags: Flags, name: str) -> str:
-    """A flag as this engine spells it. The rules take `--tp` and `-tp` for either, and each engine only one."""
-    real = flags.known().values
-    if any(other.startswith(name) for other in real):
-        return name
-    spellings = next((flag.spellings for flag in flags.table().values() if name in flag.spellings), [])
-    return next((other for other in spellings if other in real), name)
-
-
-def _located(value: str, folder: Path | None) -> str:
-    places = (os.path.join(place, value) for place in (folder, os.getcwd()) if place and re.search(r"[./]", value))
-    return next((os.path.abspath(place) for place in places if os.path.isfile(place)), value)
-
-
-def _contents(value: str) -> str:
-    """A flag's value for a key: the digest of the file that it names, or else the value itself."""
-    return digest(Path(value).read_bytes().hex()) if os.path.isabs(value) and os.path.isfile(value) else value
+def _shown(value: object) -> str:
+    """A number or a short word as it is, and the digest of anything else."""
+    if isinstance(value, bool):
+        return "on" if value else "off"
+    is_plain = isinstance(value, str | int | float) and re.fullmatch(r"[\w.+-]{1,24}", text := str(value))
+    return text if is_plain and hide(text) == text else _digested(value)
 
 
 def server_key(engine: Engine[Any], stack: Stack, config: Config, flags: Mapping[str, Any]) -> str:

@@ -4,6 +4,7 @@ import pytest
 
 from dgprecompile import plan
 from dgprecompile.engines import ENGINES
+from dgprecompile.engines.given_flags import defaults_of, plain
 from dgprecompile.planning import planner
 from tests.support import cli, engine_python, program
 
@@ -59,3 +60,15 @@ def test_the_tables_agree_with_the_engines_own_parser(name):
         offered = {choice for spelling in flag.spellings for choice in seen["choices"].get(spelling, ())}
         assert not flag.choices or offered <= set(flag.choices)
     assert known.unchecked <= known.values.keys()
+
+    places = {}
+    for flag, (place, _) in seen["stored"].items():
+        places.setdefault(known.same.get(flag, flag), set()).add(place)
+    assert [flag for flag in places if len(places[flag]) > 1] == [], "two flags are taken for one"
+    spellings = [place for flag, [place] in places.items() if counts.get(flag, "none") != "none"]
+    assert len(spellings) == len(set(spellings)), "one flag is taken for two"
+    for flag, value in defaults_of(ENGINES[name].flags(), seen["version"]).items():
+        if flag in seen["stored"]:
+            place, default = seen["stored"][flag]
+            is_opposite = flag.startswith("--enable-") and place.startswith("disable_")
+            assert value == (not default if is_opposite else plain(default) if isinstance(default, str) else default)

@@ -14,8 +14,8 @@ from dgprecompile import BakeError, InputError, plan
 from dgprecompile.cache.inventories import Inventory, Listing
 from dgprecompile.engines import ENGINES
 from dgprecompile.engines.flag_reader import parse_flags
+from dgprecompile.engines.left_out import select
 from dgprecompile.pipeline.survey import Survey
-from dgprecompile.rehearsal.request import passed_on, withheld
 from dgprecompile.tracing.recorder import Recorder
 from dgprecompile.tracing.recording import prepare
 from tests.dgprecompile.configs import TOY, TOY_MIXTRAL, found, write
@@ -130,16 +130,17 @@ def test_a_separate_draft_model_is_planned(engine, flags, tmp_path):
         ("sglang", "-tp 2 --mem-fraction-static $SHARE", "--tp-size 2", ()),
         (
             "sglang",
-            "--model-impl $IMPL --lora-paths a --enable-pdmux",
+            "--model-impl $IMPL --elastic-ep-backend nixl --enable-pdmux",
             "--enable-pdmux",
-            ("--model-impl", "--lora-paths"),
+            ("--model-impl", "--elastic-ep-backend"),
         ),
     ],
 )
 def test_a_rehearsal_settles_only_the_flags_that_it_is_given(engine, flags, given, unsettled):
     parsed = parse_flags(ENGINES[engine], flags, needs_model=False)
-    assert " ".join(word for flag in passed_on(ENGINES[engine], parsed, None) for word in flag) == given
-    assert withheld(ENGINES[engine], parsed) == unsettled
+    chosen = select(ENGINES[engine], parsed, None)
+    assert " ".join(word for flag in chosen.passed for word in flag.words) == given
+    assert tuple(chosen.withheld) == unsettled
 
 
 def test_the_engine_is_asked_about_what_the_rules_leave_open(tmp_path):

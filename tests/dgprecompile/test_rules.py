@@ -311,7 +311,7 @@ def test_a_kept_rehearsal_goes_by_every_variable_that_the_rules_read(engine):
     files = Path(ENGINES[engine].part("rules").__file__).parent.glob("*.py")
     source = "".join(file.read_text() for file in files if file.stem in ("rules", "experts", "layout"))
     names = set(re.findall(rf'"({engine.upper()}_[A-Z0-9_]+)"', source))
-    assert names and set(filter(ENGINES[engine].part("settings").VARIABLES.match, names)) == names
+    assert names and set(filter(ENGINES[engine].part("settings").TABLE.may_change_kernels, names)) == names
 
 
 def test_vllms_replicas_may_be_given_by_a_variable():

@@ -20,7 +20,7 @@ model, flags, outcomes = sys.argv[1:]
 made = plan(model, flags, engine="sglang", gpu="h200", from_engine=True, all_jits=True)
 request = request_for(made)
 jits = {jit: Listing(None, own["keys"], own["not_covered"]) for jit, own in json.loads(outcomes).items()}
-inventory = Inventory(request.keys_for_other_jits[0], "sglang", made.title, jits, installed())
+inventory = Inventory(request.key_for_other_jits, "sglang", made.title, jits, installed())
 with Writer(cache_for([made], None)) as writer:
     writer.save(REHEARSALS, Rehearsal(request.key, "0" * 16, (), ()))
     writer.save(INVENTORIES, inventory.moved_to(roots_of(made)))

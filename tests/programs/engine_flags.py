@@ -1,4 +1,7 @@
-"""Prints each flag of an installed engine's own parser, with its `nargs` and choices. Usage: engine_flags ENGINE"""
+"""Prints each flag of an installed engine's own parser, with its `nargs`, choices and default.
+
+Usage: engine_flags ENGINE
+"""
 
 import argparse
 import json
@@ -34,4 +37,6 @@ if __name__ == "__main__":
     actions = {"sglang": sglang, "vllm": vllm}[sys.argv[1]]()._actions
     flags = {spelling: action.nargs for action in actions for spelling in action.option_strings}
     choices = {name: list(map(str, action.choices or ())) for action in actions for name in action.option_strings}
-    print(json.dumps({"version": engine_version(sys.argv[1]), "flags": flags, "choices": choices}))
+    stored = {name: [action.dest, action.default] for action in actions for name in action.option_strings}
+    found = {"version": engine_version(sys.argv[1]), "flags": flags, "choices": choices, "stored": stored}
+    print(json.dumps(found, default=lambda value: getattr(value, "value", None)))

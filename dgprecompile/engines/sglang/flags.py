@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
 
 from dgprecompile.core.gpus import Gpu
 from dgprecompile.engines.flags import Flags, flag
+from dgprecompile.models.config import Config
 
 _ALL_TO_ALL = (
     "none deepep deepep_v2 mooncake nixl pplx mori flashinfer megamoe flashinfer_megamoe "
@@ -26,6 +27,8 @@ _DENSE_BACKENDS = (
 
 @dataclass(frozen=True, eq=False, repr=False)
 class SglangFlags(Flags):
+    memory_thresholds: ClassVar[tuple[int, ...]] = (20, 35, 60, 90, 160)
+
     ep: int = flag("--ep --ep-size --expert-parallel-size", 1)
     attn_dp: int | None = flag("--attn-dp-size --attention-data-parallel-size")
     attn_cp: int = flag("--attn-cp-size --attention-context-parallel-size", 1)
@@ -96,3 +99,7 @@ class SglangFlags(Flags):
         """The prefill chunk of one attention replica, which SGLang's warm-up sweep goes by."""
         usual = next((chunk for gib, chunk in ((20, 2048), (60, 4096), (160, 8192)) if gpu.memory_gib < gib), 16384)
         return (usual if self.chunk is None else self.chunk) // self.replicas
+
+    def chosen_defaults(self, gpu: Gpu, config: Config, version: str | None) -> dict[str, Any]:
+        chunk = replace(self, chunk=None, attn_dp=1).chunk_size(gpu)
+        return {**super().chosen_defaults(gpu, config, version), "--chunked-prefill-size": chunk}

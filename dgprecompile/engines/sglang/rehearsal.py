@@ -12,11 +12,11 @@ from typing import Any
 
 from dgprecompile.core.stubs import Stub
 from dgprecompile.engines.engine import before
-from dgprecompile.engines.rank import ALL_REDUCE, Batch, Limits, Rerun, reset
+from dgprecompile.engines.rank import Batch, Limits, Rerun
 from dgprecompile.engines.sglang import stubs
 from dgprecompile.engines.sglang.flags import SglangFlags
 from dgprecompile.engines.sglang.plugin import flags_of
-from dgprecompile.engines.sglang.settings import LEFT_OUT, VARIABLES
+from dgprecompile.engines.sglang.settings import TABLE
 from dgprecompile.host.library import engine_version
 
 SAME_WHEN_LIVE = ("tp", "dp", "ep", "attn_dp", "attn_cp", "a2a", "runner", "speculative", "chunk", "requests")
@@ -40,33 +40,19 @@ class Rank:
         self._live = False
 
     def stubs(self, thorough: bool) -> list[Stub]:
-        os.environ.update(
-            SGLANG_HOST_IP="127.0.0.1",
-            SGLANG_NCCL_SO_PATH=os.environ["DGPRECOMPILE_DRY_NCCL"],
-            SGLANG_DG_CACHE_DIR=os.environ["DG_JIT_CACHE_DIR"],
-            SGLANG_USE_MESSAGE_QUEUE_BROADCASTER="0",  # the queue waits for its readers
-            SGLANG_OPT_SCHEDULER_SHM_SYNC="0",  # so does this table
-            SGLANG_OPT_FREEZE_ENV_READS="0",  # `serve` changes a variable between batches
-            SGLANG_RUST_SERVER="0",
-            SGLANG_SET_CPU_AFFINITY="0",
-        )
+        os.environ.update(TABLE.variables, SGLANG_NCCL_SO_PATH=os.environ["DGPRECOMPILE_DRY_NCCL"])
+        os.environ["SGLANG_DG_CACHE_DIR"] = os.environ["DG_JIT_CACHE_DIR"]
         return stubs.for_release(engine_version("sglang"), thorough, lambda: self._live)
 
     def import_engine(self, words: Sequence[str]) -> None:
         self._arguments = importlib.import_module("sglang.srt.server_args")
 
     def resolve(self, words: Sequence[str], model: str, draft: str | None) -> Rerun | None:
-        server_args, parser = self._arguments.ServerArgs, argparse.ArgumentParser()
-        server_args.add_cli_args(parser)
+        server_args = self._arguments.ServerArgs
         own, earlier = server_args.from_cli_args, dict(os.environ)
 
         def from_cli_args(given: argparse.Namespace) -> Any:
-            reset(parser, given, LEFT_OUT)
-            vars(given).update(model_path=model, load_format="dummy", skip_tokenizer_init=True, watchdog_timeout=1e6)
-            vars(given).update(
-                grammar_backend="none", disable_custom_all_reduce=True, speculative_draft_load_format=None
-            )
-            given.speculative_draft_model_path = draft
+            vars(given).update(TABLE.arguments, model_path=model, speculative_draft_model_path=draft)
             # One process holds every stage's layers.
             self._stages, given.pp_size = given.pp_size, 1
             given.nnodes = max(1, given.nnodes // self._stages)
@@ -81,7 +67,9 @@ class Rank:
         self._values = dict(args.resolved_dict() if self._recent else vars(args))
         # A real rank is a new process, so its modules see at import the variables that were set just now.
         changed = {
-            name: value for name, value in os.environ.items() if VARIABLES.match(name) and earlier.get(name) != value
+            name: value
+            for name, value in os.environ.items()
+            if TABLE.may_change_kernels(name) and earlier.get(name) != value
         }
         return Rerun(variables=changed) if changed else None
 
@@ -132,7 +120,7 @@ class Rank:
         return flags_of(self._values)
 
     def hidden_from_jits(self) -> list[tuple[str, str]]:
-        return [("sglang", ALL_REDUCE)] if self.flags().tp > 1 else []
+        return []
 
     def serve(self, batch: Batch) -> None:
         self._live = batch.live

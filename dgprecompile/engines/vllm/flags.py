@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
 
 from dgprecompile.core.gpus import Gpu
+from dgprecompile.engines.engine import before
 from dgprecompile.engines.flags import Flags, flag
+from dgprecompile.models.config import Config
 
 _ALL_TO_ALL = (
     "auto naive pplx allgather_reducescatter alltoall_batched deepep_high_throughput deepep_low_latency deepep_v2 "
@@ -15,11 +17,14 @@ _ALL_TO_ALL = (
     "flashinfer_nvlink_one_sided flashinfer_nvlink_two_sided"
 )
 _UNITS = {"": 1, "k": 10**3, "K": 1 << 10, "m": 10**6, "M": 1 << 20}
+_NOT_PLAIN = r"mamba|linear_|ssm|hybrid|conv_|vision|audio|encoder|is_causal|--runner|--convert"
 _BATCHED = ("deepep_low_latency", "nixl_ep", "mooncake_ep", "alltoall_batched")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class VllmFlags(Flags):
+    memory_thresholds: ClassVar[tuple[int, ...]] = (70, 160)
+
     expert_parallel: bool = flag("--enable-expert-parallel -ep", False)
     pcp: int = flag("--prefill-context-parallel-size -pcp", 1)
     a2a: str | None = flag("--all2all-backend", choices=_ALL_TO_ALL)
@@ -62,6 +67,23 @@ class VllmFlags(Flags):
         """`vllm serve`'s default for the tokens of one step."""
         usual = 16384 if gpu.memory_gib >= 160 else 8192 if _large(gpu) else 2048
         return self.tokens or self._scaled(256 if self.batched else usual)
+
+    def chosen_defaults(self, gpu: Gpu, config: Config, version: str | None) -> dict[str, Any]:
+        """Only for a decoder of text with ordinary attention. Other models have defaults of their own."""
+        chosen = super().chosen_defaults(gpu, config, version)
+        is_decoder = str(config.get("architectures")).endswith("ForCausalLM']")
+        if not is_decoder or config.text or re.search(_NOT_PLAIN, " ".join([*config.data, *self.ignored])):
+            return chosen
+        chosen |= {"--enable-chunked-prefill": True, "--enable-prefix-caching": True}
+        if self.batched or not self.chunked or (gpu.memory_gib >= 160 and before(version, 0, 35)):
+            return chosen
+        usual = replace(self, tokens=None, requests=None)
+        context = self.context_length or config.get("max_position_embeddings")
+        if type(context) is int and self.most_requests(gpu) * context >= usual.chunk_size(gpu):
+            chosen["--max-num-batched-tokens"] = usual.chunk_size(gpu)
+        if usual.most_requests(gpu) <= min(self.chunk_size(gpu), usual.chunk_size(gpu)):
+            chosen["--max-num-seqs"] = usual.most_requests(gpu)
+        return chosen
 
     def _scaled(self, default: int) -> int:
         return default * (2 if self.performance_mode == "throughput" else 1)

@@ -9,12 +9,12 @@ from typing import Any
 
 from dgprecompile.core.stubs import Stub
 from dgprecompile.engines.engine import before
-from dgprecompile.engines.rank import ALL_REDUCE, Batch, Limits, Rerun, reset
+from dgprecompile.engines.rank import Batch, Limits, Rerun
 from dgprecompile.engines.vllm import stubs
 from dgprecompile.engines.vllm.flags import VllmFlags
 from dgprecompile.engines.vllm.plugin import flags_of
-from dgprecompile.engines.vllm.settings import LEFT_OUT
-from dgprecompile.host.library import engine_version, package_folder
+from dgprecompile.engines.vllm.settings import TABLE
+from dgprecompile.host.library import engine_version
 
 SAME_WHEN_LIVE = ("tp", "dp", "pcp", "expert_parallel", "a2a", "moe_backend", "dual_batch", "tokens", "requests")
 
@@ -27,15 +27,7 @@ class Rank:
         self._requests = count()
 
     def stubs(self, thorough: bool) -> list[Stub]:
-        os.environ.update(
-            VLLM_HOST_IP="127.0.0.1",
-            VLLM_NO_USAGE_STATS="1",
-            VLLM_NCCL_SO_PATH=os.environ["DGPRECOMPILE_DRY_NCCL"],
-            # These all-reduces map the memory of other GPUs.
-            VLLM_ALLREDUCE_USE_SYMM_MEM="0",
-            VLLM_ALLREDUCE_USE_FLASHINFER="0",
-            VLLM_ALLREDUCE_USE_FLASHINFER_PCIE_IPC="0",
-        )
+        os.environ.update(TABLE.variables, VLLM_NCCL_SO_PATH=os.environ["DGPRECOMPILE_DRY_NCCL"])
         return stubs.for_release(self._recent)
 
     def import_engine(self, words: Sequence[str]) -> None:
@@ -54,13 +46,9 @@ class Rank:
         from vllm.usage.usage_lib import UsageContext
 
         given = self._parser.parse_args(list(words))
-        reset(self._parser, given, LEFT_OUT)
         # One process holds every stage's layers. Nothing that vLLM gives DeepGEMM depends on the stage.
         os.environ["DGPRECOMPILE_DRY_STAGES"] = str(given.pipeline_parallel_size)
-        os.environ.pop("VLLM_PP_LAYER_PARTITION", None)
-        vars(given).update(model=model, load_format="dummy", skip_tokenizer_init=True, language_model_only=True)
-        vars(given).update(pipeline_parallel_size=1, disable_custom_all_reduce=True, distributed_executor_backend="mp")
-        given.disable_nccl_for_dp_synchronization = True
+        vars(given).update(TABLE.arguments, model=model, pipeline_parallel_size=1)
         if draft and getattr(given, "spec_model", None):
             given.spec_model = draft
         elif draft:
@@ -127,8 +115,6 @@ class Rank:
         hidden = []
         if not self._config.model_config.enforce_eager:
             hidden.append(("torch_compile", "the model, since Inductor times its kernels on the GPU"))
-        if self._flags.tp > 1 and package_folder("flashinfer"):  # vLLM's own all-reduce is built into its wheel
-            hidden.append(("flashinfer", ALL_REDUCE))
         return hidden
 
     def serve(self, batch: Batch) -> None:

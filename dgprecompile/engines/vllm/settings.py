@@ -1,14 +1,97 @@
-"""What a rehearsal does with each flag and variable of vLLM."""
+"""What a rehearsal leaves out of vLLM's flags and variables."""
 
-import re
+from dgprecompile.engines.settings import Row, Table, has_encoder
 
-VARIABLES = re.compile(r"VLLM_(?!.*(_KEY|_PORT|_IP|_HOST|LOGGING|USAGE|TIMEOUT))")
-
-# These name addresses, files to write, code to import, or other processes. None changes a DeepGEMM call.
-LEFT_OUT = re.compile(
-    r"(^|_)(host|port|uds|addr|address|endpoint|dir|key|ssl|log|logging|metrics|traces|profiler|numa|plugin|parser)(_|$)"
-    r"|^(hf_token|tokenizer|served_model_name|chat_template|lora_modules|logits_processors|worker_extension_cls)"
-    r"|^(kv|ec|weight)_(transfer|events|offloading)|^(nnodes|node_rank|headless|api_server_count|enable_sleep_mode)$"
-    r"|^data_parallel_(rank|start_rank|size_local|backend|.*_lb)$|_executor_backend$|^model_(loader|share)"
-    r"|^safetensors|revision$|^(hf_config_path|generation_config|device_ids|enable_elastic_ep|enable_cumem_allocator)$"
+TABLE = Table(
+    ("VLLM_",),
+    Row("not_covered", "the kernels that move the KV cache between the GPU and the host", "--kv-offloading-size"),
+    Row("not_covered", "the kernels for a KV connector and its layout of the cache", "--kv-transfer-config"),
+    Row("left_to_server", "triton: the mask of a grammar", when=lambda *_: True),
+    Row(
+        "not_covered",
+        "the kernels of the vision and audio towers",
+        sets={"language_model_only": True},
+        when=has_encoder,
+    ),
+    Row("not_covered", "the kernels of LoRA adapters", when=lambda flags, _: "--enable-lora" in flags.ignored),
+    Row(
+        "not_covered",
+        "the all-reduce modules",
+        sets={
+            "disable_custom_all_reduce": True,
+            "VLLM_ALLREDUCE_USE_SYMM_MEM": "0",
+            "VLLM_ALLREDUCE_USE_FLASHINFER": "0",
+            "VLLM_ALLREDUCE_USE_FLASHINFER_PCIE_IPC": "0",
+        },
+        when=lambda flags, _: flags.tp > 1,
+    ),
+    Row(
+        "not_covered",
+        "the kernels of the all-to-all backend",
+        when=lambda flags, _: str(flags.a2a).startswith(("mooncake", "nixl", "deepep_v2", "flashinfer")),
+    ),
+    Row("not_covered", "the kernels of the adapters of a modality", "--default-mm-loras"),
+    Row("not_covered", "the kernels of elastic expert parallelism", "--enable-elastic-ep"),
+    Row("not_covered", "the kernels of another config than the model's", "--hf-config-path"),
+    Row("not_covered", "whatever the server's own code compiles", "--logits-processors"),
+    Row(
+        "not_covered",
+        "the kernels of a format that only the weights show",
+        "--load-format=gguf --load-format=bitsandbytes",
+    ),
+    Row("harmless", "they only set up what a row above has listed", "--kv-offloading-backend --elastic-ep-*"),
+    Row(
+        "harmless",
+        "the configs are in the key, and the weights are dummies",
+        "--*revision --hf-token --load-format --download-dir --model-loader-extra-config --model-share-config "
+        "--*safetensors-* --ignore-patterns --use-tqdm-on-load --release-weight-page-cache --pt-load-map-location "
+        "--max-parallel-loading-workers --weight-transfer-config --worker-extension-cls --lora-modules "
+        "VLLM_USE_MODELSCOPE VLLM_ALLOW_RUNTIME_LORA_UPDATING VLLM_LORA_RESOLVER_*",
+        sets={"load_format": "dummy"},
+    ),
+    Row(
+        "harmless",
+        "the HTTP server and the tokenizer launch no kernel",
+        "--skip-tokenizer-init --tokenizer* --max-tokenize-tokens --*chat-template* --reasoning-parser* --*tool-* "
+        "--reasoning-effort-map --response-role --cohere-* --anthropic-* --stream-interval --sse-* --served-model-name "
+        "--root-path --middleware --allow-credentials --allowed-* --h11-* --*-docs --fingerprint-* --grpc* "
+        "--enable-request-id-headers --enable-prompt-token* --enable-force-include-usage --enable-server-load-tracking "
+        "--enable-tokenizer-info-endpoint --return-tokens-as-token-ids --io-processor-plugin --renderer-num-workers "
+        "--*generation-config --api-server-count VLLM_SERVER_DEV_MODE VLLM_HTTP_* VLLM_ENABLE_RESPONSES_API_STORE",
+        sets={"skip_tokenizer_init": True},
+    ),
+    Row(
+        "harmless",
+        "they choose among requests and tokens, and the kernels serve any",
+        "--seed --scheduling-policy --max-num-queued-* --prefix-caching-hash-algo",
+    ),
+    Row(
+        "harmless",
+        "addresses, secrets, time limits, and where the processes run",
+        "--host --port --*-port --uds --*-addr --*-address --ssl-* --*-ssl-* --api-key --*-timeout --*-timeout-seconds "
+        "--dp-supervisor-* --watchdog-config --nnodes --node-rank --headless --data-parallel-*rank "
+        "--data-parallel-*-lb --data-parallel-size-local --data-parallel-backend --distributed-executor-backend "
+        "--device-ids --numa-* --mm-shm-cache-buffer-name --ec-transfer-config VLLM_*_SIDE_CHANNEL_HOST VLLM_RAY_* "
+        "VLLM_DP_RANK* VLLM_WORKER_MULTIPROC_METHOD VLLM_ENABLE_V1_MULTIPROCESSING VLLM_RPC_BASE_PATH VLLM_*_SO_PATH "
+        "VLLM_SKIP_P2P_CHECK VLLM_KEEP_ALIVE_ON_ENGINE_DEATH",
+        sets={"distributed_executor_backend": "mp", "VLLM_HOST_IP": "127.0.0.1"},
+    ),
+    Row(
+        "harmless",
+        "the replicas only tell each other the sizes of their batches",
+        "--enable-nccl-for-dp-synchronization",
+        sets={"disable_nccl_for_dp_synchronization": True},
+    ),
+    Row("harmless", "one process holds every stage's layers", "VLLM_PP_LAYER_PARTITION"),
+    Row(
+        "harmless",
+        "logs, metrics, traces and files to write",
+        "--log-* --*-log --*-log-* --*logging* --*metrics* --custom-histogram-buckets --otlp-* "
+        "--collect-detailed-traces --*-events-config --profiler-config --fail-on-environ-validation VLLM_LOG_* "
+        "VLLM_*LOGGING* VLLM_*USAGE_* VLLM_DISABLE_LOG_LOGO VLLM_DO_NOT_TRACK VLLM_DEBUG_DUMP_PATH VLLM_CONFIG_ROOT "
+        "VLLM_ASSETS_CACHE VLLM_MEDIA_CACHE* VLLM_BUILD_* VLLM_IMAGE_TAG",
+        sets={"VLLM_NO_USAGE_STATS": "1"},
+    ),
+    Row("harmless", "they only keep or move memory", "--enable-sleep-mode --enable-cumem-allocator"),
+    Row("harmless", "they report or forbid what the server compiles", "--jit-monitor-*"),
 )

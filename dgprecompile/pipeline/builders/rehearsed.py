@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 from collections.abc import Mapping
 from contextlib import suppress
@@ -23,14 +24,17 @@ from dgprecompile.host.library import package_folder
 from dgprecompile.host.slots import Slots
 from dgprecompile.jits import OTHER_JITS
 from dgprecompile.pipeline import sharing
+from dgprecompile.pipeline.nearest import differences, is_same_build, nearest_inventory
 from dgprecompile.pipeline.options import Options
 from dgprecompile.pipeline.rehearsing import request_for
 from dgprecompile.pipeline.survey import NOT_INSTALLED, Survey, survey
-from dgprecompile.rehearsal.request import installed
+from dgprecompile.rehearsal.request import MODEL, installed
 
 if TYPE_CHECKING:
     from dgprecompile.cache.store import Store
     from dgprecompile.rehearsal.building import BuildTracker
+
+log = logging.getLogger(__name__)
 
 _TIMEOUT = "DGPRECOMPILE_BUILD_TIMEOUT"
 
@@ -40,16 +44,27 @@ def look_up(cache: Cache, plan: Plan, roots: Mapping[str, Path], store: Store | 
     found = survey(cache, plan, roots)
     if store and found.needs_a_bake:
         with Writer(cache) as writer:
-            for key in request_for(plan).keys_for_other_jits:
-                if fetched := sharing.fetch_inventory(store, writer, key, roots):
-                    writer.save(INVENTORIES, _as_baked_here(fetched, plan).moved_to(roots))
-                    return survey(cache, plan, roots)
+            if fetched := sharing.fetch_inventory(store, writer, request_for(plan).key_for_other_jits, roots):
+                writer.save(INVENTORIES, _as_baked_here(fetched, plan).moved_to(roots))
+                return survey(cache, plan, roots)
     return found
 
 
+def start_from_nearest(cache: Cache, plan: Plan, roots: Mapping[str, Path], store: Store | None) -> None:
+    """Say what differs from the nearest bake of this model, and fetch its artifacts, since most will be needed."""
+    inputs = request_for(plan).inputs_for_other_jits
+    found = nearest_inventory(cache, plan, inputs, store)
+    if found and found.inputs.get(MODEL, inputs[MODEL]) == inputs[MODEL]:
+        log.info("no bake fits. What differs from the nearest: %s", "; ".join(differences(inputs, found)))
+        if store and found.objects and found.installed == installed() and is_same_build(inputs, found):
+            with Writer(cache) as writer:
+                sharing.fetch_inventory(store, writer, found.key, roots)
+
+
 def _as_baked_here(inventory: Inventory, plan: Plan) -> Inventory:
-    key = request_for(plan).keys_for_other_jits[0]
-    return replace(inventory, key=key, deployment=plan.title, installed=installed())
+    request = request_for(plan)
+    key, inputs = request.key_for_other_jits, request.inputs_for_other_jits
+    return replace(inventory, key=key, deployment=plan.title, installed=installed(), inputs=inputs)
 
 
 def settle_in(cache: Cache, plan: Plan, found: Survey) -> Survey:
