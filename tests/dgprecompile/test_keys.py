@@ -134,9 +134,7 @@ def test_a_variable_is_in_the_key_just_if_the_engine_gets_it(engine, name, value
 
 
 def test_no_other_variable_is_in_the_key():
-    assert key("sglang", NCCL_DEBUG="INFO", VLLM_USE_DEEP_GEMM="0", DG_SERVICE_HOST="a") == key(
-        "sglang"
-    )
+    assert key("sglang", NCCL_DEBUG="INFO", VLLM_USE_DEEP_GEMM="0", DG_SERVICE_HOST="a") == key("sglang")
 
 
 def test_tuned_configs_count_by_what_they_hold(tmp_path):

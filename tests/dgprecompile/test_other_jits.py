@@ -23,9 +23,9 @@ def vllm(tmp_path_factory):
     folder = tmp_path_factory.mktemp("all-jits")
     server = ["--all-jits", "--gpu=h200", "--max-m=16", "--", "vllm", "serve", write(folder, TOY), *FLAGS.split()]
 
-    def command(home, name, *words):
-        env = {"HOME": home, "HF_HUB_OFFLINE": 1, **NO_FLASHINFER}
-        words = [*words, *server] if name in ("bake", "verify") else words
+    def command(home, name, *words, flags="", **variables):
+        env = {"HOME": home, "HF_HUB_OFFLINE": 1, **NO_FLASHINFER, **variables}
+        words = [*words, *server, *flags.split()] if name in ("bake", "verify") else words
         return cli(name, "--json", *words, python=paired_python("vllm"), env=env)
 
     command.first, command.home = command(folder / "home", "bake").ok().json["jits"], folder / "home"
@@ -71,6 +71,19 @@ def test_a_second_node_fetches_the_rehearsal_and_every_cache(vllm, tmp_path):
     assert "rehearsing" not in done.err and not any(jit["compiled"] for jit in done.json["jits"].values())
     assert len(kernels(tmp_path / "home")) == len(kernels(vllm.home))
     assert vllm(tmp_path / "home", "status").ok().json["jits"]["triton"]["missing"] == 0
+
+
+def test_a_pod_finds_the_bake_or_is_told_what_differs(vllm, tmp_path):
+    harmless = {"FLASHINFER_DISABLE_JIT": 1, "TRITON_PORT": "tcp://10.0.0.1:8000", "VLLM_SERVICE_HOST": "10.0.0.2"}
+    flags = "-tp 1 --seed 3 --jit-monitor-mode error --kv-offloading-size 4"
+    found = vllm(vllm.home, "verify", flags=flags, **harmless).failed(1).json
+    assert ["leave out --kv-offloading-size" in problem for problem in found["problems"]] == [True]
+
+    vllm(vllm.home, "bake", "--remote", tmp_path / "store").ok()
+    for place in ([], ["--remote", tmp_path / "store"]):
+        missed = vllm(vllm.home, "verify", *place, flags="--enforce-eager").failed(1)
+        assert missed.json["differences"] == ["--enforce-eager: on here, none in the bake"]
+        assert "rehearsing" not in missed.err
 
 
 def test_the_dockerfile_ships_every_jit(vllm, tmp_path):
