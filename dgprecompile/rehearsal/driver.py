@@ -175,6 +175,7 @@ def _environment(children: ChildProcesses, request: Request) -> dict[str, str]:
         **dict.fromkeys(("TORCHDYNAMO_DISABLE", "TORCH_COMPILE_DISABLE", "OMP_NUM_THREADS", "PYTHONUNBUFFERED"), "1"),
         "CUDA_HOME": stack.toolchain.home,
         "DG_JIT_CACHE_DIR": str(children.folder / "jit"),
+        "DGPRECOMPILE": "0",  # or else our plugin would load, and so run, the kernels of an earlier bake
         "HOME": str(home),
         "PATH": os.pathsep.join([inherited.get("PATH", os.defpath), os.path.dirname(sys.executable)]),
         "PYTHONPATH": python_path(),
