@@ -12,7 +12,7 @@ from typing import Any
 from dgprecompile.core.imports import AfterImport
 from dgprecompile.core.stubs import Nothing, Stub
 from dgprecompile.host.library import package_folder
-from dgprecompile.jits import flashinfer_norms
+from dgprecompile.jits import flashinfer_all_reduce, flashinfer_norms
 from dgprecompile.jits.protocol import NEVER_RUNS, Builds, OtherJit
 
 # In the folder of a CuTe DSL module, whose key holds the paths of FlashInfer's own files.
@@ -76,6 +76,7 @@ class FlashInfer(OtherJit):
         recent = (package_folder("flashinfer") or Path()).joinpath("fused_moe", "shared", "inputs.py").exists()
         unpack = "shared.inputs:unpack_trtllm_moe_output"
         return [
+            *flashinfer_all_reduce.stubs(builds),
             *[Stub(f"flashinfer.fused_moe.{unpack}", _unsummed, "the module would make these tensors")] * recent,
             Stub("flashinfer.jit.core:JitSpec.build_and_load", requests.module, NEVER_RUNS),
             Stub("flashinfer.jit:JitSpec", requests.no_downloads, "some modules download parts just to be described"),
@@ -115,7 +116,7 @@ class _Requests:
             for key in list(vars(module)) if name.startswith("flashinfer.jit") and type(module) is ModuleType else ():
                 if key == "setup_cubin_loader":
                     setattr(module, key, Nothing())
-                elif key.startswith("gen_trtllm"):
+                elif key.startswith(("gen_trtllm_gen", "gen_trtllm_low_latency")):
                     setattr(module, key, partial(self._not_described, key))
                 elif key.startswith("gen_") and key.endswith("_module") and callable(getattr(module, key)):
                     setattr(module, key, self._unless_it_downloads(key, getattr(module, key)))

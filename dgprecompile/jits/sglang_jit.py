@@ -121,7 +121,8 @@ class _Module:
             raise AttributeError(name)
 
         def call(*args: Any) -> Any:
-            return None if _drops_result(sys._getframe(1)) else getattr(self._load(), name)(*args)
+            # With no arguments it has no tensor to write into. Such a function registers classes that Python then uses.
+            return None if args and _drops_result(sys._getframe(1)) else getattr(self._load(), name)(*args)
 
         return call
 

@@ -19,8 +19,8 @@ from dgprecompile.rehearsal.request import installed
 
 NOT_INSTALLED = "it is not installed"
 
-# No bake can do these: they time kernels on the GPU, or need the other GPUs. Inventories hold only their words.
-_LEFT_TO_SERVER = re.compile(r"torch_compile: |\w+: (timing the|the all-reduce) ")
+# No bake can do these: they time kernels on the GPU. Inventories hold only their words.
+_LEFT_TO_SERVER = re.compile(r"torch_compile: |\w+: timing the ")
 
 
 class Survey(NamedTuple):

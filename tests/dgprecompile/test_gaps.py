@@ -226,7 +226,6 @@ def test_a_recording_remembers_what_it_could_not_hold(tmp_path):
 def test_only_what_no_bake_can_do_is_left_to_the_server():
     listings = {
         "triton": Listing(not_covered=["timing the candidates of fill"]),
-        "sglang": Listing(not_covered=["the all-reduce kernels, which need the other GPUs"]),
         "torch_compile": Listing(not_covered=["the model, since Inductor times its kernels on the GPU"]),
         "tilelang": Listing(skipped="it is not installed"),
     }
@@ -234,9 +233,9 @@ def test_only_what_no_bake_can_do_is_left_to_the_server():
     def survey(**more):
         return Survey([Inventory("0" * 32, "sglang", "", {**listings, **more})], {}, [])
 
-    assert (len(survey().left_to_server), survey().gaps) == (3, [])
+    assert (len(survey().left_to_server), survey().gaps) == (2, [])
     beyond = survey(cute_dsl=Listing(not_covered=["kernel, which is not among those that FlashInfer keeps on disk"]))
-    assert (len(beyond.left_to_server), len(beyond.gaps), beyond.needs_a_bake) == (3, 1, False)
+    assert (len(beyond.left_to_server), len(beyond.gaps), beyond.needs_a_bake) == (2, 1, False)
     skipped = survey(flashinfer=Listing(skipped="it does not work as expected (KeyError)"))
     assert "flashinfer was skipped" in skipped.gaps[0] and skipped.needs_a_bake
 

@@ -13,7 +13,7 @@ from typing import Any
 from dgprecompile.core.stubs import Stub
 from dgprecompile.engines.engine import before
 from dgprecompile.engines.rank import Batch, Limits, Rerun
-from dgprecompile.engines.sglang import stubs
+from dgprecompile.engines.sglang import all_reduce, stubs
 from dgprecompile.engines.sglang.flags import SglangFlags
 from dgprecompile.engines.sglang.plugin import flags_of
 from dgprecompile.engines.sglang.settings import TABLE
@@ -42,7 +42,8 @@ class Rank:
     def stubs(self, thorough: bool) -> list[Stub]:
         os.environ.update(TABLE.variables, SGLANG_NCCL_SO_PATH=os.environ["DGPRECOMPILE_DRY_NCCL"])
         os.environ["SGLANG_DG_CACHE_DIR"] = os.environ["DG_JIT_CACHE_DIR"]
-        return stubs.for_release(engine_version("sglang"), thorough, lambda: self._live)
+        self._thorough = thorough
+        return [*stubs.for_release(engine_version("sglang"), thorough, lambda: self._live), *all_reduce.stubs(thorough)]
 
     def import_engine(self, words: Sequence[str]) -> None:
         self._arguments = importlib.import_module("sglang.srt.server_args")
@@ -53,6 +54,7 @@ class Rank:
 
         def from_cli_args(given: argparse.Namespace) -> Any:
             vars(given).update(TABLE.arguments, model_path=model, speculative_draft_model_path=draft)
+            given.disable_custom_all_reduce |= not self._thorough  # its modules are no concern of DeepGEMM's
             # One process holds every stage's layers.
             self._stages, given.pp_size = given.pp_size, 1
             given.nnodes = max(1, given.nnodes // self._stages)
@@ -120,7 +122,7 @@ class Rank:
         return flags_of(self._values)
 
     def hidden_from_jits(self) -> list[tuple[str, str]]:
-        return []
+        return all_reduce.failures
 
     def serve(self, batch: Batch) -> None:
         self._live = batch.live

@@ -19,12 +19,6 @@ TABLE = Table(
     Row("not_covered", "the kernels of LoRA adapters", "--lora-paths", when=lambda f, _: "--enable-lora" in f.ignored),
     Row(
         "not_covered",
-        "the all-reduce modules",
-        sets={"disable_custom_all_reduce": True},
-        when=lambda flags, _: flags.tp > 1,
-    ),
-    Row(
-        "not_covered",
         "the kernels of the all-to-all backend",
         when=lambda flags, _: flags.all_to_all in ("mooncake", "nixl", "deepep_v2"),
     ),

@@ -85,11 +85,6 @@ def for_release(version: str | None, thorough: bool, live: Callable[[], bool]) -
             _accepting_one,
             "a verification always yields a token, but its kernel has not run",
         ),
-        Stub(
-            f"{_SRT}.layers.flashinfer_comm_fusion:ensure_workspace_initialized",
-            returning(False),
-            "this all-reduce maps the memory of other GPUs; SGLang falls back to a plain one",
-        ),
     ]
     if not thorough:
         stubs += [

@@ -10,7 +10,7 @@ from typing import Any
 from dgprecompile.core.stubs import Stub
 from dgprecompile.engines.engine import before
 from dgprecompile.engines.rank import Batch, Limits, Rerun
-from dgprecompile.engines.vllm import stubs
+from dgprecompile.engines.vllm import all_reduce, stubs
 from dgprecompile.engines.vllm.flags import VllmFlags
 from dgprecompile.engines.vllm.plugin import flags_of
 from dgprecompile.engines.vllm.settings import TABLE
@@ -28,7 +28,7 @@ class Rank:
 
     def stubs(self, thorough: bool) -> list[Stub]:
         os.environ.update(TABLE.variables, VLLM_NCCL_SO_PATH=os.environ["DGPRECOMPILE_DRY_NCCL"])
-        return stubs.for_release(self._recent)
+        return [*stubs.for_release(self._recent), *all_reduce.stubs(self._recent)]
 
     def import_engine(self, words: Sequence[str]) -> None:
         from vllm.engine.arg_utils import AsyncEngineArgs
@@ -69,6 +69,7 @@ class Rank:
         parallel.data_parallel_rank, within = divmod(rank, parallel.world_size)
         parallel.data_parallel_index, parallel.data_parallel_rank_local = parallel.data_parallel_rank, 0
         self._core = EngineCore(config, self._executor(within), False)
+        all_reduce.ask_as_compiled(config)
         scheduler, speculation = config.scheduler_config, config.speculative_config
         return Limits(
             tokens=scheduler.max_num_batched_tokens,

@@ -15,15 +15,9 @@ TABLE = Table(
     ),
     Row("not_covered", "the kernels of LoRA adapters", when=lambda flags, _: "--enable-lora" in flags.ignored),
     Row(
-        "not_covered",
-        "the all-reduce modules",
-        sets={
-            "disable_custom_all_reduce": True,
-            "VLLM_ALLREDUCE_USE_SYMM_MEM": "0",
-            "VLLM_ALLREDUCE_USE_FLASHINFER": "0",
-            "VLLM_ALLREDUCE_USE_FLASHINFER_PCIE_IPC": "0",
-        },
-        when=lambda flags, _: flags.tp > 1,
+        "harmless",
+        "these all-reduces map the memory of other GPUs, and their kernels come with the wheels",
+        sets={"disable_custom_all_reduce": True, "VLLM_ALLREDUCE_USE_SYMM_MEM": "0"},
     ),
     Row(
         "not_covered",
