@@ -12,7 +12,7 @@ from typing import Any
 from dgprecompile.core.imports import AfterImport
 from dgprecompile.core.stubs import Nothing, Stub
 from dgprecompile.host.library import package_folder
-from dgprecompile.jits import flashinfer_all_reduce, flashinfer_norms
+from dgprecompile.jits import flashinfer_all_reduce
 from dgprecompile.jits.protocol import NEVER_RUNS, Builds, OtherJit
 
 # In the folder of a CuTe DSL module, whose key holds the paths of FlashInfer's own files.
@@ -21,9 +21,9 @@ _INSTALLED_AT = "installed-at.txt"
 # This module brings a compiler of its own, which only a launch on a GPU starts.
 _COMPILES_AS_IT_RUNS = "fp8_blockscale_gemm_90"
 
-# What one compiler takes. The modules with these names are made of CUTLASS's templates.
+# What one compiler takes. The modules with these names are made of CUTLASS templates, and one file took 6.8 GiB.
 _LARGE = re.compile(r"moe|gemm|cutlass|fmha|_sm\d")
-_LARGE_BYTES, _USUAL_BYTES = 5 << 30, 3 << 29
+_LARGE_BYTES, _USUAL_BYTES = 8 << 30, 3 << 29
 
 
 class FlashInfer(OtherJit):
@@ -44,8 +44,6 @@ class FlashInfer(OtherJit):
     def why_missed(self, folder: Path) -> str | None:
         from dgprecompile.jits.flashinfer_modules import why_stale
 
-        if folder.name.startswith(flashinfer_norms.PREFIX):
-            return flashinfer_norms.why_stale(folder)
         if self.needs_plugin(folder):
             return why_stale(folder)
         there = (folder / _INSTALLED_AT).exists() and Path((folder / _INSTALLED_AT).read_text())
@@ -54,13 +52,12 @@ class FlashInfer(OtherJit):
         )
 
     def needs_plugin(self, folder: Path) -> bool:
-        return folder.name.startswith(flashinfer_norms.PREFIX) or any(folder.glob("*.so"))
+        return any(folder.glob("*.so"))
 
     def patch_server(self) -> None:
         from dgprecompile.jits.flashinfer_modules import load_baked
 
         AfterImport(["flashinfer.jit.core"], load_baked)
-        flashinfer_norms.keep(flashinfer_norms.load_baked)
 
     def follow(self, setting: str) -> None:
         if paths := sys.modules.get("flashinfer.jit.env"):
@@ -72,7 +69,6 @@ class FlashInfer(OtherJit):
 
     def stubs(self, builds: Builds) -> list[Stub]:
         requests = _Requests(builds)
-        flashinfer_norms.keep(lambda spec: spec.build_and_load())
         recent = (package_folder("flashinfer") or Path()).joinpath("fused_moe", "shared", "inputs.py").exists()
         unpack = "shared.inputs:unpack_trtllm_moe_output"
         return [
@@ -172,6 +168,6 @@ def _build(build_and_load: Any, spec: Any) -> list[Path]:
     build_and_load(spec)  # CuTe DSL
     if not spec.object_path.exists():
         raise RuntimeError("FlashInfer compiled it, but did not keep it")
-    if not spec.name.startswith(flashinfer_norms.PREFIX) and not (note := spec.module_dir / _INSTALLED_AT).exists():
+    if not (note := spec.module_dir / _INSTALLED_AT).exists():
         note.write_text(str(package_folder("flashinfer")))
     return [spec.module_dir]

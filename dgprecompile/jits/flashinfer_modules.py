@@ -11,7 +11,6 @@ import platform
 import shutil
 import subprocess
 import sys
-from contextlib import suppress
 from functools import wraps
 from pathlib import Path
 from typing import Any
@@ -19,7 +18,7 @@ from typing import Any
 from dgprecompile.core.fingerprint import NVCC_FLAGS, digest
 from dgprecompile.host.library import is_as_installed, package_folder
 from dgprecompile.jits.protocol import SEAL
-from dgprecompile.jits.sources import checksum, first_change
+from dgprecompile.jits.sources import checksum, first_change, is_whole
 
 log = logging.getLogger(__name__)
 
@@ -75,17 +74,9 @@ def find(spec: Any) -> Path | None:
         defines = (flag for flag in spec.extra_cuda_cflags if flag.startswith(("-D", "-O")) and " " not in flag)
         folders += [built] if all(flag in commands for flag in defines) else []
     for folder in folders:
-        if not why_stale(folder, _paths().FLASHINFER_CACHE_DIR) and _is_whole(folder / f"{spec.name}.so"):
+        if not why_stale(folder, _paths().FLASHINFER_CACHE_DIR) and is_whole(folder / f"{spec.name}.so"):
             return folder
     return None
-
-
-def _is_whole(library: Path) -> bool:
-    """Whether a library matches its checksum. One that is cut off kills the process that loads it."""
-    with suppress(OSError, ValueError, LookupError):
-        sums = json.loads(library.with_name(SEAL).read_bytes())["sha256"]
-        return checksum(library) in (sums[name] for name in sums if os.path.basename(name) == library.name)
-    return False
 
 
 def keep(spec: Any) -> Path:

@@ -1,6 +1,7 @@
 """What a JIT's module says of its cache, and how it hands the engine's requests to a rehearsal."""
 
 import mmap
+import os
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -89,6 +90,11 @@ class OtherJit(Jit, Protocol):
     def default(self, variables: Mapping[str, str]) -> str | None:
         """The folder that stands in where `variable` is not set. `~` is the server's home."""
         return None
+
+    def root_here(self) -> Path:
+        """Its cache in this process, for a JIT whose artifacts only our own code looks up."""
+        setting = os.environ.get(self.variable or "") or self.default(os.environ) or ""
+        return Path(os.path.abspath(os.path.expanduser(setting)), self.below)
 
     def sets_by_itself(self, setting: str) -> bool:
         """Whether this value of `variable` is one that it puts into the environment as it is imported."""

@@ -1,10 +1,14 @@
-"""Checks that the files from which a module was built are still as they were."""
+"""Checks that a baked file, and those from which it was built, are still as they were."""
 
 import hashlib
+import json
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
+
+from dgprecompile.jits.protocol import SEAL
 
 
 def checksum(path: str | Path) -> str | None:
@@ -19,6 +23,14 @@ def checksum(path: str | Path) -> str | None:
 def _checksum(path: str, size: int, changed: int) -> str:
     with open(path, "rb") as stream:
         return hashlib.sha256(stream.read()).hexdigest()
+
+
+def is_whole(file: Path) -> bool:
+    """Whether a baked file matches its checksum. One that is cut off kills the process that loads it."""
+    with suppress(OSError, ValueError, LookupError):
+        sums = json.loads(file.with_name(SEAL).read_bytes())["sha256"]
+        return checksum(file) in (sums[name] for name in sums if os.path.basename(name) == file.name)
+    return False
 
 
 def first_change(sources: Iterable[Sequence[str]], roots: Mapping[str, Path | None]) -> str | None:

@@ -53,11 +53,13 @@ def only(home, pattern):
 
 @pytest.mark.stack
 def test_each_jit_builds_what_it_is_asked_for(tiny):
-    assert set(tiny.built) == {"triton", "sglang", "flashinfer", *["tilelang"] * (jit() == "new")}
+    assert set(tiny.built) == {"triton", "sglang", "flashinfer", *["tilelang", "cute_dsl"] * (jit() == "new")}
     for name, outcome in tiny.built.items():
         assert tiny.counts[name]["cached"] == len(outcome["keys"]) > 0
     assert compiled_between({}, products(tiny.home))["triton"].count("fill") == 4
-    assert sum("_norm_" in key for key in tiny.built["flashinfer"]["keys"]) == (jit() == "new")
+    if jit() == "new":
+        assert [key.partition("-")[0] for key in tiny.built["cute_dsl"]["keys"]] == ["code", "code", "object"]
+        assert sum(key.endswith("_cute_dsl") for key in tiny.built["flashinfer"]["keys"]) == 1
     assert tiny.built["triton"]["not_covered"] == ["timing the candidates of fill"]
 
 
@@ -68,7 +70,7 @@ def test_a_copy_in_another_home_is_hit_and_other_flashinfer_modules_are_not(tiny
     assert tiny.cli(copy, "status", env={"DGPRECOMPILE": 1}).ok()
     refused = tiny.cli(copy, "verify", env={"DGPRECOMPILE": 0}).failed(1, "only the plugin leads flashinfer")
     assert refused.json["jits"]["triton"]["missing"] == 4 and stamps(copy) == before
-    assert tiny.serve(copy, tmp_path, "vary") == ["threads", "nothing"]
+    assert tiny.serve(copy, tmp_path, "vary") == ["threads", "nothing", *["same code", "same object"] * (jit() == "new")]
     tiny.cli(copy, "status").ok()
 
 

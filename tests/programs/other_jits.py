@@ -1,15 +1,16 @@
 """A tiny request to each of the other JITs that is installed. Usage: other_jits bake|serve|vary FOLDER [PACKAGE...]
 
 `bake` makes them under a rehearsal's stubs, and publishes into FOLDER/home. `serve` makes them as a server does, and
-`vary` then asks FlashInfer for modules that differ from the baked one.
+`vary` then asks for modules and kernels that differ from the baked ones.
 """
 
 import json
 import os
 import sys
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from importlib.util import find_spec
 from pathlib import Path
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import torch
@@ -74,12 +75,74 @@ def ask_flashinfer(**flags):
     assert MODE == "bake" or str(spec.get_library_path().resolve()) in Path("/proc/self/maps").read_text()
 
 
-def ask_cutlass():
-    """FlashInfer's norms. The dry device cannot launch one."""
-    from flashinfer.norm.kernels import rmsnorm
+def cute_kernel(value=1, options="--enable-tvm-ffi"):
+    global cute  # CuTe DSL looks names up in the module
+    from cutlass import Float32, cute
 
-    with nullcontext() if MODE == "bake" else patch("cutlass.cute.compile", side_effect=AssertionError("it compiles")):
+    @cute.kernel
+    def store(out):
+        out[0] = Float32(value)
+
+    @cute.jit
+    def launch(out):
+        store(out).launch(grid=[1, 1, 1], block=[1, 1, 1])
+
+    return cute.compile(launch, cute.runtime.make_fake_compact_tensor(Float32, (4,)), options=options)
+
+
+def only_baked_passes():
+    """Fails if CuTe DSL runs any pass."""
+    from cutlass._mlir.passmanager import PassManager
+
+    def parse(pipeline, parse=PassManager.parse):
+        if pipeline != "builtin.module()":
+            raise LookupError("it compiles")
+        return parse(pipeline)
+
+    return patch("cutlass._mlir.passmanager.PassManager", SimpleNamespace(parse=parse))
+
+
+def ask_cutlass():
+    """A kernel in each place that has them: no cache, SGLang's, and FlashInfer's. The dry device cannot launch one."""
+    from flashinfer.jit.cute_dsl_core import build_and_load_cute_dsl_kernel
+    from flashinfer.norm.kernels import rmsnorm
+    from sglang.kernels.jit.cute_aot_cache import get_jit_cache
+
+    with nullcontext() if MODE == "bake" else only_baked_passes():
         assert callable(rmsnorm._get_compiled_rmsnorm_kernel("bfloat16", 256, 0.0, False, 90))
+        assert callable(cute_kernel())
+    with nullcontext() if MODE == "bake" else patch("cutlass.cute.compile", side_effect=AssertionError("it traces")):
+        kernels, key = get_jit_cache("tiny", source_paths=[FOLDER / "tiny.cuh"]), ("tiny", torch.float32)
+        if key not in kernels:
+            kernels[key] = cute_kernel()
+        assert callable(kernels[key])
+        assert callable(build_and_load_cute_dsl_kernel("tiny", "store", cute_kernel, [__file__]))
+
+
+def cute_hits():
+    """Which of these variations get baked code, though they must not."""
+    from sglang.kernels.jit.cute_aot_cache import get_jit_cache
+
+    def has_code(**changes):
+        with only_baked_passes(), suppress(Exception):
+            return bool(cute_kernel(**changes))
+
+    def has_object(name="tiny", source="tiny.cuh", dtype=torch.float32, **variables):
+        with patch.dict(os.environ, variables):
+            return ("tiny", dtype) in get_jit_cache(name, cache_dir=None, source_paths=[FOLDER / source])
+
+    found = {
+        "constant": has_code(value=2),
+        "option": has_code(options="--enable-tvm-ffi --opt-level 1"),
+        "architecture": has_code(options="--enable-tvm-ffi --gpu-arch sm_100a"),
+        "same code": has_code(),
+        "cache": has_object(name="other"),
+        "key": has_object(dtype=torch.float16),
+        "its source": has_object(source="tiny.h"),
+        "CuTe DSL's variable": has_object(CUTE_DSL_ARCH="sm_100a"),
+        "same object": has_object(),
+    }
+    return [name for name, hit in found.items() if hit]
 
 
 def ask_tilelang():
@@ -163,7 +226,8 @@ def serve():
         "threads": {"variables": {"FLASHINFER_NVCC_THREADS": "3"}},
         "nothing": {},
     }
-    return [name for name, change in changes.items() if flashinfer_hits(**change)]
+    hits = [name for name, change in changes.items() if flashinfer_hits(**change)]
+    return hits + (cute_hits() if find_spec("cutlass") else [])
 
 
 del os.environ["LD_PRELOAD"]  # not for the compilers
