@@ -8,9 +8,9 @@ from dgprecompile.jits.protocol import Jit, OtherJit
 from dgprecompile.jits.sglang_jit import SglangJit
 from dgprecompile.jits.tilelang import TileLang
 from dgprecompile.jits.triton import Triton
+from dgprecompile.jits.trtllm import Trtllm
 from dgprecompile.jits.vllm_registry import VllmRegistry
 
-OTHER_JITS: dict[str, OtherJit] = {
-    jit.name: jit for jit in (Triton(), SglangJit(), FlashInfer(), TileLang(), Cute(), Inductor(), VllmRegistry())
-}
+_OTHERS = (Triton(), SglangJit(), FlashInfer(), Trtllm(), TileLang(), Cute(), Inductor(), VllmRegistry())
+OTHER_JITS: dict[str, OtherJit] = {jit.name: jit for jit in _OTHERS}
 JITS: dict[str, Jit] = {"deep_gemm": DeepGemm(), **OTHER_JITS}

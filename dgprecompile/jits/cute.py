@@ -13,7 +13,7 @@ from dgprecompile.core.imports import AfterImport
 from dgprecompile.core.stubs import Nothing, Stub
 from dgprecompile.jits import cute_caches, cute_code
 from dgprecompile.jits.protocol import NEVER_RUNS, Builds, OtherJit
-from dgprecompile.jits.sources import is_whole
+from dgprecompile.jits.sources import is_whole, write
 
 _COMPILER = "cutlass.base_dsl.compiler"
 _HARDWARE = "cutlass.utils.hardware_info:HardwareInfo"
@@ -90,7 +90,7 @@ class _Requests:
             raise RuntimeError("CuTe DSL compiled it in a way that cannot be kept")
         for file in (folder / cute_caches.OBJECT for folder in places):
             if not is_whole(file):
-                cute_code.write(file, lambda path: kernel.export_to_c(str(path), function_name=cute_caches.FUNCTION))
+                write(file, lambda path: kernel.export_to_c(str(path), function_name=cute_caches.FUNCTION))
         return [*kept, *places]
 
 

@@ -7,7 +7,6 @@ only on that MLIR, the pipeline and the compiler, so those are the key. A server
 import hashlib
 import io
 import logging
-import os
 import platform
 import re
 import sys
@@ -17,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from dgprecompile.core.fingerprint import digest
-from dgprecompile.jits.sources import checksum, is_whole
+from dgprecompile.jits.sources import checksum, is_whole, write
 
 log = logging.getLogger(__name__)
 
@@ -91,10 +90,3 @@ def baked_first(root: Path, compile_module: Any, on_kept: Callable[[Path], None]
         return compile_module(own, module, _NO_PASSES, *args, **kwargs)
 
     return compiled
-
-
-def write(file: Path, fill: Callable[[Path], object]) -> None:
-    """Write a file in one step, since two builds may turn out to be the same."""
-    file.parent.mkdir(parents=True, exist_ok=True)
-    fill(partial := file.with_name(f"tmp.{os.getpid()}{file.suffix}"))
-    partial.replace(file)

@@ -12,14 +12,11 @@ from typing import Any
 from dgprecompile.core.imports import AfterImport
 from dgprecompile.core.stubs import Nothing, Stub
 from dgprecompile.host.library import package_folder
-from dgprecompile.jits import flashinfer_all_reduce
+from dgprecompile.jits import flashinfer_all_reduce, trtllm
 from dgprecompile.jits.protocol import NEVER_RUNS, Builds, OtherJit
 
 # In the folder of a CuTe DSL module, whose key holds the paths of FlashInfer's own files.
 _INSTALLED_AT = "installed-at.txt"
-
-# This module brings a compiler of its own, which only a launch on a GPU starts.
-_COMPILES_AS_IT_RUNS = "fp8_blockscale_gemm_90"
 
 # What one compiler takes. The modules with these names are made of CUTLASS templates, and one file took 6.8 GiB.
 _LARGE = re.compile(r"moe|gemm|cutlass|fmha|_sm\d")
@@ -97,8 +94,11 @@ class _Requests:
                         cores = max(1, len(getattr(spec, "sources", ())) - 1)  # one is the binding, which is quick
                         memory = _LARGE_BYTES if _LARGE.search(spec.name) else _USUAL_BYTES
                         self._builds.now("flashinfer", spec.name, partial(_build, build_and_load, spec), cores, memory)
-                    if spec.name == _COMPILES_AS_IT_RUNS:
-                        self._builds.leave("flashinfer", f"the kernels that {spec.name} compiles as it runs")
+                    # These two bring a compiler of their own.
+                    if spec.name == "fp8_blockscale_gemm_90":
+                        return trtllm.GemmModule(self._builds, partial(_load, build_and_load, spec))
+                    if spec.name == "fused_moe_90":
+                        return trtllm.MoeModule(self._builds)
             return Nothing()
 
         return request
@@ -155,6 +155,14 @@ def _unsummed(unpack: Any) -> Any:
         return [output.new_empty(pairs, call["hidden_size"]), weights, output.new_empty(pairs, dtype=torch.int32)]
 
     return unpacked
+
+
+def _load(build_and_load: Any, spec: Any) -> Any:
+    """The real module. If another build is making it, FlashInfer's own lock waits for that."""
+    from dgprecompile.jits import flashinfer_modules
+
+    folder = not spec.is_aot and flashinfer_modules.find(spec)
+    return spec.load(folder / f"{spec.name}.so") if folder else build_and_load(spec)
 
 
 def _build(build_and_load: Any, spec: Any) -> list[Path]:

@@ -1,9 +1,9 @@
-"""Checks that a baked file, and those from which it was built, are still as they were."""
+"""Writes the files that we keep for a JIT, and checks that they and their sources are still as they were."""
 
 import hashlib
 import json
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -31,6 +31,13 @@ def is_whole(file: Path) -> bool:
         sums = json.loads(file.with_name(SEAL).read_bytes())["sha256"]
         return checksum(file) in (sums[name] for name in sums if os.path.basename(name) == file.name)
     return False
+
+
+def write(file: Path, fill: Callable[[Path], object]) -> None:
+    """Write a file of an artifact in one step, since two builds may turn out to be the same."""
+    file.parent.mkdir(parents=True, exist_ok=True)
+    fill(partial := file.with_name(f"tmp.{os.getpid()}{file.suffix}"))
+    partial.replace(file)
 
 
 def first_change(sources: Iterable[Sequence[str]], roots: Mapping[str, Path | None]) -> str | None:

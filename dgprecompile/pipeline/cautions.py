@@ -92,7 +92,7 @@ def _of_other_jits(plan: Plan, others: Survey | None) -> Iterator[str]:
             yield f"only the plugin leads {name} to its baked modules, and {why}"
         if is_writable(root, own) or not (jit.always_writes or any(map(misplaced, own))):
             continue
-        trouble = "dies as it opens its log there" if jit.always_writes else "has it under another path"
+        trouble = "dies as it writes there" if jit.always_writes else "has it under another path"
         if name in engine.imports_before_plugins(engine_version(engine.name), plan.inputs.flags) and not is_moved:
             yield (
                 f"{root} is read-only, and {name} {trouble}, before this {engine.title} loads any plugin. Make it "
