@@ -51,7 +51,7 @@ int cudaGetDeviceProperties(struct cudaDeviceProp *out, int device) {
         .minor = setting("DGPRECOMPILE_DRY_MINOR"),
         .multiProcessorCount = setting("DGPRECOMPILE_DRY_SMS"),
         .totalGlobalMem = total_memory(),
-        .l2CacheSize = setting("DGPRECOMPILE_DRY_L2_MIB") << 20,
+        .l2CacheSize = setting("DGPRECOMPILE_DRY_L2_KIB") << 10,
         .sharedMemPerBlock = 48 << 10,
         .sharedMemPerBlockOptin = setting("DGPRECOMPILE_DRY_SHARED_KIB") << 10,
         .sharedMemPerMultiprocessor = (setting("DGPRECOMPILE_DRY_SHARED_KIB") + 1) << 10,

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from dgprecompile.core import elf
 from dgprecompile.core.gpus import Gpu
+from dgprecompile.dry_device.hardware import hardware_variables
 from dgprecompile.host.library import Library, package_folder
 from dgprecompile.host.native import build_library
 from dgprecompile.host.processes import ChildProcesses
@@ -43,7 +44,7 @@ def device_variables(gpu: Gpu) -> dict[str, str]:
         "DGPRECOMPILE_DRY_SMS": str(gpu.num_sms),
         "DGPRECOMPILE_DRY_GIB": str(gpu.memory_gib),
         "DGPRECOMPILE_DRY_SHARED_KIB": str(gpu.architecture.shared_kib),
-        "DGPRECOMPILE_DRY_L2_MIB": str(gpu.architecture.l2_mib),
+        **hardware_variables(gpu),
     }
 
 

@@ -35,6 +35,13 @@ int nvmlDeviceGetNumGpuCores(uintptr_t device, unsigned *cores) {
     return 0;
 }
 
+int nvmlDeviceGetMemoryBusWidth(uintptr_t device, unsigned *bits) { *bits = SETTING(BUS_BITS); return 0; }
+
+int nvmlDeviceGetMaxClockInfo(uintptr_t device, int clock, unsigned *mhz) {
+    *mhz = clock == 2 /* the memory's */ ? SETTING(MEMORY_MHZ) : SETTING(SM_MHZ);
+    return 0;
+}
+
 int nvmlDeviceGetMemoryInfo(uintptr_t device, struct { uint64_t total, free, used; } *memory) {
     memory->total = memory->free = (uint64_t)SETTING(GIB) << 30;
     memory->used = 0;

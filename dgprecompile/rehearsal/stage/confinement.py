@@ -14,6 +14,7 @@ from typing import Any
 
 _PROGRAMS = re.compile(
     r"(.*-)?(cc|clang|c\+\+|gcc|g\+\+|ld|nvcc|ptxas|ninja|cuobjdump|ldconfig|uname|which|file|lscpu)(-blackwell)?[-.\d]*"
+    r"|nvrtc_compile"  # Humming's
 )
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT
 
