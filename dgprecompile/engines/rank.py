@@ -5,10 +5,20 @@ SAME_WHEN_LIVE    the fields of its flags by which a live server finds a kept re
 """
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from dgprecompile.core.stubs import Stub
 from dgprecompile.engines.flags import Flags
+from dgprecompile.models.vision import MOST_IMAGE_TOKENS, Tower
+
+
+class Served(NamedTuple):
+    """What the engine is to load."""
+
+    model: str  # a folder with its config
+    draft: str | None = None
+    adapters: Sequence[Mapping[str, Any]] = ()  # the adapter_config.json of each one that the flags name
+    tower: Tower | None = None  # None leaves the model's images out
 
 
 class Limits(NamedTuple):
@@ -23,6 +33,15 @@ class Limits(NamedTuple):
     latent: int  # the K of that GEMM
     longest_prompt: int
     sweeps: bool = False  # it launches every M of each GEMM at start-up, which the rehearsal cuts short
+    grammars: bool = False  # a request may have one
+    adapters: bool = False  # a request may name one for LoRA
+    patches: int = 0  # of the images of one step; 0 if a request may have none
+
+    @property
+    def sizes(self) -> list[int]:
+        """The largest value of each size that a batch has."""
+        step = [self.requests, self.requests * self.draft_tokens, self.tokens]
+        return [*step, *(size * self.replicas for size in step), self.longest_prompt, self.patches]
 
 
 class Rerun(NamedTuple):
@@ -32,17 +51,24 @@ class Rerun(NamedTuple):
     variables: Mapping[str, str] = {}
 
 
+class Prompt(NamedTuple):
+    """One request."""
+
+    tokens: list[int]
+    new_tokens: int
+    # By vLLM's names, and greedy by default. `regex` gives it a grammar, and `adapter` one for LoRA.
+    options: Mapping[str, Any] = {}
+    arrives: int = 0  # before this step of its batch
+    image: tuple[int, int] | None = None  # its rows and columns of tokens. It follows the prompt's first token
+
+    def with_image(self, tower: Tower) -> list[int]:
+        return [self.tokens[0], *[tower.token] * tower.tokens(*self.image or (0, 0)), *self.tokens[1:]]
+
+
 class Batch(NamedTuple):
     name: str
-    prompts: list[list[int]]
-    new_tokens: int | list[int]  # for all, or for each
-    sampling: Mapping[str, float] | None = None  # greedy by default
+    prompts: list[Prompt]
     live: bool = False  # take a live server's way through the graphs, not the one that shows the most calls
-
-    @property
-    def requests(self) -> list[tuple[list[int], int]]:
-        lengths = self.new_tokens if isinstance(self.new_tokens, list) else [self.new_tokens] * len(self.prompts)
-        return list(zip(self.prompts, lengths, strict=True))
 
 
 class Rank(Protocol):
@@ -59,7 +85,7 @@ class Rank(Protocol):
 
     def import_engine(self, words: Sequence[str]) -> None: ...
 
-    def resolve(self, words: Sequence[str], model: str, draft: str | None) -> Rerun | None:
+    def resolve(self, words: Sequence[str], served: Served) -> Rerun | None:
         """Have the engine parse its flags; any error is a refusal. A run that is returned replaces this one."""
 
     def start(self, rank: int) -> Limits:
@@ -72,7 +98,15 @@ class Rank(Protocol):
         """What a live server would compile and a rehearsal has turned off, each with the name of its JIT."""
 
     def serve(self, batch: Batch) -> None:
-        """Put these requests through the scheduler together, and return when they are done."""
+        """Put these requests through the scheduler, and return when they are done."""
+
+    def drop_requests(self) -> None:
+        """Forget the requests of a batch that failed, so that the next can be served."""
 
     def reruns(self) -> list[Rerun]:
         """A further run for each rank whose calls differ from this one's."""
+
+
+def most_patches(tower: Tower, tokens: int) -> int:
+    """The patches that a step of `tokens` can encode. An image that reaches into the step is encoded whole."""
+    return (tokens + MOST_IMAGE_TOKENS) * tower.merge**2 // (tower.fixed_tokens or 1)

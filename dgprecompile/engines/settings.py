@@ -11,6 +11,7 @@ from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 from dgprecompile.models.config import Config
+from dgprecompile.models.vision import tower_of
 
 # The variables of the other JITs start with one of these.
 JIT_PREFIXES = ("TRITON_", "FLASHINFER_", "TILELANG_", "CUTE_DSL_", "TVM_FFI_", "FLA_", "FLASH_ATTENTION_", "HUMMING_")
@@ -24,8 +25,21 @@ class Row(NamedTuple):
     when: Callable[[Any, Config], object] | None = None  # it applies to these flags and this model, with no name given
 
 
+def encoders_of(flags: Any, config: Config) -> list[str]:
+    """Which of a vision tower and an audio tower the server runs."""
+    if {"--language-model-only", "--language-only", "--disable-multimodal"} & set(flags.ignored):
+        return []
+    return [kind for kind in ("vision", "audio") if config.data.get(f"{kind}_config")]
+
+
 # For either engine, and for the other JITs.
 _COMMON = (
+    Row("not_covered", "the kernels of the audio tower", when=lambda *server: "audio" in encoders_of(*server)),
+    Row(
+        "not_covered",
+        "the kernels of a vision tower of another family than Qwen's, Kimi's or Gemma 3's",
+        when=lambda flags, config: "vision" in encoders_of(flags, config) and tower_of(config) is None,
+    ),
     Row(
         "not_covered",
         "the kernels of a JIT whose cache is turned off or replaced",
@@ -54,12 +68,6 @@ _COMMON = (
     Row("harmless", "they forbid compiling or downloading", "FLASHINFER_DISABLE_JIT FLASHINFER_NO_DOWNLOAD"),
     Row("harmless", "it keeps the autotuner's choices, and every candidate is baked", "TRITON_CACHE_AUTOTUNING"),
 )
-
-
-def has_encoder(flags: Any, config: Config) -> bool:
-    """Whether the server runs a vision or audio tower."""
-    switched_off = {"--language-model-only", "--language-only", "--disable-multimodal"} & set(flags.ignored)
-    return not switched_off and bool(config.data.get("vision_config") or config.data.get("audio_config"))
 
 
 class Table:

@@ -2,7 +2,7 @@
 
 import mmap
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Protocol
@@ -53,6 +53,7 @@ class Builds(Protocol):
     """Takes what the engine asks of the JITs. Each build runs in a fork of the engine's process."""
 
     in_a_build: bool
+    batch: str  # the name of the requests that are being served
 
     def takes(self, jit: str) -> bool:
         """False in a rehearsal that only wants DeepGEMM's calls, and for a JIT that has been skipped."""
@@ -71,6 +72,9 @@ class Builds(Protocol):
 
     def later(self, jit: str, name: str, build: Build, memory: int = ...) -> None:
         """Keep a short build for when the rehearsal is over."""
+
+    def after_traffic(self, jit: str, ask: Callable[[Sequence[int]], None]) -> None:
+        """Call `ask` once all requests are served, with the engine's limits on the sizes of a batch."""
 
     def leave(self, jit: str, what: str) -> None:
         """Say what the server will still have to do."""

@@ -3,14 +3,17 @@
 import os
 import platform
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cache, partial
+from itertools import islice, product
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 from dgprecompile.core.stubs import Nothing, Stub
 from dgprecompile.jits.protocol import NEVER_RUNS, Builds, OtherJit
+from dgprecompile.jits.triton_launches import CallSites
 
 _DRIVER = "triton.backends.nvidia.driver"
 _GROUP = "__grp__"
@@ -20,6 +23,10 @@ _DRIVER_FOLDERS = ("/usr/lib/{}-linux-gnu", "/lib/{}-linux-gnu", "/usr/local/nvi
 
 # The autotuner passes over a candidate that fails in these ways.
 _UNFIT = ("CompileTimeAssertionFailure", "OutOfResources", "PTXASError")
+
+# For each line that launches a kernel: the variants that are derived, and the launches that are tried to find them.
+_MOST_VARIANTS = 256
+_MOST_TRIES = 16384
 
 
 class Triton(OtherJit):
@@ -61,7 +68,8 @@ def _properties(device: int) -> dict[str, int]:
 
 class _Requests:
     def __init__(self, builds: Builds) -> None:
-        self._builds, self._tuning = builds, False
+        self._builds, self._tuning, self._deriving = builds, False, False
+        self._sites, self._asked = CallSites(), 0
         self._prepare = cache(self._first_request)
 
     def driver_library(self, original: Any) -> Any:
@@ -69,15 +77,30 @@ class _Requests:
         return lambda: SimpleNamespace(get_device_properties=_properties)
 
     def launch(self, run: Any) -> Any:
-        def request(function: Any, *args: Any, **kwargs: Any) -> Nothing:
+        self._run = run
+
+        def request(function: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Nothing:
             if self._builds.takes("triton"):
                 with self._builds.asking("triton"):
                     self._prepare()
                     function._do_compile = partial(self._missed, function)
-                    run(function, *args, **{**kwargs, "warmup": True})
+                    variant = run(function, *args, grid=grid, warmup=True, **kwargs)
+                    if not warmup and len(args) <= len(function.arg_names):
+                        arguments = dict(zip(function.arg_names, args, strict=False)) | kwargs
+                        self._sites.note(self._builds.batch, function, arguments, grid, variant)
             return Nothing()
 
         return request
+
+    def _derive(self, limits: Sequence[int]) -> None:
+        """Ask for the variants that other batches would."""
+        self._deriving = True
+        for function, launches in self._sites.other_launches(limits):
+            most = self._asked + _MOST_VARIANTS
+            for arguments in islice(launches, _MOST_TRIES):
+                if self._asked == most:
+                    break
+                self._run(function, grid=None, warmup=True, **arguments)
 
     def candidates(self, run: Any) -> Any:
         """Wrap the autotuner so that it bakes every candidate and chooses none.
@@ -109,15 +132,18 @@ class _Requests:
         except (AssertionError, OSError):
             self._drivers = [[folder.format(platform.machine())] for folder in _DRIVER_FOLDERS]
         self._builds.later("triton", "cuda_utils", partial(self._build, self._driver_libraries))
+        self._builds.after_traffic("triton", self._derive)
 
     def _missed(self, function: Any, key: Any, signature: Any, device: int, *rest: Any) -> Nothing:
-        optional = self._tuning
+        optional, derived = self._tuning, self._deriving
+        self._asked += 1
 
         def compile_it() -> None:
             try:
                 kernel = type(function)._do_compile(function, key, signature, device, *rest)
             except Exception as error:
-                if optional and type(error).__name__ in _UNFIT:
+                # A derived variant may be one that no batch leads to.
+                if derived or (optional and type(error).__name__ in _UNFIT):
                     return
                 raise
             if hasattr(driver := sys.modules[_DRIVER], "make_launcher"):  # later releases have one for all kernels

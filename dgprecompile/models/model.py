@@ -4,17 +4,18 @@ from typing import NamedTuple
 
 from dgprecompile.models.config import Config
 from dgprecompile.models.layers import Layers
-from dgprecompile.models.quantization import Quantization
+from dgprecompile.models.quantization import Quantization, read_quantization
+
+_ENCODERS = {"vision": ("visual", "vision"), "audio": ("audio",)}
 
 
-def fp8_encoders(config: Config, quantization: Quantization) -> list[str]:
-    """The model's encoders that may be in block FP8. Neither the rules nor a rehearsal reaches them."""
+def fp8_encoders(config: Config) -> list[str]:
+    """The model's encoders that may be in block FP8. The rules do not describe them."""
+    present = {kind: names for kind, names in _ENCODERS.items() if config.data.get(f"{kind}_config")}
+    if not present or not (quantization := read_quantization(config)).block:
+        return []
     ignored = " ".join(quantization.ignored.names)
-    return [
-        kind
-        for kind, names in (("vision", ("visual", "vision")), ("audio", ("audio",)))
-        if quantization.block and config.data.get(f"{kind}_config") and not any(name in ignored for name in names)
-    ]
+    return [kind for kind, names in present.items() if not any(name in ignored for name in names)]
 
 
 class Model(NamedTuple):

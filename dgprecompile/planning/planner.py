@@ -19,13 +19,14 @@ from dgprecompile.engines import installed_engines
 from dgprecompile.engines.engine import Deployment
 from dgprecompile.engines.flags import Flags
 from dgprecompile.engines.left_out import Selection, for_other_jits
-from dgprecompile.engines.settings import has_encoder
+from dgprecompile.engines.settings import encoders_of
 from dgprecompile.host.gpu import present_gpu
 from dgprecompile.host.library import engine_version
 from dgprecompile.models.config import Config
 from dgprecompile.models.families import UnknownArchitectureError, describe
 from dgprecompile.models.model import Model, fp8_encoders
 from dgprecompile.models.quantization import read_quantization
+from dgprecompile.models.vision import tower_of
 from dgprecompile.planning import mlists
 from dgprecompile.planning.adapters import Adapters, adapters_of
 from dgprecompile.planning.coverage import Coverage
@@ -198,7 +199,8 @@ class _Planner:
         coverage = self.coverage._replace(swept=swept)
         made = self._plan_of(server, config, by_rules, doubts, coverage)
         if name and config:
-            settles = (*map(hide, by_rules.not_covered), *doubts)
+            encoders = [gap for gap, is_run in _encoders(config, flags).items() if is_run]
+            settles = (*map(hide, by_rules.not_covered), *doubts, *encoders)
             asked = (name, config, flags, tuple(dict(changes).items()), self.folder, coverage, settles, refusal)
             adapters = Adapters() if self.from_engine is False else adapters_of(flags, self.folder)
             inputs = RehearsalInputs(
@@ -245,13 +247,16 @@ class _Planner:
         )
 
 
-def _encoders(config: Config | None, flags: Flags) -> list[str]:
-    if config is None or not has_encoder(flags, overridden := config.overridden(flags.overrides or {})):
-        return []
-    return [
-        f"the {kind} encoder, which the config does not leave out of block FP8. {RECORD_IT}"
-        for kind in fp8_encoders(overridden, read_quantization(overridden))
-    ]
+def _encoders(config: Config | None, flags: Flags) -> dict[str, bool]:
+    """A gap for each encoder that may call DeepGEMM, and whether a rehearsal closes it."""
+    if config is None or not encoders_of(flags, overridden := config.overridden(flags.overrides or {})):
+        return {}
+    gaps = {}
+    for kind in fp8_encoders(overridden):
+        is_run = kind == "vision" and kind in fp8_encoders(config) and tower_of(config) is not None
+        gap = f"the {kind} encoder, which the config does not leave out of block FP8"
+        gaps[gap if is_run else f"{gap}. {RECORD_IT}"] = is_run
+    return gaps
 
 
 def plan_each(

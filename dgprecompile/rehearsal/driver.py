@@ -56,6 +56,7 @@ class SeenCall(NamedTuple):
     function: str
     line: dict[str, Any] | None  # as a recording has it; None if it cannot be replayed
     entries: list[str]
+    for_images: bool = False  # the batch had some
 
 
 @dataclass
@@ -124,16 +125,16 @@ def _run_ranks(
         environment = {**environment, **run.variables}
         (folder / "events").write_bytes(b"")
         (folder / "job.json").write_text(json.dumps({**job, "rank": run.rank}))
-        ending, step, problem = "", "starting Python", None
+        ending, step, problem, images = "", "starting Python", None, False
         for event in _run(children, environment, _THOROUGH_SECONDS if thorough else _SECONDS):
-            step, problem = event.get("step", step), problem or event.get("failed")
-            ending = event.get("ending", ending)
+            step, problem = step if problem else event.get("step", step), problem or event.get("failed")
+            ending, images = event.get("ending", ending), images or "images" in event
             if tracker:
                 tracker.hear(event)
             heartbeat.beat(step)
             if "entries" in event:
                 function = event.get("function") or event["call"]["function"]
-                shown.calls.append(SeenCall(function, event.get("call"), event["entries"]))
+                shown.calls.append(SeenCall(function, event.get("call"), event["entries"], images))
             elif "limits" in event:
                 shown.limits, shown.flags = Limits(*event["limits"]), event["flags"]
             elif "rerun" in event and not run.rank:

@@ -32,9 +32,11 @@ def read(shown: Observed, engine: Engine[Any], gpu: Gpu, probe: Probe) -> tuple[
     was made, and if even that gives other kernels, the engine's own are kept.
     """
     seen: dict[Shape, _Launches] = defaultdict(lambda: defaultdict(list))
+    for_text: set[Shape] = set()
     for call in shown.calls:
         if call.line and call.entries:
             template, m = recorded.to_shape(call.line)
+            for_text |= set() if call.for_images else {template}
             seen[template][frozenset(call.entries)].append(min(MAX_M, m or _rows(call.line)))
     guesses = {template: _guesses(template, seen, engine, gpu) for template in seen}
 
@@ -56,6 +58,8 @@ def read(shown: Observed, engine: Engine[Any], gpu: Gpu, probe: Probe) -> tuple[
             for shape in [s for s in shapes if s in found and entries <= found[s].sources.keys()][:1]:
                 ms = MSet.of(m for ms in seen[template].values() for m in ms)
                 earlier = calls[shape].seen if shape in calls else MSet()
+                if template not in for_text and shown.limits:  # it is the vision tower's
+                    ms |= MSet.of([min(MAX_M, shown.limits.patches)])
                 calls[shape] = GemmCall(recorded.function_of(template), shape, 0, seen=earlier | ms)
                 reached |= found[shape].sources.keys()
     return _stretched(calls.values(), shown.limits), _fixed(shown, reached)

@@ -35,6 +35,9 @@ STEPS = [
     "x = torch.cat([x.flatten(), x.flatten()], out=x.new_empty(0))",
     "x.mul_(3)",
     "x = x.int().long()",
+    "m = x.flatten() % 2 == 0; y = torch.ones(len(m), 2, device=x.device); y[m] *= 2; x = x.flatten() + len(y[m])",
+    "x = x.flatten()[:4]; x = torch.repeat_interleave(x, x % 3 + 1)",
+    "x = torch.cat(torch.unique(x.flatten(), return_inverse=True))",
     "x = chunks(x.flatten()[:4])",
 ]
 

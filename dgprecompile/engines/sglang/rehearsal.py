@@ -4,18 +4,19 @@ import argparse
 import importlib
 import os
 import tempfile
-import uuid
-from array import array
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import MISSING, fields
+from functools import partial
 from typing import Any
 
 from dgprecompile.core.stubs import Stub
 from dgprecompile.engines.engine import before
-from dgprecompile.engines.rank import Batch, Limits, Rerun
+from dgprecompile.engines.rank import Batch, Limits, Rerun, Served, most_patches
 from dgprecompile.engines.sglang import all_reduce, stubs
 from dgprecompile.engines.sglang.flags import SglangFlags
 from dgprecompile.engines.sglang.plugin import flags_of
+from dgprecompile.engines.sglang.requests import adapter_folders, request_for
 from dgprecompile.engines.sglang.settings import TABLE
 from dgprecompile.host.library import engine_version
 
@@ -48,12 +49,13 @@ class Rank:
     def import_engine(self, words: Sequence[str]) -> None:
         self._arguments = importlib.import_module("sglang.srt.server_args")
 
-    def resolve(self, words: Sequence[str], model: str, draft: str | None) -> Rerun | None:
-        server_args = self._arguments.ServerArgs
+    def resolve(self, words: Sequence[str], served: Served) -> Rerun | None:
+        server_args, self._tower = self._arguments.ServerArgs, served.tower
         own, earlier = server_args.from_cli_args, dict(os.environ)
 
         def from_cli_args(given: argparse.Namespace) -> Any:
-            vars(given).update(TABLE.arguments, model_path=model, speculative_draft_model_path=draft)
+            vars(given).update(TABLE.arguments, model_path=served.model, speculative_draft_model_path=served.draft)
+            given.lora_paths = adapter_folders(served, given)
             given.disable_custom_all_reduce |= not self._thorough  # its modules are no concern of DeepGEMM's
             # One process holds every stage's layers.
             self._stages, given.pp_size = given.pp_size, 1
@@ -62,7 +64,7 @@ class Rank:
             return own(given)
 
         server_args.from_cli_args = from_cli_args
-        self._args = args = self._arguments.prepare_server_args([*words, "--model-path", model])
+        self._args = args = self._arguments.prepare_server_args([*words, "--model-path", served.model])
         if self._recent:
             args.resolve_once()
         args.check_server_args()
@@ -103,7 +105,14 @@ class Rank:
             latent=getattr(model.hf_text_config, "kv_lora_rank", None) or 0,
             longest_prompt=self._scheduler.max_req_input_len,
             sweeps=True,
+            grammars=values["grammar_backend"] != "none",
+            adapters=bool(values["enable_lora"] and values["lora_paths"]),
+            patches=most_patches(self._tower, prefill) if self._tower and self._takes_images() else 0,
         )
+
+    def _takes_images(self) -> bool:
+        elsewhere = self._values["disaggregation_mode"] == "decode" or self._values.get("language_only")
+        return bool(self._scheduler.model_config.is_multimodal and not elsewhere)
 
     def _ports(self) -> Any:
         """SGLang's `PortArgs`, with socket files of our own where it would derive ports from the server's."""
@@ -143,7 +152,11 @@ class Rank:
                 self._serve(batch)
 
     def _serve(self, batch: Batch) -> None:
-        scheduler, waiting = self._scheduler, [[self._request(*request, batch) for request in batch.requests]]
+        scheduler, steps = self._scheduler, range(max(prompt.arrives for prompt in batch.prompts), -1, -1)
+        request = partial(
+            request_for, scheduler, tower=self._tower, disaggregated=self._values["disaggregation_mode"] != "null"
+        )
+        waiting = [[request(prompt) for prompt in batch.prompts if prompt.arrives == step] for step in steps]
 
         def receive(*args: Any, **kwargs: Any) -> list[Any]:
             if not waiting and scheduler.is_fully_idle():
@@ -156,22 +169,12 @@ class Rank:
         except _IdleError:
             return
 
-    def _request(self, prompt: Sequence[int], new_tokens: int, batch: Batch) -> Any:
-        from sglang.srt.disaggregation.utils import FAKE_BOOTSTRAP_HOST
-        from sglang.srt.managers.io_struct import TokenizedGenerateReqInput
-        from sglang.srt.sampling.sampling_params import SamplingParams
-
-        options, name = batch.sampling or {"temperature": 0}, uuid.uuid4()
-        sampling = SamplingParams(max_new_tokens=new_tokens, ignore_eos=True, **options)
-        sampling.normalize(None)
-        unused = dict.fromkeys(("input_text", "input_embeds", "mm_inputs", "token_type_ids", "token_ids_logprob"))
-        plain = {"return_logprob": False, "logprob_start_len": -1, "top_logprobs_num": 0, "stream": False}
-        request = TokenizedGenerateReqInput(
-            rid=name.hex, input_ids=array("q", prompt), sampling_params=sampling, **unused, **plain
-        )
-        if self._values["disaggregation_mode"] != "null":  # as in SGLang's own warm-up, which has no partner either
-            request.bootstrap_host, request.bootstrap_room = FAKE_BOOTSTRAP_HOST, name.int >> 96
-        return request
+    def drop_requests(self) -> None:
+        scheduler = self._scheduler
+        scheduler.init_running_status()
+        scheduler.chunked_req, scheduler.result_queue = None, deque()
+        scheduler.grammar_manager.grammar_queue.clear()
+        scheduler.flush_cache()
 
     def reruns(self) -> list[Rerun]:
         # All ranks are alike, since SGLang refuses experts that its ranks do not divide.

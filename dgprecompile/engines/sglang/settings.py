@@ -1,6 +1,6 @@
 """What a rehearsal leaves out of SGLang's flags and variables."""
 
-from dgprecompile.engines.settings import Row, Table, has_encoder
+from dgprecompile.engines.settings import Row, Table
 
 TABLE = Table(
     ("SGL_", "SGLANG_"),
@@ -14,9 +14,6 @@ TABLE = Table(
         "the kernels that move the KV cache between the GPU and the host",
         "--enable-hierarchical-cache --enable-lmcache --enable-flexkv",
     ),
-    Row("left_to_server", "triton: the mask of a grammar", sets={"grammar_backend": "none"}, when=lambda *_: True),
-    Row("not_covered", "the kernels of the vision and audio towers", when=has_encoder),
-    Row("not_covered", "the kernels of LoRA adapters", "--lora-paths", when=lambda f, _: "--enable-lora" in f.ignored),
     Row(
         "not_covered",
         "the kernels of the all-to-all backend",
@@ -44,7 +41,8 @@ TABLE = Table(
         "--revision --speculative-draft-model-path --speculative-draft-model-revision --model-config-parser "
         "--*load-format --download-dir --model-loader-extra-config --model-checksum --custom-weight-loader "
         "--*weight-loader-* --weight-cache-* --weight-version --modelexpress-config --delete-ckpt-after-loading "
-        "--checkpoint-* --paged-experts-enable-disk --paged-experts-host-memory-gb SGLANG_USE_MODELSCOPE",
+        "--checkpoint-* --paged-experts-enable-disk --paged-experts-host-memory-gb --lora-paths "
+        "SGLANG_USE_MODELSCOPE",
         sets={"load_format": "dummy", "speculative_draft_load_format": None},
     ),
     Row(

@@ -79,6 +79,7 @@ def for_release(version: str | None, thorough: bool, live: Callable[[], bool]) -
             returning(None),
             partner,
         ),
+        Stub(f"{_SRT}.lora.lora:LoRAAdapter.initialize_weights", returning(None), "an adapter here has only a config"),
         Stub(f"{_SRT}.managers.scheduler:Scheduler.on_idle", returning(None), "its checks for leaks read the GPU"),
         Stub(
             f"{_SRT}.managers.scheduler_components.batch_result_processor:SchedulerBatchResultProcessor.{accepting}",

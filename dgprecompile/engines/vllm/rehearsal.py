@@ -9,10 +9,11 @@ from typing import Any
 
 from dgprecompile.core.stubs import Stub
 from dgprecompile.engines.engine import before
-from dgprecompile.engines.rank import Batch, Limits, Rerun
+from dgprecompile.engines.rank import Batch, Limits, Rerun, Served, most_patches
 from dgprecompile.engines.vllm import all_reduce, stubs
 from dgprecompile.engines.vllm.flags import VllmFlags
 from dgprecompile.engines.vllm.plugin import flags_of
+from dgprecompile.engines.vllm.requests import Requests, image_modality
 from dgprecompile.engines.vllm.settings import TABLE
 from dgprecompile.host.library import engine_version
 
@@ -24,7 +25,7 @@ class Rank:
 
     def __init__(self) -> None:
         self._recent = not before(engine_version("vllm"), 0, 27)
-        self._requests = count()
+        self._names = count()
 
     def stubs(self, thorough: bool) -> list[Stub]:
         os.environ.update(TABLE.variables, VLLM_NCCL_SO_PATH=os.environ["DGPRECOMPILE_DRY_NCCL"])
@@ -40,7 +41,7 @@ class Rank:
             home = importlib.import_module(f"vllm.entrypoints.{'common' if self._recent else 'openai'}.cli_args")
             self._parser = home.make_arg_parser(FlexibleArgumentParser(prog="vllm serve"))
 
-    def resolve(self, words: Sequence[str], model: str, draft: str | None) -> None:
+    def resolve(self, words: Sequence[str], served: Served) -> None:
         from vllm.config import CompilationMode, CUDAGraphMode
         from vllm.engine.arg_utils import AsyncEngineArgs
         from vllm.usage.usage_lib import UsageContext
@@ -48,7 +49,9 @@ class Rank:
         given = self._parser.parse_args(list(words))
         # One process holds every stage's layers. Nothing that vLLM gives DeepGEMM depends on the stage.
         os.environ["DGPRECOMPILE_DRY_STAGES"] = str(given.pipeline_parallel_size)
-        vars(given).update(TABLE.arguments, model=model, pipeline_parallel_size=1)
+        vars(given).update(TABLE.arguments, model=served.model, pipeline_parallel_size=1)
+        self._tower, draft = served.tower, served.draft
+        given.language_model_only |= served.tower is None
         if draft and getattr(given, "spec_model", None):
             given.spec_model = draft
         elif draft:
@@ -70,6 +73,7 @@ class Rank:
         parallel.data_parallel_index, parallel.data_parallel_rank_local = parallel.data_parallel_rank, 0
         self._core = EngineCore(config, self._executor(within), False)
         all_reduce.ask_as_compiled(config)
+        self._requests, tower = Requests(self._core, self._tower), self._tower
         scheduler, speculation = config.scheduler_config, config.speculative_config
         return Limits(
             tokens=scheduler.max_num_batched_tokens,
@@ -80,6 +84,11 @@ class Rank:
             prefix=self._prefix(),
             latent=getattr(config.model_config.hf_text_config, "kv_lora_rank", None) or 0,
             longest_prompt=config.model_config.max_model_len,
+            grammars=True,
+            adapters=config.lora_config is not None,
+            patches=most_patches(tower, scheduler.max_num_batched_tokens)
+            if tower and image_modality(config.model_config)
+            else 0,
         )
 
     def _executor(self, rank: int) -> type:
@@ -119,22 +128,24 @@ class Rank:
         return hidden
 
     def serve(self, batch: Batch) -> None:
-        from vllm.sampling_params import SamplingParams
-        from vllm.v1.request import Request
-
-        prompts, options = batch.prompts, batch.sampling or {"temperature": 0}
-        core, names = self._core, [str(next(self._requests)) for _ in prompts]
-        for name, (prompt, new_tokens) in zip(names, batch.requests, strict=True):
-            sampling = SamplingParams(max_tokens=new_tokens, ignore_eos=True, detokenize=False, **options)
-            tokens = {"prompt_token_ids": list(prompt), "block_hasher": core.request_block_hasher}
-            core.add_request(Request(request_id=name, sampling_params=sampling, pooling_params=None, **tokens))
+        core, prompts = self._core, {str(next(self._names)): prompt for prompt in batch.prompts}
         # No token is really sampled, so a request may never end by itself.
-        prefills = -(-sum(map(len, prompts)) // self._config.scheduler_config.max_num_batched_tokens)
-        last_steps = {name: prefills + tokens + 1 for name, (_, tokens) in zip(names, batch.requests, strict=True)}
+        tokens = sum(len(p.with_image(self._tower) if self._tower and p.image else p.tokens) for p in batch.prompts)
+        prefills = -(-tokens // self._config.scheduler_config.max_num_batched_tokens)
+        last_steps = {name: prompt.arrives + prefills + prompt.new_tokens + 1 for name, prompt in prompts.items()}
         for step in range(max(last_steps.values()) + 1):
+            for name in (name for name in prompts if prompts[name].arrives == step):
+                core.add_request(self._requests.make(name, prompts[name]))
             if core.scheduler.has_requests() or core.batch_queue:
                 core.post_step(core.step_fn()[1])
-            core.abort_requests([name for name in names if last_steps[name] == step])
+            core.abort_requests([name for name in prompts if last_steps[name] == step])
+
+    def drop_requests(self) -> None:
+        core = self._core
+        core.abort_requests(list(core.scheduler.requests))
+        if core.batch_queue:
+            core.batch_queue.clear()
+        core.model_executor.driver_worker.worker.model_runner.execute_model_state = None
 
     def reruns(self) -> list[Rerun]:
         """A run as the last rank, if the ranks do not divide the experts and it so holds fewer."""

@@ -1,19 +1,12 @@
 """What a rehearsal leaves out of vLLM's flags and variables."""
 
-from dgprecompile.engines.settings import Row, Table, has_encoder
+from dgprecompile.engines.settings import Row, Table
 
 TABLE = Table(
     ("VLLM_",),
     Row("not_covered", "the kernels that move the KV cache between the GPU and the host", "--kv-offloading-size"),
     Row("not_covered", "the kernels for a KV connector and its layout of the cache", "--kv-transfer-config"),
-    Row("left_to_server", "triton: the mask of a grammar", when=lambda *_: True),
-    Row(
-        "not_covered",
-        "the kernels of the vision and audio towers",
-        sets={"language_model_only": True},
-        when=has_encoder,
-    ),
-    Row("not_covered", "the kernels of LoRA adapters", when=lambda flags, _: "--enable-lora" in flags.ignored),
+    Row("harmless", "the traffic has images of its own", sets={"skip_mm_profiling": True}),
     Row(
         "harmless",
         "these all-reduces map the memory of other GPUs, and their kernels come with the wheels",

@@ -3,10 +3,12 @@
 import importlib
 import os
 import sys
+from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
 
 from dgprecompile.core.stubs import Nothing, Stub, returning
+from dgprecompile.models.vision import MOST_IMAGE_TOKENS
 
 
 def _as_every_replica(dist: Any) -> Any:
@@ -56,6 +58,17 @@ def _without_nvlink(manager: Any) -> Any:
     return SimpleNamespace(dispatch=dispatch, combine=Nothing(), get_combine_input_buffer=lambda dtype: unfit)
 
 
+def _without_prompt_logprobs(update: Any) -> Any:
+    def updated(scheduler: Any, scheduled: Any, output: Any) -> Any:
+        return update(scheduler, scheduled, replace(output, prompt_logprobs_dict={}))
+
+    return updated
+
+
+def _only_its_limits(create: Any) -> Any:
+    return lambda registry, model_config, **_: SimpleNamespace(info=registry.get_processing_info(model_config))
+
+
 def for_release(recent: bool) -> list[Stub]:
     stubs = [
         Stub("torch:zeros", _untouched_when_large, "vLLM zeroes a table of gigabytes for every request's tokens"),
@@ -78,6 +91,19 @@ def for_release(recent: bool) -> list[Stub]:
             "vllm.model_executor.layers.quantization.kv_cache:BaseKVCacheMethod.process_weights_after_loading",
             _with_usual_scales,
             "it refuses the scales of an FP8 KV cache if they read as zero",
+        ),
+        Stub(
+            "vllm.v1.core.sched.scheduler:Scheduler.update_from_output",
+            _without_prompt_logprobs,
+            "it expects a sampled token with a prompt's log-probabilities, and their count reads as zero",
+        ),
+        Stub(
+            "vllm.multimodal.encoder_budget:get_mm_max_toks_per_item",
+            lambda _: lambda *args, mm_counts, **kwargs: dict.fromkeys(mm_counts, MOST_IMAGE_TOKENS),
+            "it asks the model's processor, whose files are not at hand",
+        ),
+        Stub(
+            "vllm.multimodal.registry:MultiModalRegistry.create_processor", _only_its_limits, "it needs those files too"
         ),
         Stub(
             "vllm.utils.flashinfer:has_nvidia_artifactory",

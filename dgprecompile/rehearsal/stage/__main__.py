@@ -17,8 +17,11 @@ from pathlib import Path
 from typing import Any
 
 from dgprecompile.engines import ENGINES
-from dgprecompile.engines.rank import Batch, Limits, Rank
+from dgprecompile.engines.rank import Batch, Limits, Rank, Served
 from dgprecompile.jits import OTHER_JITS
+from dgprecompile.models.model import fp8_encoders
+from dgprecompile.models.source import load_config
+from dgprecompile.models.vision import tower_of
 from dgprecompile.rehearsal.stage import confinement, deep_ep, peers, traffic
 from dgprecompile.rehearsal.stage.builds import Forks
 from dgprecompile.rehearsal.stage.patching import Patches
@@ -36,6 +39,7 @@ class Stage:
         self.rank: Rank = ENGINES[job["engine"]].part("rehearsal").Rank()
         self._events = os.open(job["events"], os.O_WRONLY | os.O_APPEND | os.O_CREAT)
         self.builds = Forks(job["builds"], self.report)
+        self.sizes: list[int] = []
 
     def report(self, **event: Any) -> None:
         os.write(self._events, json.dumps(event).encode() + b"\n")
@@ -67,22 +71,40 @@ class Stage:
 
             compute_small_tensors()
         limits = rank.start(job["rank"])
-        flags = rank.flags()
+        flags, self.sizes = rank.flags(), limits.sizes
         self.report(limits=limits, flags={name: getattr(flags, name) for name in flags.table()})
         for what in rank.hidden_from_jits():
             self.builds.leave(*what)
         for batch in self._requests(limits, watcher):
-            self.step(f"serving {batch.name}")
-            rank.serve(batch)
+            self._serve(batch)
         for rerun in rank.reruns():
             self.report(rerun=rerun)
         self.step("done")
+
+    def _serve(self, batch: Batch) -> None:
+        self.step(f"serving {batch.name}")
+        self.builds.batch = batch.name
+        try:
+            self.rank.serve(batch)
+        except Exception as error:  # the other batches can still show their kernels
+            self.fail(error)
+            self.rank.drop_requests()
+
+    def fail(self, error: BaseException) -> None:
+        traceback.print_exc()
+        self.report(failed=f"{type(error).__name__}: {_said(error)}")
+
+    def _served(self) -> Served:
+        job, config = self.job, load_config(self.job["model"])
+        # DeepGEMM has work in a tower only if that is in FP8.
+        wanted = job["thorough"] or "vision" in fp8_encoders(config)
+        return Served(job["model"], job["draft"], job["adapters"], tower_of(config) if wanted else None)
 
     def _resolve(self) -> bool:
         said = io.StringIO()
         try:
             with redirect_stderr(said):
-                rerun = self.rank.resolve(self.job["words"], self.job["model"], self.job["draft"])
+                rerun = self.rank.resolve(self.job["words"], self._served())
         except SystemExit:  # argparse
             self.report(refused=said.getvalue().rpartition("error: ")[2])
             return False
@@ -102,6 +124,9 @@ class Stage:
             yield from traffic.ladder(limits)
         if self.job["thorough"]:
             yield from traffic.varied(limits)
+        if limits.patches:
+            self.report(images=True)
+            yield from traffic.images(limits)
 
 
 def main() -> None:
@@ -113,10 +138,9 @@ def main() -> None:
     try:
         stage.run()
     except BaseException as error:
-        traceback.print_exc()
-        stage.report(failed=f"{type(error).__name__}: {_said(error)}")
+        stage.fail(error)
     stage.report(building=True)
-    stage.builds.finish()
+    stage.builds.finish(stage.sizes)
     sys.stdout.flush()
     sys.stderr.flush()
     os._exit(0)  # the engine's threads and exit handlers expect a real server

@@ -6,7 +6,7 @@ import re
 import sys
 import time
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache
 from itertools import count
@@ -39,7 +39,8 @@ class Forks:
         self._settings, self._report, self.in_a_build = settings or {}, report, False
         self._skipped: set[str] = set() if settings else set(OTHER_JITS)
         self._left: set[tuple[str, str]] = set()
-        self._numbers = count()
+        self._numbers, self.batch = count(), ""
+        self._after_traffic: list[tuple[str, Callable[[Sequence[int]], None]]] = []
         self._waiting: list[_Job] = []
         self._running: list[Callable[[], bool]] = []
 
@@ -70,7 +71,14 @@ class Forks:
     def later(self, jit: str, name: str, build: Build, memory: int = BYTES_PER_JOB) -> None:
         self._waiting.append(self._job(jit, name, build, 1, memory))
 
-    def finish(self) -> None:
+    def after_traffic(self, jit: str, ask: Callable[[Sequence[int]], None]) -> None:
+        self._after_traffic.append((jit, ask))
+
+    def finish(self, limits: Sequence[int] = ()) -> None:
+        for jit, ask in self._after_traffic:
+            if self.takes(jit):
+                with self.asking(jit):
+                    ask(limits)
         jobs = self._waiting
         # Forked processes share a file's offset, which makes it an atomic counter.
         counter = os.memfd_create("counter")

@@ -53,7 +53,16 @@ def _as_it_is(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     return op(*args, **kwargs)
 
 
+def _positions(index: torch.Tensor | None) -> list[torch.Tensor | None]:
+    """An index, with a mask turned into positions. On the device it would select nothing."""
+    if index is None or index.dtype != torch.bool or not (index.is_cuda and index.dim() and _is_kept(index)):
+        return [index]
+    return [axis.to(index.device) for axis in _on_host(index).nonzero(as_tuple=True)]
+
+
 def _on_device(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    if op.overloadpacket.__name__ in ("index", "index_put_", "_index_put_impl_"):
+        args = (args[0], [axis for index in args[1] for axis in _positions(index)], *args[2:])
     result = op(*args, **kwargs)
     if op.overloadpacket.__name__ in _TRUE_OF_ZEROS and args[0].is_cuda and op != torch.ops.aten.eq.Scalar:
         if isinstance(result, bool):
@@ -78,7 +87,7 @@ def _by_way_of_the_host(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     devices = [*named, *(tensor.device for tensor in tensors if tensor.is_cuda)]
     if not any(device.type == "cuda" for device in devices) or not all(map(_is_kept, tensors[name in _LOOK_UPS :])):
         return _on_device(op, args, kwargs)
-    if not tensors or name.startswith(("new_", "repeat")) or name == "index":  # the result may be of any size
+    if not tensors or name.startswith("new_") or name in ("index", "repeat"):  # the result may be of any size
         made = op(*args, **kwargs)
         if not (isinstance(made, torch.Tensor) and _is_kept(made)):
             return made
