@@ -172,7 +172,7 @@ def ask():
             request()
 
 
-def bake(children):
+def bake(children, ask=ask):
     os.environ.update(build_variables(children, find_toolchain(), os.environ))  # which a server does without
     (FOLDER / "tiny.h").write_text("inline int answer() { return 42; }\n")
     (FOLDER / "tiny.cuh").write_text("#pragma once\n")
@@ -230,6 +230,7 @@ def serve():
     return hits + (cute_hits() if find_spec("cutlass") else [])
 
 
-del os.environ["LD_PRELOAD"]  # not for the compilers
-with ChildProcesses() as children:
-    print(json.dumps(bake(children) if MODE == "bake" else serve()))
+if __name__ == "__main__":
+    del os.environ["LD_PRELOAD"]  # not for the compilers
+    with ChildProcesses() as children:
+        print(json.dumps(bake(children) if MODE == "bake" else serve()))
