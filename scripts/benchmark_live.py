@@ -2,8 +2,8 @@
 
 python -m scripts.benchmark_live RESULTS.json ROW... -- SERVER COMMAND
 
-Give the command dummy weights, and no address. The rows run in order, each with a home folder of the benchmark's own,
-and are added to RESULTS.json:
+Give the command dummy weights, and no address or tokenizer. The rows run in order, each with a home folder of the
+benchmark's own, and are added to RESULTS.json:
 
 \b
 bake            `dgprecompile bake --all-jits` into an empty home, with the GPU hidden
@@ -31,11 +31,13 @@ from typing import Any
 import click
 
 from dgprecompile.engines.command import read_command
+from dgprecompile.engines.tokenizer import small_tokenizer
 from dgprecompile.host.gpu import present_gpu
 from scripts.live_server import OFFLINE, compiled_between, products, serving
 from scripts.measure import measure
 
 _BAKES = {"bake": "--all-jits", "bake-deep-gemm": "--from-engine"}
+_TOKENIZER = {"sglang": "--tokenizer-path", "vllm": "--tokenizer"}
 _NOBODY = 65534
 _RUN = (sys.executable, "-m", "dgprecompile", "run", "--")
 _PLUGIN = {"DGPRECOMPILE": "1", "DGPRECOMPILE_STRICT": "1"}
@@ -45,7 +47,10 @@ _STARTS = {"first": _PLUGIN, "second": _PLUGIN, "moved": _PLUGIN, "no-plugin": {
 
 class Bench:
     def __init__(self, folder: Path, engine: str, command: list[str], limit: float) -> None:
-        self.folder, self.engine, self.command, self.limit = folder, engine, command, limit
+        self.folder, self.engine, self.limit = folder, engine, limit
+        if not (tokenizer := folder / "tokenizer").exists():
+            small_tokenizer().save_pretrained(tokenizer)
+        self.command = [*command, _TOKENIZER[engine], str(tokenizer)]
         self.home, self.baked, self.volume = folder / "home", folder / "baked", folder / "volume"
         # Inductor's cache is in the temporary folder.
         self.environment = {**OFFLINE, "HOME": str(self.home), "TMPDIR": str(self.home / "tmp")}

@@ -26,6 +26,16 @@ _READY = {"sglang": b"fired up", "vllm": b"startup complete"}
 # How many prompts, and of how many tokens. None of these is a size that a rehearsal aims for.
 _TRAFFIC = [*((1, n) for n in (1, 7, 50, 333, 1000, 4100, 9000)), (2, 20), (7, 100), (37, 61), (120, 30), (300, 10)]
 
+_SAMPLED = {"temperature": 0.8, "top_p": 0.95, "top_k": 40}
+# By vLLM's names.
+_OPTIONS: list[dict[str, Any]] = [
+    {"presence_penalty": 0.3, "frequency_penalty": 0.2, "repetition_penalty": 1.2},
+    {"logprobs": 4},
+    {"stop_token_ids": [20, 21], "min_tokens": 2},
+    {"n": 3},
+    {"regex": "[a-f]{2,40}"},
+]
+
 # The first that matches a file's path names its JIT, and the kernel.
 _PRODUCTS = {
     "torch_compile": r".*/(triton_(?:(?:poi|red|per|tem|for)_\w+)?)\.cubin",
@@ -63,20 +73,30 @@ class Server(NamedTuple):
     seconds: float | None  # to ready; None if it was not ready in time
 
     def traffic(self) -> list[list[int]]:
-        """Short, long, batched, repeated and sampled requests. Returns the greedy answers to the single ones."""
+        """Requests of many sizes, and with each of the options. Returns the greedy answers to the single ones."""
         numbers, answers = random.Random(0), []
+
+        def prompts(count: int, length: int) -> list[list[int]]:
+            return [[numbers.randrange(10, 9999) for _ in range(length)] for _ in range(count)]
+
         for count, length in _TRAFFIC:
-            prompts = [[numbers.randrange(10, 9999) for _ in range(length)] for _ in range(count)]
-            answers += self._ask(prompts, {"temperature": 0})[: count == 1]
-            self._ask([[*prompt, 11, 12, 13] for prompt in prompts], {"temperature": 0.8, "top_p": 0.95, "top_k": 40})
+            answers += self._ask(greedy := prompts(count, length), {"temperature": 0})[: count == 1]
+            self._ask([[*prompt, 11, 12, 13] for prompt in greedy], _SAMPLED)
+        for options in _OPTIONS:
+            for count in (1, 5, 32):
+                self._ask(prompts(count, 19), {**_SAMPLED, **options})
         return answers
 
     def _ask(self, prompts: list[list[int]], sampling: dict[str, Any]) -> list[list[int]]:
+        options = {**sampling, "ignore_eos": "regex" not in sampling}
         if self.engine == "sglang":
-            options = {**sampling, "max_new_tokens": 8, "ignore_eos": True}
-            answers = json.loads(self.fetch("generate", {"input_ids": prompts, "sampling_params": options}))
-            return [answer["output_ids"] for answer in answers]
-        body = {**sampling, "prompt": prompts, "max_tokens": 8, "ignore_eos": True, "return_token_ids": True}
+            top = options.pop("logprobs", 0)
+            options |= {"max_new_tokens": 8, "min_new_tokens": options.pop("min_tokens", 0)}
+            body = {"input_ids": prompts, "sampling_params": options, "return_logprob": top > 0}
+            return [own["output_ids"] for own in json.loads(self.fetch("generate", {**body, "top_logprobs_num": top}))]
+        if regex := options.pop("regex", None):
+            options["structured_outputs"] = {"regex": regex}
+        body = {**options, "prompt": prompts, "max_tokens": 8, "return_token_ids": True}
         return [choice["token_ids"] for choice in json.loads(self.fetch("v1/completions", body))["choices"]]
 
     def fetch(self, path: str, body: Any = None) -> str:
