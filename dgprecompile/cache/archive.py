@@ -24,12 +24,13 @@ from dgprecompile.cache.local import RECORDS, Cache
 from dgprecompile.cache.manifests import MANIFESTS, sources_of
 from dgprecompile.cache.records import Kind, R
 from dgprecompile.cache.rehearsals import REHEARSALS
+from dgprecompile.cache.tables import TABLES
 from dgprecompile.core.errors import BakeError, InputError
 from dgprecompile.core.kernels import ENTRY_NAME
 from dgprecompile.jits import JITS, OTHER_JITS
 from dgprecompile.jits.protocol import SEAL
 
-FORMAT = 3
+FORMAT = 4  # which adds tuning tables. An archive with none is of format 3, so that earlier releases read it
 MAX_BYTES = 2 << 30  # unpacked
 
 _INDEX = "dgprecompile-archive.json"
@@ -86,7 +87,8 @@ def pack(contents: Contents, target: BinaryIO) -> tuple[int, str]:
     if (total := sum(sizes.values())) > MAX_BYTES:
         raise BakeError(f"the archive would unpack to {total:,} bytes, over the limit of {MAX_BYTES:,}. Prune first.")
     sums = {name: checksum for name, (_, checksum) in members.items()}
-    index = json.dumps({"format": FORMAT, "bytes": total, "sha256": sums}, sort_keys=True, indent=1).encode()
+    version = FORMAT if contents.of(TABLES) else 3
+    index = json.dumps({"format": version, "bytes": total, "sha256": sums}, sort_keys=True, indent=1).encode()
     written = _Hashing(target)
     with (
         gzip.GzipFile("", "wb", 6, cast(BinaryIO, written), mtime=0) as compressed,
@@ -193,6 +195,11 @@ def _write(source: BinaryIO, path: Path, folder: Path) -> str:
     return hashing.digest.hexdigest()
 
 
+class _Unpacked(Cache):
+    def folder_of(self, kind: Kind[Any]) -> Path:
+        return self.ours / kind.folder
+
+
 def _check(index: Mapping[str, Any], unpacked: Cache) -> Contents:
     contents = Contents(records=[(kind, record) for kind in RECORDS for record in _records(kind, index, unpacked)])
     sources = sources_of(contents.of(MANIFESTS))
@@ -239,7 +246,7 @@ def roots_in(folder: Path) -> dict[str, Path]:
 def unpack(file: Path | BinaryIO, folder: Path, limit: int = MAX_BYTES) -> Contents:
     """Unpack an archive into a new scratch folder, and check all of it."""
     try:
-        return _check(_extract(file, folder, limit), Cache(folder))
+        return _check(_extract(file, folder, limit), _Unpacked(folder))
     except InputError as refusal:
         problem = str(refusal)
     except _MALFORMED as error:

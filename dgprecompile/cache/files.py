@@ -77,6 +77,11 @@ def replacing(path: Path, public: bool = True) -> Iterator[BinaryIO]:
             partial.unlink()
 
 
+def write_whole(path: Path, data: bytes) -> None:
+    with explained(path.parent), replacing(make_folder(path.parent) / path.name) as stream:
+        stream.write(data)
+
+
 def sync_folder(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     with suppress(OSError):  # some network file systems cannot

@@ -27,12 +27,13 @@ from dgprecompile.cache.manifests import MANIFESTS, key_for
 from dgprecompile.cache.outcomes import OUTCOMES
 from dgprecompile.cache.records import Kind, R
 from dgprecompile.cache.rehearsals import REHEARSALS
+from dgprecompile.cache.tables import TABLES
 from dgprecompile.core.fingerprint import Fingerprint
 from dgprecompile.core.kernels import ENTRY_NAME, KernelMap
 from dgprecompile.core.warmup import MSet, Shape
 
 # In the order in which they are saved: an outcome says that the others are there.
-RECORDS: tuple[Kind[Any], ...] = (REHEARSALS, INVENTORIES, MANIFESTS, OUTCOMES)
+RECORDS: tuple[Kind[Any], ...] = (REHEARSALS, INVENTORIES, MANIFESTS, TABLES, OUTCOMES)
 
 
 class Cache:
@@ -71,13 +72,14 @@ class Cache:
         return {entry: examine(self.locate(entry), {"kernel.cu": source}) for entry, source in sources.items()}
 
     def folder_of(self, kind: Kind[Any]) -> Path:
-        return self.ours / kind.folder
+        return kind.home() if kind.home else self.ours / kind.folder
 
     def files(self, kind: Kind[R], key: str = "") -> dict[Path, R | Exception]:
         """The records that have `key` in their names: each one's contents, or why it cannot be used."""
         found: dict[Path, R | Exception] = {}
         for folder in (cache.folder_of(kind) for cache in (self, *self.others)):
-            for name in list_folder(folder):
+            # A home that this user cannot enter is no fault of the cache.
+            for name in list_folder(folder) if not kind.home or os.access(folder, os.R_OK) else ():
                 if key in name and kind.is_file_name(name):
                     try:
                         found[folder / name] = kind.decode((folder / name).read_bytes())

@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass
 from functools import lru_cache
+from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from dgprecompile.core.fingerprint import digest
@@ -29,6 +30,7 @@ class Kind(Generic[R]):
     dump: Callable[[Any], Mapping[str, Any]] = asdict
     # Whether a new record replaces another file that has its `key`, and that may be damaged.
     replaces: Callable[[R, R | Exception], bool] | None = None
+    home: Callable[[], Path] | None = None  # its folder, if all of a user's caches share one
 
     def file_name(self, record: R) -> str:
         return f"{self.name_of(record)}.json"

@@ -5,6 +5,7 @@ artifacts/DIGEST      one artifact of another JIT
 shapes/KEY            a manifest of one shape, so that deployments share what they have in common
 rehearsals/KEY        a rehearsal, under its own key and under that of the live server
 jits/KEY              an inventory, which names the objects of its artifacts
+tables/NAME           a tuning table, which belongs to no deployment
 index/KEY             a pointer to an entry, by what decides its machine code; not an archive
 deployments/KEY       which objects a deployment needs, and on which stack; not an archive
 pruning/ID            says that a prune is running
@@ -45,7 +46,7 @@ PRUNE_SECONDS = 600  # the longest that a writer waits for a prune, which does n
 _T = TypeVar("_T")
 _R = TypeVar("_R")
 _AT_ONCE = 16
-_OURS = re.compile("(entries|artifacts|shapes|rehearsals|jits|index|deployments|pruning)/[^/]+")
+_OURS = re.compile("(entries|artifacts|shapes|rehearsals|jits|tables|index|deployments|pruning)/[^/]+")
 _PART_BYTES = 4 << 20  # in format 1
 
 Maker = Callable[[], Contents | bytes | None]  # of an object; None where this node lacks it
@@ -170,7 +171,7 @@ class Store:
         """Put a deployment on record, and write those of its objects that the store lacks. Returns those."""
         record = name_of(upload)
         if self.read(record, lambda file: UPLOADS.decode(file.read_bytes()), older=None) is None:
-            if not self._write(record, lambda: UPLOADS.encode(upload)):  # then a prune would delete the objects
+            if not self.write(record, lambda: UPLOADS.encode(upload)):  # then a prune would delete the objects
                 self.lacking.update(name for name in objects if not self._has.get(name))
                 return set()
             if not self._wait_for_pruners():
@@ -180,7 +181,7 @@ class Store:
             self._has = {name: has for name, has in self._has.items() if not has}
 
         def offer(name: str) -> bool:
-            return not self.has(name) and self._write(name, objects[name])
+            return not self.has(name) and self.write(name, objects[name])
 
         written: set[str] = set()
         for first in (True, False):  # records promise artifacts, so they go last
@@ -190,7 +191,8 @@ class Store:
                 written.update(name for name in names if name in self.lacking and offer(name))
         return written
 
-    def _write(self, name: str, make: Maker) -> bool:
+    def write(self, name: str, make: Maker) -> bool:
+        """Write an object. One that belongs to a deployment goes through `push`, or a prune may delete it."""
         self._has[name] = False
         if self.remote.writable and (made := make()) is not None:
             with tempfile.TemporaryDirectory(prefix="dgprecompile-") as folder:
@@ -250,7 +252,7 @@ class Store:
             if not self.remote.delete(f"v{FORMAT}/{name}"):
                 raise self.remote.error()
 
-        if not self._write(mark, lambda: b""):
+        if not self.write(mark, lambda: b""):
             raise self.remote.error()
         try:
             yield delete

@@ -16,7 +16,7 @@ from typing import Any, cast
 
 from dgprecompile.cache import placing, staging, users
 from dgprecompile.cache.artifacts import OURS, Artifact, Health, copy_and_hash, examine, seal_for
-from dgprecompile.cache.files import explained, make_folder, new_file, sync_folder
+from dgprecompile.cache.files import explained, make_folder, new_file, sync_folder, write_whole
 from dgprecompile.cache.inventories import Inventory
 from dgprecompile.cache.local import Cache
 from dgprecompile.cache.manifests import MANIFESTS, Manifest
@@ -138,7 +138,10 @@ class Writer:
         if isinstance(record, Inventory):
             for root in {artifact.root for artifact in record.artifacts()}:
                 users.register(self.cache, root)
-        self.write(target, kind.encode(record))
+        if kind.home:  # it may be on another file system than the staging folder
+            write_whole(target, kind.encode(record))
+        else:
+            self.write(target, kind.encode(record))
         if kind.replaces:
             for path, old in Cache(self.cache.root).files(kind, cast(Any, record).key).items():
                 if path != target and not isinstance(old, NewerFormatError) and kind.replaces(record, old):

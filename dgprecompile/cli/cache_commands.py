@@ -14,6 +14,7 @@ from dgprecompile.cache.archive import Contents, pack, unpack
 from dgprecompile.cache.files import explained, replacing
 from dgprecompile.cache.manifests import MANIFESTS
 from dgprecompile.cache.outcomes import OUTCOMES
+from dgprecompile.cache.tables import TABLES
 from dgprecompile.cli import options, output
 from dgprecompile.core.errors import BakeError, InputError, SetupError
 from dgprecompile.core.plan import Plan
@@ -112,7 +113,7 @@ def prune(
 def export(file: str, allow_partial: bool, cache_dir: str | None, engine: str | None, as_json: bool) -> None:
     """Write the cache to one .tar.gz. With - it goes to stdout, and the report to stderr."""
     cache = options.named_cache(cache_dir, engine)
-    contents = transfer.collect(cache)
+    contents = transfer.collect(cache, named=cache_dir is not None)
     if not allow_partial and (faults := transfer.faults(contents)):
         raise BakeError(
             f"{faults[0]}. Nothing was exported. Bake it again, or pass --allow-partial. If that deployment is no "
@@ -122,6 +123,7 @@ def export(file: str, allow_partial: bool, cache_dir: str | None, engine: str | 
     with explained("stdout" if piped else file), _stdout() if piped else replacing(Path(file), public=False) as stream:
         size, checksum = pack(contents, stream)
     kernels, others = len(contents.entries), len(contents.artifacts) - len(contents.entries)
+    tables = len(contents.of(TABLES))
     if missing := transfer.lacking(contents):
         log.log(
             logging.INFO if any(outcome.state == "shard" for outcome in contents.of(OUTCOMES)) else logging.WARNING,
@@ -130,11 +132,13 @@ def export(file: str, allow_partial: bool, cache_dir: str | None, engine: str | 
         )
     if as_json:
         found = {"kernels": kernels, "missing": missing, "manifests": len(contents.of(MANIFESTS)), "bytes": size}
-        found["other_kernels"] = others
+        found |= {"other_kernels": others, "tables": tables}
         output.print_json({"cache_dir": cache.root, "file": Path(file), **found, "sha256": checksum}, err=piped)
     else:
         more = f", and {others} of other JITs," if others else ""
         output.say(f"Wrote {output.counted(kernels, 'kernel')}{more} to {file} ({output.size(size)}).", err=piped)
+        if tables:
+            output.say(f"It holds {output.counted(tables, 'tuning table')} too.", err=piped)
 
 
 @contextmanager
@@ -177,3 +181,5 @@ def import_archives(
         output.say(f"{kernels}: {done['imported']} imported, {done['cached']} already there. Cache: {cache.root}")
         if done["other_kernels"]:
             output.say(f"{done['other_kernels']} of other JITs: {done['other_imported']} imported.")
+        if done["tables"]:
+            output.say(f"{output.counted(done['tables'], 'tuning table')} imported into {cache.folder_of(TABLES)}.")

@@ -38,6 +38,7 @@ def status(remote: str | None, cache_dir: str | None, engine: str | None, as_jso
     if found.manifests:
         output.say(f"\n{picture.LEGEND}")
     output.bullets("The other JITs are baked for", list(map(_line_for, report["inventories"])))
+    _show_tables(report)
     output.bullets("To be repaired by a bake", report["problems"], most=8)
     output.bullets("Accepted with --allow-partial", report["partial"])
     output.bullets("Elsewhere", report["elsewhere"])
@@ -48,6 +49,17 @@ def _line_for(inventory: dict[str, Any]) -> str:
     missed = "".join(f"; will not be hit here: {line}" for line in inventory["differences"][:1])
     size = f"{output.counted(inventory['kernels'], 'kernel')} ({output.size(inventory['bytes'])})"
     return f"{inventory['deployment']}: {size}{missed}"
+
+
+def _show_tables(report: dict[str, Any]) -> None:
+    lines = []
+    for table in report["tables"]:
+        group = f"{table['ranks']} ranks on {output.counted(table['nodes'], 'node')}"
+        versions = ", ".join(f"{name} {version}" for name, version in table["versions"].items())
+        mark = "; its ranks shared a GPU, so it stays here" * table["shared_gpu"]
+        lines.append(f"{table['name']}: {group}, GPU {table['gpu']}, {table['dtype']} ({versions}){mark}")
+    output.bullets("Tuning tables", lines)
+    output.bullets("To be tuned again", report["damaged_tables"])
 
 
 def _draw(manifest: Manifest, described: dict[str, Any], health: Mapping[str, Health]) -> None:
@@ -87,4 +99,5 @@ def _show_store(report: dict[str, Any]) -> None:
         output.table(rows, right=[6, 7, 8, 9])
     if report["format_1_bytes"]:
         output.say(f"v1/ holds {output.size(report['format_1_bytes'])} more, which names no deployments.")
+    _show_tables(report)
     output.bullets("To be repaired by a bake", report["problems"], most=8)

@@ -6,13 +6,16 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Protocol, TypeVar
 
 from dgprecompile.core.gpus import Gpu
 from dgprecompile.core.variables import Variables
 from dgprecompile.core.warmup import Shape
 from dgprecompile.engines.flags import Flags
 from dgprecompile.models.model import Model
+
+if TYPE_CHECKING:
+    from symm_guard.tables import Table
 
 F = TypeVar("F", bound=Flags)
 
@@ -49,7 +52,7 @@ class Patch(NamedTuple):
     module: str
     needs: tuple[str, ...]  # `a|b` for a name that differs between releases
     apply: Callable[[Any], None]
-    optional: bool = False  # only the count of late compiles depends on it
+    optional: bool = False  # the loading of kernels does not depend on it
 
 
 class Launcher(Protocol):
@@ -83,6 +86,12 @@ class Launcher(Protocol):
 
     def expose(self, registry: Any) -> None:
         """Add the node's count of late compiles to a Prometheus registry that serves one process alone."""
+
+    def find_table(self, key: Mapping[str, Any]) -> "Table | None":
+        """The tuning table for this key, from this machine or else the store."""
+
+    def keep_table(self, table: "Table", upload: bool) -> None:
+        """Save a tuning table. With `upload` it goes to the store too, if the server may write there."""
 
 
 class Engine(Protocol[F]):

@@ -4,7 +4,7 @@ import logging
 import os
 import sys
 import traceback
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from enum import IntEnum
 from typing import Any
@@ -23,9 +23,12 @@ from dgprecompile.engines.flags import Flags
 from dgprecompile.host.gpu import current_gpu
 from dgprecompile.launch import first_use, loader, misses, once, report
 from dgprecompile.launch.hook import Launch, decline, warm_up
+from dgprecompile.pipeline import tables
 from dgprecompile.pipeline.folders import open_cache
+from dgprecompile.pipeline.options import store_of_server
 from dgprecompile.pipeline.plugin_setup import read_additions
 from symm_guard.attempts import attempt_name
+from symm_guard.tables import Table
 
 log = logging.getLogger(__name__)
 
@@ -170,6 +173,12 @@ class Launcher:
     def expose(self, registry: Any) -> None:
         with self.counting():
             misses.expose(registry)
+
+    def find_table(self, key: Mapping[str, Any]) -> Table | None:
+        return tables.find(key, store_of_server(None, False))
+
+    def keep_table(self, table: Table, upload: bool) -> None:
+        tables.keep(table, store_of_server(None, False) if upload else None)
 
     def _watch(self) -> None:
         with self.counting():

@@ -221,6 +221,10 @@ class Bake:
             inventory = others[at].inventories[0] if at in others and not others[at].needs_a_bake else None
             if found or plan.rehearsals:
                 uploaded |= sharing.push(self._options, self._cache, plan, found, self._baked.pointers, inventory)
+        if not self._options.for_server:  # whose plugin fetches the one that it needs
+            from dgprecompile.pipeline import tables
+
+            tables.exchange(self._cache, store)
         return len(uploaded)
 
     def _result(self, others: Survey, gaps: list[list[str]], uploaded: int) -> BakeResult:

@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from dgprecompile.cache.artifacts import Artifact
+from dgprecompile.cache.files import explained, size_of
 from dgprecompile.cache.holdings import Holdings
 from dgprecompile.cache.index import Pointer
 from dgprecompile.cache.inventories import INVENTORIES, Inventory
@@ -18,10 +19,12 @@ from dgprecompile.cache.records import NewerFormatError
 from dgprecompile.cache.rehearsals import REHEARSALS
 from dgprecompile.cache.roots import roots_for
 from dgprecompile.cache.store import PRUNE_SECONDS, Store, Upload
+from dgprecompile.cache.tables import TABLES
 from dgprecompile.core.errors import BakeError, InputError
 from dgprecompile.core.warmup import MSet
 from dgprecompile.engines import ENGINES
 from dgprecompile.host.library import package_folder
+from dgprecompile.pipeline import tables
 from dgprecompile.pipeline.folders import open_cache
 from dgprecompile.pipeline.retirement import NOT_IN_THE_FILE, Deployed, Retirement
 from dgprecompile.pipeline.sharing import shape_name, stored_inventory
@@ -46,7 +49,14 @@ def prune_cache(
     # An inventory of format 1 left no note in the folders that it lists.
     usual = [open_cache(None, engine).root]
     pruner = Pruner(cache, {place for each in roots for place in each.items()}, usual)
-    return pruner.prune(unused, dry_run, retire if retirement or max_size is not None else None), excess
+    leftovers = pruner.prune(unused, dry_run, retire if retirement or max_size is not None else None)
+    for path, table in cache.files(TABLES).items():
+        if why := retirement.why_table_goes(path.stem, table):
+            leftovers.append(Leftover(path, why, size_of(path)))
+            if not dry_run:
+                with explained(path.parent):
+                    path.unlink(missing_ok=True)
+    return leftovers, excess
 
 
 class _Records:
@@ -54,7 +64,8 @@ class _Records:
 
     def __init__(self, held: Holdings, retirement: Retirement) -> None:
         self._held, self._retirement = held, retirement
-        retirement.require_names([record.deployment for record in held.records.values()])
+        tuned = [path.stem for path in held.cache.files(TABLES)]
+        retirement.require_names([*(record.deployment for record in held.records.values()), *tuned])
         manifests = {path: found for path, found in held.records.items() if isinstance(found, Manifest)}
         rehearsed = bool(held.cache.files(REHEARSALS))
         deployed = {path: _deployed(found, rehearsed) for path, found in manifests.items()}
@@ -141,7 +152,11 @@ def prune_store(store: Store, retirement: Retirement, hours: float, dry_run: boo
 def _spare_objects(store: Store, retirement: Retirement, hours: float) -> tuple[list[Leftover], int]:
     # In this order: whoever wrote an object that we see had written its record before.
     stored, (uploads, unusable) = store.listing(), store.uploads()
-    retired = _retired_uploads(retirement, uploads, unusable)
+    tuned = tables.names_in(stored)
+    retired = _retired_uploads(retirement, uploads, unusable, tuned)
+    readable = tables.stored(store, tuned) if retirement.stale else {}
+    fates = {f"{TABLES.folder}/{name}": retirement.why_table_goes(name, readable.get(name)) for name in tuned}
+    retired |= {name: why for name, why in fates.items() if why}
     ages = {name: time.time() - found.time for name, found in stored.items()}
     # A mark, or a file on its way into a folder, is in use however young the user lets things go.
     in_use = {name for name in stored if name.startswith("pruning/") or "/." in name}
@@ -149,6 +164,7 @@ def _spare_objects(store: Store, retirement: Retirement, hours: float) -> tuple[
     recent = {name for name in (*stored, *uploads) if ages.get(name, 0) < hours * 3600 or name not in stored}
     recent |= _needed_objects(store, {name: uploads[name] for name in retired.keys() & uploads.keys() & recent})
     needed = _needed_objects(store, {name: upload for name, upload in uploads.items() if name not in retired})
+    needed |= fates.keys() - retired.keys()
     unneeded = {name for name in stored.keys() - needed - in_use if not name.startswith("index/")}
     spare = {name: retired.get(name, "no deployment needs it") for name in unneeded - recent}
     if spare:
@@ -162,9 +178,9 @@ def _spare_objects(store: Store, retirement: Retirement, hours: float) -> tuple[
 
 
 def _retired_uploads(
-    retirement: Retirement, uploads: Mapping[str, Upload], unusable: Mapping[str, ValueError]
+    retirement: Retirement, uploads: Mapping[str, Upload], unusable: Mapping[str, ValueError], tuned: Collection[str]
 ) -> dict[str, str]:
-    retirement.require_names([*(upload.deployment for upload in uploads.values()), *unusable])
+    retirement.require_names([*(upload.deployment for upload in uploads.values()), *unusable, *tuned])
     for name, problem in unusable.items():
         if name not in retirement.names:
             remedy = f" Bake its deployment again, or give --retire {name} if its kernels may go."

@@ -14,12 +14,13 @@ from dgprecompile.core.gpus import KNOWN
 from dgprecompile.core.plan import Plan
 from dgprecompile.core.warmup import MSet
 from dgprecompile.engines import find_library, find_stack
-from dgprecompile.host.library import package_folder
+from dgprecompile.host.library import engine_version, package_folder
 from dgprecompile.host.stack import NO_DEEP_GEMM, fingerprint_of
 from dgprecompile.host.toolchain import find_toolchain
 from dgprecompile.pipeline.rehearsing import request_for
 from dgprecompile.pipeline.sharing import shape_name
 from dgprecompile.rehearsal.request import installed
+from symm_guard.tables import Table
 
 log = logging.getLogger(__name__)
 
@@ -92,6 +93,15 @@ class Retirement:
         for name in sorted(set(self.names) - set(known)):
             listed = ", ".join(map(repr, sorted(set(known))[:30])) or "none"
             raise InputError(f"--retire is {name!r}; expected a name that `status` prints: {listed}.")
+
+    def why_table_goes(self, name: str, table: Table | Exception | None) -> str:
+        """Why a tuning table is retired, if it is. The stale ones are those of another release of the engine."""
+        if name in self.names:
+            return f"{name} is retired"
+        theirs = table.key["versions"].get(self.engine) if self.stale and isinstance(table, Table) else None
+        if theirs and (ours := engine_version(self.engine)) and ours != theirs:
+            return f"{name} cannot be hit ({self.engine}: {ours} here, {theirs} in the table)"
+        return ""
 
     def needed(self, deployed: Mapping[_K, Deployed]) -> set[_K]:
         return {key for wanted in self.wanted for key in _needed_by(wanted, deployed)}

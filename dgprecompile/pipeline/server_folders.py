@@ -52,8 +52,9 @@ def writable(cache: Cache) -> Cache:
     if _can_fill(cache.root):
         return cache
     copy = Cache(_private_folder() / f"copy-{_name(cache.root)}", [other.root for other in cache.others])
+    records = (cache.folder_of(kind) for kind in RECORDS if not kind.home)
     with explained(copy.root):
-        for folder in (cache.entries_folder, cache.index_folder, *map(cache.folder_of, RECORDS)):
+        for folder in (cache.entries_folder, cache.index_folder, *records):
             _link_each(folder, make_folder(copy.root / folder.relative_to(cache.root), copy.root))
     return copy
 

@@ -14,11 +14,13 @@ from dgprecompile.cache.manifests import MANIFESTS, Manifest, sources_of
 from dgprecompile.cache.outcomes import Outcome, set_by_command
 from dgprecompile.cache.records import NewerFormatError
 from dgprecompile.cache.store import Store, Upload
+from dgprecompile.cache.tables import TABLES, describe
 from dgprecompile.cache.transports import Stored
 from dgprecompile.core.errors import SetupError
 from dgprecompile.core.fingerprint import digest
 from dgprecompile.core.switches import plugin_is_on
 from dgprecompile.core.variables import server_variables
+from dgprecompile.pipeline import tables
 from dgprecompile.pipeline.folders import caches_elsewhere
 from dgprecompile.pipeline.survey import Survey, differences
 from dgprecompile.pipeline.targets import reasons_to_miss
@@ -68,6 +70,11 @@ class Status:
                 {"deployment": found.deployment, "engine": found.engine, "differences": why}
                 | {"kernels": len(own := found.artifacts()), "bytes": sum(sizes[artifact] for artifact in own)}
                 for found, why in self._inventories
+            ],
+            "tables": list(map(describe, cache.kept(TABLES))),
+            # A damaged table does not fail the cache: it costs one tuning.
+            "damaged_tables": [
+                f"{path} {why}" for path, why in cache.files(TABLES).items() if isinstance(why, Exception)
             ],
             "problems": [*failed, *(f"{path} {problem}" for path, problem in held.unusable.items())],
             "elsewhere": [] if counts["kernels"] else caches_elsewhere(cache),
@@ -121,7 +128,10 @@ def of_store(store: Store) -> tuple[dict[str, Any], bool]:
     ]
     problems += [] if stored or older else ["it holds nothing"]
     total = {"objects": len(stored), "bytes": sum(found.size for found in stored.values()), "format_1_bytes": older}
-    return {"remote": str(store.remote), **total, "deployments": deployments, "problems": problems}, not problems
+    tuned = tables.stored(store, names := tables.names_in(stored))
+    held = {"deployments": deployments, "tables": list(map(describe, tuned.values()))}
+    damaged = [f"{name} cannot be read" for name in sorted(names - tuned.keys())]
+    return {"remote": str(store.remote), **total, **held, "damaged_tables": damaged, "problems": problems}, not problems
 
 
 def _describe_uploads(uploads: list[Upload], stored: Mapping[str, Stored]) -> dict[str, Any]:

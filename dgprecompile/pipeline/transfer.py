@@ -14,17 +14,19 @@ from dgprecompile.cache.manifests import MANIFESTS, sources_of
 from dgprecompile.cache.outcomes import OUTCOMES, set_by_command
 from dgprecompile.cache.placing import make_room
 from dgprecompile.cache.roots import roots_for
+from dgprecompile.cache.tables import TABLES
 from dgprecompile.cache.writer import Writer
 from dgprecompile.core.errors import BakeError, SetupError
 from dgprecompile.engines import ENGINES
 from dgprecompile.jits import JITS
+from dgprecompile.pipeline.folders import caches_elsewhere
 from dgprecompile.pipeline.survey import Survey, differences
 from dgprecompile.pipeline.targets import reasons_to_miss
 
 log = logging.getLogger(__name__)
 
 
-def collect(cache: Cache) -> Contents:
+def collect(cache: Cache, named: bool = True) -> Contents:
     """Every artifact and record, with the entries that DeepGEMM wrote itself. A damaged cache is refused."""
     held, contents = Holdings(cache), Contents()
     for path, problem in held.unusable.items():
@@ -32,6 +34,7 @@ def collect(cache: Cache) -> Contents:
     # An inventory of other packages is for folders that this machine does not know.
     stale = [found for found in held.each(Inventory) if differences(found) and not _is_whole(found)]
     contents.records = [(kind, record) for kind in RECORDS for record in cache.kept(kind) if record not in stale]
+    contents.records = [(kind, found) for kind, found in contents.records if not (kind is TABLES and found.shared_gpu)]
     optional = held.needs(*stale).keys() - held.needs(*contents.of(INVENTORIES)).keys()
     for artifact, expected in held.everything().items():
         health = examine(artifact, expected)
@@ -41,7 +44,10 @@ def collect(cache: Cache) -> Contents:
             state = f"is damaged: {health.reason}" if health.reason else "is missing"
             raise BakeError(f"{artifact.folder} {state}. Bake again to repair it.")
         contents.artifacts[artifact] = health
-    if not contents.artifacts and not contents.of(MANIFESTS):
+    # Tables alone will do, unless the kernels may have been looked for in the wrong place.
+    if not (contents.artifacts or contents.of(MANIFESTS)) and (
+        named or not contents.of(TABLES) or caches_elsewhere(cache)
+    ):
         raise BakeError(f"{cache.root} holds no kernels. Bake first, or name the cache with --cache-dir.")
     return contents
 
@@ -72,7 +78,7 @@ def check_compatible(contents: Contents, name: str, unpacked: Path) -> None:
     Any GPU is fine, since one cache serves several. A stage that only unpacks may lack the tools to compare.
     """
     manifests, inventories = contents.of(MANIFESTS), contents.of(INVENTORIES)
-    if not manifests and not inventories:
+    if contents.artifacts and not manifests and not inventories:
         log.warning("%s has no manifest, so nothing says which DeepGEMM and nvcc it is for", name)
     try:
         outcomes = contents.of(OUTCOMES)
@@ -121,4 +127,5 @@ def publish(cache: Cache, archives: Sequence[tuple[Contents, Path]]) -> dict[str
     others = [is_new for found, is_new in new.items() if found.jit != "deep_gemm"]
     manifests = {MANIFESTS.name_of(record) for kind, record in records if kind is MANIFESTS}
     counts = {"kernels": len(entries), "imported": sum(entries), "cached": entries.count(False)}
+    counts["tables"] = len({record.name for kind, record in records if kind is TABLES})
     return counts | {"manifests": len(manifests), "other_kernels": len(others), "other_imported": sum(others)}

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import wraps
+from functools import partial, wraps
 from typing import Any
 
 from dgprecompile.core.errors import InputError
@@ -11,6 +11,7 @@ from dgprecompile.core.text_files import parse_json_or_file
 from dgprecompile.core.variables import Variables
 from dgprecompile.core.warmup import Shape
 from dgprecompile.engines.engine import Launcher, Patch, before
+from dgprecompile.engines.sglang import mscclpp
 from dgprecompile.engines.sglang.flags import SglangFlags
 
 log = logging.getLogger(__name__)
@@ -52,6 +53,7 @@ def patches(launcher: Launcher) -> list[Patch]:
         ),
         Patch("sglang.srt.model_executor.model_runner", ("ModelRunner.load_model",), plugin.patch_runner),
         Patch("sglang.srt.managers.scheduler", ("Scheduler.run_event_loop",), plugin.patch_scheduler, optional=True),
+        Patch(mscclpp.MODULE, (), partial(mscclpp.patch, launcher), optional=True),
     ]
 
 
