@@ -73,7 +73,9 @@ def _sources(package: Path) -> str:
 def _baked_first(root: Path, on_kept: Callable[[Path], None] | None, compile_code: Any) -> Any:
     """Wrap `Compiler.compile` so that it takes a baked kernel. With `on_kept`, it adds the rest and names each one."""
 
-    def place(compiler: Any, code: str, sm_version: str, kernel_expr: str, disable_fast_math: bool, **rest: Any) -> Path:
+    def place(
+        compiler: Any, code: str, sm_version: str, kernel_expr: str, disable_fast_math: bool, **rest: Any
+    ) -> Path:
         flags = [flag for flag in compiler.get_flags(sm_version, disable_fast_math) if not flag.startswith("-I")]
         variables = list(map(os.environ.get, ("HUMMING_DISABLE_PATCH_CUBIN", *NVCC_FLAGS)))
         patcher = {name: getattr(value, "__qualname__", repr(value)) for name, value in rest.items()}
@@ -130,7 +132,9 @@ class _Requests:
                     if not self._has_helpers:
                         self._builds.leave(Humming.name, "its launcher, which releases before 0.1.12 compile")
                     if os.environ.get("DGPRECOMPILE_DRY_IS_EXACT") != "1":
-                        self._builds.leave(Humming.name, "the tiles that go by this GPU's L2 and clocks, not known here")
+                        self._builds.leave(
+                            Humming.name, "the tiles that go by this GPU's L2 and clocks, not known here"
+                        )
 
         return request
 

@@ -109,7 +109,7 @@ class GemmModule(Nothing):
 
 def _compiled(nvcc: str, asked: Path, folder: Path) -> Path:
     if not is_whole(folder / _CUBIN):
-        command = [nvcc, asked / "kernel.cu", "-o", asked / _CUBIN, *(asked / "flags").read_text().splitlines()]
+        command = [nvcc, f"{asked}/kernel.cu", "-o", f"{asked}/{_CUBIN}", *(asked / "flags").read_text().splitlines()]
         if (done := subprocess.run(command, capture_output=True, text=True)).returncode:
             raise RuntimeError(done.stdout + done.stderr)
         write(folder / _HEADERS, lambda path: path.write_text(_headers() or ""))

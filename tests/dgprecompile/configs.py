@@ -26,7 +26,10 @@ TOY = {
 TOY_VISION = {
     "architectures": ["Qwen3VLForConditionalGeneration"],
     "model_type": "qwen3_vl",
-    **{"image_token_id": 1000, "video_token_id": 1001, "vision_start_token_id": 1002, "vision_end_token_id": 1003},
+    "image_token_id": 1000,
+    "video_token_id": 1001,
+    "vision_start_token_id": 1002,
+    "vision_end_token_id": 1003,
     "quantization_config": TOY["quantization_config"],
     "text_config": {
         **{name: value for name, value in TOY.items() if name not in ("architectures", "quantization_config")},
@@ -37,8 +40,15 @@ TOY_VISION = {
         "rope_scaling": {"rope_type": "default", "mrope_section": [24, 20, 20], "mrope_interleaved": True},
     },
     "vision_config": {
-        **{"depth": 1, "hidden_size": 256, "intermediate_size": 256, "num_heads": 4, "out_hidden_size": 512},
-        **{"patch_size": 16, "spatial_merge_size": 2, "temporal_patch_size": 2, "deepstack_visual_indexes": [0]},
+        "depth": 1,
+        "hidden_size": 256,
+        "intermediate_size": 256,
+        "num_heads": 4,
+        "out_hidden_size": 512,
+        "patch_size": 16,
+        "spatial_merge_size": 2,
+        "temporal_patch_size": 2,
+        "deepstack_visual_indexes": [0],
     },
 }
 

@@ -70,7 +70,11 @@ def test_a_copy_in_another_home_is_hit_and_other_flashinfer_modules_are_not(tiny
     assert tiny.cli(copy, "status", env={"DGPRECOMPILE": 1}).ok()
     refused = tiny.cli(copy, "verify", env={"DGPRECOMPILE": 0}).failed(1, "only the plugin leads flashinfer")
     assert refused.json["jits"]["triton"]["missing"] == 4 and stamps(copy) == before
-    assert tiny.serve(copy, tmp_path, "vary") == ["threads", "nothing", *["same code", "same object"] * (jit() == "new")]
+    assert tiny.serve(copy, tmp_path, "vary") == [
+        "threads",
+        "nothing",
+        *["same code", "same object"] * (jit() == "new"),
+    ]
     tiny.cli(copy, "status").ok()
 
 
