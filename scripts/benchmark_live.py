@@ -104,7 +104,10 @@ class Bench:
             result: dict[str, Any] = {"seconds": server.seconds, "at_start": compiled_between(before, ready)}
             if server.seconds is None:
                 return {**result, "over_seconds": self.limit}
-            result["tokens"] = server.traffic()
+            try:
+                result["tokens"] = server.traffic()
+            except OSError as error:  # the start's time still counts
+                result["traffic_failed"] = str(error)
             result["in_traffic"] = compiled_between(ready, products(self.home))
         compiling = re.findall(r"torch\.compile (?:took|takes) ([\d.]+) s", log.read_text(errors="replace"))
         return {**result, "torch_compile_seconds": sum(map(float, compiling))}
