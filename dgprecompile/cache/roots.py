@@ -37,7 +37,7 @@ def under_one_root(engine: Engine[Any], variables: Mapping[str, str]) -> dict[st
 def settings_for(engine: Engine[Any], variables: Mapping[str, str]) -> dict[str, str]:
     """For each of the other JITs that keeps a cache, the folder that its variable names or stands for."""
     seen = {**engine.jit_defaults(Variables(variables)), **variables, **under_one_root(engine, variables)}
-    settings = {name: seen.get(jit.variable or "") or jit.default(seen) for name, jit in OTHER_JITS.items()}
+    settings = {name: jit.setting(seen) for name, jit in OTHER_JITS.items()}
     return {name: _whole(setting, variables) for name, setting in settings.items() if setting}
 
 

@@ -27,6 +27,9 @@ class Cute(OtherJit):
     def default(self, variables: Mapping[str, str]) -> str:
         return "~/.cache/cute_dsl"
 
+    def sets_by_itself(self, setting: str) -> bool:
+        return setting.endswith("/.cache/flashinfer/cute_dsl")  # FlashInfer does
+
     def needs_plugin(self, folder: Path) -> bool:
         return True
 

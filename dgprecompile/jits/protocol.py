@@ -95,13 +95,17 @@ class OtherJit(Jit, Protocol):
         """The folder that stands in where `variable` is not set. `~` is the server's home."""
         return None
 
+    def setting(self, variables: Mapping[str, str]) -> str | None:
+        """The folder that the user or the engine has chosen, or else the default. No import changes it."""
+        given = variables.get(self.variable or "")
+        return given if given and not self.sets_by_itself(given) else self.default(variables)
+
     def root_here(self) -> Path:
         """Its cache in this process, for a JIT whose artifacts only our own code looks up."""
-        setting = os.environ.get(self.variable or "") or self.default(os.environ) or ""
-        return Path(os.path.abspath(os.path.expanduser(setting)), self.below)
+        return Path(os.path.abspath(os.path.expanduser(self.setting(os.environ) or "")), self.below)
 
     def sets_by_itself(self, setting: str) -> bool:
-        """Whether this value of `variable` is one that it puts into the environment as it is imported."""
+        """Whether this value of `variable` is one that an import puts into the environment."""
         return False
 
     def stubs(self, builds: Builds) -> list[Stub]:

@@ -8,11 +8,13 @@ import kubernetes_validate
 import pytest
 import yaml
 
+from dgprecompile.cache.roots import roots_for
+from dgprecompile.engines import ENGINES
 from dgprecompile.host.processes import ChildProcesses
 from scripts.live_server import compiled_between, products
 from tests.dgprecompile.tiny_jits import FLAGS, Baked
 from tests.recipes import build_image, open_to_all, other_user, shell
-from tests.support import ROOT, compiles, entries, forbidden_nvcc, jit, paired_python, run
+from tests.support import ROOT, compiles, engine_python, entries, forbidden_nvcc, jit, paired_python, run
 
 FLEET = ROOT / "scripts" / "fleet"
 
@@ -240,3 +242,11 @@ def test_the_workflows_commands(tiny, runner):
     [last] = (step["run"] for step in workflow["jobs"]["merge"]["steps"] if "verify" in step.get("run", ""))
     runner(last.partition("\n")[2], env, read_only=runner.folder / "all")
     assert (runner.folder / "deep-gemm-cache.tar.gz").exists()
+
+
+def test_cute_dsls_folder_stays_when_an_import_of_flashinfer_sets_its_variable(tmp_path):
+    code = "from flashinfer.prims_ts.utils import configure_cute_dsl_cache_dir as f; print(f())"
+    set_there = run(engine_python("vllm"), "-c", code, env={"HOME": tmp_path}).ok().out.split()[-1]
+    for given, folder in ((set_there, tmp_path / ".cache" / "cute_dsl"), ("/chosen", Path("/chosen"))):
+        roots = roots_for(ENGINES["vllm"], {"HOME": str(tmp_path), "CUTE_DSL_CACHE_DIR": given})
+        assert roots["cute_dsl"] == folder / "baked"
