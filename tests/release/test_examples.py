@@ -140,7 +140,7 @@ out = zeros(m, n, dtype=torch.bfloat16)
 """
 ONE_RANK = """
 import torch, torch.distributed as dist
-a = b = torch.ones(4, 4)
+a, b, device = torch.ones(4, 4), torch.ones(4, 4), "cpu"
 dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
 group = dist.group.WORLD
 """
@@ -151,7 +151,7 @@ def test_the_python_runs_and_finds_its_kernels_baked(page, home, dry):
     cache = home.folder / ".cache" / "sglang" / "deep_gemm"
     own = (block for block in blocks(page, "python") if "import vllm" not in block)  # test_batch_jobs starts that
     before, script = sorted(cache.glob("cache/*")), "\n".join(own)
-    names = {"launch": SERVER, "symm-guard": ONE_RANK}.get(page, "")
+    names = {"launch": SERVER, "symm-guard": ONE_RANK, "all-reduce": ONE_RANK}.get(page, "")
     run(sys.executable, "-c", AT_FEW_MS + names + script, env={"HOME": home.folder, **(dry() if names else {})}).ok()
     assert sorted(cache.glob("cache/*")) == before != []
 
