@@ -27,6 +27,7 @@ import time
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
+from urllib.error import HTTPError
 
 import click
 
@@ -107,7 +108,7 @@ class Bench:
             try:
                 result["tokens"] = server.traffic()
             except OSError as error:  # the start's time still counts
-                result["traffic_failed"] = str(error)
+                result["traffic_failed"] = f"{error} {error.read()!r}" if isinstance(error, HTTPError) else str(error)
             result["in_traffic"] = compiled_between(ready, products(self.home))
         compiling = re.findall(r"torch\.compile (?:took|takes) ([\d.]+) s", log.read_text(errors="replace"))
         return {**result, "torch_compile_seconds": sum(map(float, compiling))}

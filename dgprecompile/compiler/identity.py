@@ -9,21 +9,12 @@ import re
 import threading
 from collections.abc import Mapping, Sequence
 from functools import cache
-from pathlib import Path
 
 from dgprecompile.compiler.batch import batch_key, body_of
-from dgprecompile.core.fingerprint import NVCC_FLAGS, digest
+from dgprecompile.core.fingerprint import digest
 from dgprecompile.core.kernels import Kernel
-from dgprecompile.core.variables import server_variables
-from dgprecompile.host.library import checksums_under, is_as_installed
-from dgprecompile.host.stack import Stack
+from dgprecompile.host.build import describe_compiler
 from dgprecompile.host.toolchain import Toolchain
-
-# Raise it if a key would no longer mean what it did.
-_REVISION = 1
-
-# nvcc and its preprocessor take flags and folders from these.
-_VARIABLES = (*NVCC_FLAGS, "CPATH", "CPLUS_INCLUDE_PATH")
 
 # Conditions are not evaluated, so this finds every header that could be used, and some that are not.
 _INCLUDE = re.compile(rb'(?:^[ \t]*#[ \t]*include(?:_next)?|__has_include\()[ \t]*([<"][^>"\n]+|\w+(?:\(\w+)?)', re.M)
@@ -47,27 +38,9 @@ def _split(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
     return folders, flags
 
 
-def _compiler(toolchain: Toolchain, variables: Mapping[str, str]) -> list[object]:
-    # The date differs between the x86-64 and aarch64 builds of one compiler. Its build number does not.
-    version = re.sub(r"(?m)^Built on .*\n", "", toolchain.version_text)
-    return [_REVISION, version, [variables.get(name, "") for name in _VARIABLES]]
-
-
-def build_of(stack: Stack) -> str:
-    """A digest of what decides an entry's code besides its key: the compiler, its variables, and all the headers."""
-    headers = sorted((name, sha.hex()) for name, sha in checksums_under(Path(stack.library.folder, "include")).items())
-    return digest([_compiler(stack.toolchain, server_variables(stack.variables)), headers])[:16]
-
-
-def is_plain_build(stack: Stack) -> bool:
-    """Whether the stack has no extra nvcc flags or edited headers, as is assumed of an entry that names no build."""
-    flags = map(server_variables(stack.variables).get, NVCC_FLAGS)
-    return not any(flags) and is_as_installed(Path(stack.library.folder, "include"))
-
-
 class Identity:
     def __init__(self, toolchain: Toolchain, variables: Mapping[str, str]) -> None:
-        self._compiler = _compiler(toolchain, variables)
+        self._compiler = describe_compiler(toolchain, variables)
         self._toolchain, self._lock = toolchain, threading.Lock()
         self._headers, self._file = cache(self._scan), cache(_read)
 

@@ -76,8 +76,8 @@ def checksums_under(folder: Path) -> dict[str, bytes]:
     return {str(f.relative_to(folder)): hashlib.sha256(f.read_bytes()).digest() for f in files if f.is_file()}
 
 
-def is_as_installed(folder: Path) -> bool:
-    """Whether the files in a package's folder are those of its wheel. False if no wheel is on record for it."""
+def installed_checksums(folder: Path) -> dict[str, bytes] | None:
+    """What `checksums_under` gives for a package's folder that is as its wheel left it. None if it has no wheel."""
     import base64
     import csv
 
@@ -88,8 +88,8 @@ def is_as_installed(folder: Path) -> bool:
             if prefix in (text := record.read_text("utf-8")):
                 rows = (row for row in csv.reader(text.splitlines()) if row[0].startswith(prefix) and row[1])
                 listed = {row[0].removeprefix(prefix): row[1].partition("=")[2] + "=" for row in rows}
-                return checksums_under(folder) == {name: base64.urlsafe_b64decode(listed[name]) for name in listed}
-    return False
+                return {name: base64.urlsafe_b64decode(listed[name]) for name in listed}
+    return None
 
 
 def _assigned_version(file: Path) -> str | None:

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from dgprecompile.core.fingerprint import NVCC_FLAGS, digest
-from dgprecompile.host.library import is_as_installed, package_folder
+from dgprecompile.host.library import checksums_under, installed_checksums, package_folder
 from dgprecompile.jits.protocol import SEAL
 from dgprecompile.jits.sources import checksum, first_change, is_whole
 
@@ -60,8 +60,8 @@ def why_stale(folder: Path, workspace: Path | None = None) -> str | None:
     if (folder / SOURCES).exists():
         return first_change(json.loads((folder / SOURCES).read_bytes())["sources"], _roots(workspace))
     # A ninja build that was sealed as it stood names only its flags.
-    package = package_folder("flashinfer")
-    if any(map(os.environ.get, _FLAG_VARIABLES)) or (package and not is_as_installed(package / "data")):
+    data = (package := package_folder("flashinfer")) and package / "data"
+    if any(map(os.environ.get, _FLAG_VARIABLES)) or (data and installed_checksums(data) != checksums_under(data)):
         return "it was built with other flags or sources"
     return None
 

@@ -15,6 +15,7 @@ from dgprecompile.core.fingerprint import digest
 from dgprecompile.core.gpus import Gpu
 from dgprecompile.core.plan import Plan
 from dgprecompile.core.warmup import Shape
+from dgprecompile.host.build import Build
 from dgprecompile.pipeline import sharing
 from dgprecompile.pipeline.folders import CacheDir, cache_for
 from dgprecompile.pipeline.options import Options, store_named
@@ -112,7 +113,8 @@ def count_kernels(plans: Sequence[Plan], cache_dir: CacheDir, options: Options) 
         own = {entry: found.health[entry].usable for entry, source in found.sources.items() if options.owns(source)}
         usable |= own
         if store and (lacking := [entry for entry in own if not own[entry]]):
-            in_store.update(compress(lacking, store.each(sharing.SharedEntries(store, target.stack).has, lacking)))
+            shared = sharing.SharedEntries(store, Build(target.stack))
+            in_store.update(compress(lacking, store.each(shared.has, lacking)))
     if store:
         store.warn_if_empty()
     cached = sum(usable.values())

@@ -7,13 +7,13 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple, TypeVar
 
-from dgprecompile.compiler.identity import build_of
 from dgprecompile.core.errors import InputError, SetupError
 from dgprecompile.core.fingerprint import Fingerprint
 from dgprecompile.core.gpus import KNOWN
 from dgprecompile.core.plan import Plan
 from dgprecompile.core.warmup import MSet
 from dgprecompile.engines import find_library, find_stack
+from dgprecompile.host.build import Build
 from dgprecompile.host.library import engine_version, package_folder
 from dgprecompile.host.stack import NO_DEEP_GEMM, fingerprint_of
 from dgprecompile.host.toolchain import find_toolchain
@@ -141,7 +141,7 @@ def _wanted(plan: Plan) -> Wanted:
     elif plan.inputs and plan.inputs.required:
         raise SetupError(f"{plan.title} is planned by {plan.engine}, which is not installed. Use the server's Python.")
     shapes = {shape_name(shape): ms for shape, ms in plan.requests.items()}
-    return Wanted((plan.title, plan.deployment), plan.engine, stack.fingerprint, build_of(stack), shapes, keys)
+    return Wanted((plan.title, plan.deployment), plan.engine, stack.fingerprint, Build(stack).digest, shapes, keys)
 
 
 def _why_stale(found: Deployed) -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -24,6 +24,7 @@ from dgprecompile.core.plan import Plan
 from dgprecompile.core.rehearsal import Rehearsal
 from dgprecompile.core.warmup import MSet, Shape
 from dgprecompile.engines import find_stack
+from dgprecompile.host.build import Build
 from dgprecompile.host.stack import Stack
 from dgprecompile.pipeline.options import Options
 from dgprecompile.pipeline.targets import Inspection
@@ -52,27 +53,20 @@ def _files(contents: Contents, jit: str, key: str, expected: Mapping[str, str] =
 class SharedEntries:
     """The entries in a store that match what one stack would have compiled itself."""
 
-    def __init__(self, store: Store, stack: Stack) -> None:
-        from dgprecompile.compiler.identity import build_of
-
-        self.store, self._stack, self.build = store, stack, build_of(stack)
-
-    @cached_property
-    def _is_plain(self) -> bool:
-        from dgprecompile.compiler.identity import is_plain_build
-
-        return is_plain_build(self._stack)
+    def __init__(self, store: Store, build: Build) -> None:
+        self.store, self._build = store, build
 
     def name(self, entry: str) -> str:
-        return f"entries/{entry}.{self.build}"
+        return f"entries/{entry}.{self._build.digest}"
 
     def accepts(self, health: Health) -> bool:
         """Whether an entry that is here may be uploaded."""
-        return health.state == "sound" and (health.build == self.build or (not health.build and self._is_plain))
+        ours = self._build
+        return health.state == "sound" and (health.build == ours.digest if health.build else ours.is_plain)
 
     def has(self, entry: str) -> bool:
         name = self.name(entry)
-        return self.store.has(name) or bool(self._is_plain and self.store.remote.exists(f"v1/entries/{entry}"))
+        return self.store.has(name) or bool(self._build.is_plain and self.store.remote.exists(f"v1/entries/{entry}"))
 
     def fetch(self, entry: str, source: str, take: Callable[[dict[str, Path]], object]) -> bool:
         """Hand an entry's files to `take`, if the store has them."""
@@ -81,7 +75,8 @@ class SharedEntries:
             take(_files(contents, "deep_gemm", f"cache/{entry}", {"kernel.cu": source}))
             return True
 
-        return bool(self.store.fetch(self.name(entry), checked, older=f"entries/{entry}" if self._is_plain else None))
+        older = f"entries/{entry}" if self._build.is_plain else None
+        return bool(self.store.fetch(self.name(entry), checked, older=older))
 
     def cubin_for(self, key: str) -> bytes | None:
         """The cubin that the store's index has for `key`. That holds the flags and headers, so any build will do."""
@@ -180,7 +175,7 @@ def push(
     if store is None or not store.remote.may_write:
         return set()
     stack = find_stack(plan.engine, plan.gpu, plan.stack_variables)
-    shared, known = SharedEntries(store, stack), found.maps if found else {}
+    shared, known = SharedEntries(store, build := Build(stack)), found.maps if found else {}
     maps = [known[shape].within(ms) for shape, ms in plan.requests.items() if shape in known]
     sources = sources_of([*maps, *plan.fixed.values()])
     objects: dict[str, Maker] = {
@@ -198,7 +193,7 @@ def push(
     objects |= {f"index/{pointer.key}": pointer.to_bytes for pointer in pointers if pointer.entry in sources}
     shapes = {shape_name(shape): str(ms) for shape, ms in plan.requests.items()}
     packages = installed() if plan.rehearsals else {}
-    upload = Upload(plan.title, plan.engine, stack.fingerprint, shared.build, shapes, sorted(needed), packages)
+    upload = Upload(plan.title, plan.engine, stack.fingerprint, build.digest, shapes, sorted(needed), packages)
     written = store.push(upload, objects) if needed else set()
     return {entry for entry in sources if shared.name(entry) in written}
 

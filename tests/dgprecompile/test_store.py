@@ -11,6 +11,7 @@ import sys
 import tarfile
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -28,6 +29,7 @@ from dgprecompile.cache.store import Store
 from dgprecompile.core import elf
 from dgprecompile.core.gpus import KNOWN
 from dgprecompile.engines import find_library, find_stack
+from dgprecompile.host import build
 from dgprecompile.pipeline.options import store_named
 from dgprecompile.pipeline.sharing import SharedEntries
 from tests.dgprecompile.in_process import main
@@ -67,6 +69,15 @@ def test_a_second_node_runs_no_torch_and_no_compiler(baked, filled, no_tools, tm
     assert counts(bake(tmp_path / "jit", filled, *SMALL, **no_tools)) == [0, 0, 0]
     assert snapshot(filled) == before
     cli("verify", *SMALL, "--cache-dir", tmp_path / "jit").ok()
+
+
+def test_the_threads_of_a_fetch_read_the_headers_once(monkeypatch):
+    reads, read = [], build.checksums_under
+    monkeypatch.setattr(build, "checksums_under", lambda folder: reads.append(folder) or read(folder))
+    ours = build.Build(find_stack("sglang", KNOWN["h200"]))
+    with ThreadPoolExecutor(16) as pool:
+        [(_, is_plain)] = set(pool.map(lambda _: (ours.digest, ours.is_plain), range(16)))
+    assert is_plain and len(reads) == 1
 
 
 def test_another_deployment_fetches_what_it_shares_and_may_be_kept_from_writing(filled, tmp_path):
@@ -144,7 +155,7 @@ def test_an_object_comes_back_whole_or_not_at_all(baked, filled, tmp_path_factor
 
 @cache
 def shared_entries():
-    return SharedEntries(None, find_stack("sglang", KNOWN["h200"]))
+    return SharedEntries(None, build.Build(find_stack("sglang", KNOWN["h200"])))
 
 
 def read(store, name):

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
 from pathlib import Path
 
 from dgprecompile.cache.artifacts import Health, examine
@@ -13,6 +12,7 @@ from dgprecompile.cache.manifests import Manifest
 from dgprecompile.cache.writer import Writer
 from dgprecompile.core import elf
 from dgprecompile.core.warmup import Shape
+from dgprecompile.host.build import Build
 from dgprecompile.host.stack import Stack
 from dgprecompile.pipeline.options import Options
 from dgprecompile.pipeline.sharing import SharedEntries
@@ -41,16 +41,8 @@ class Entries:
 
     def __init__(self, cache: Cache, stack: Stack, options: Options, baked: Baked) -> None:
         self.cache, self.stack, self.options, self.baked = cache, stack, options, baked
-
-    @cached_property
-    def shared(self) -> SharedEntries | None:
-        return SharedEntries(self.options.store, self.stack) if self.options.store else None
-
-    @cached_property
-    def build(self) -> str:
-        from dgprecompile.compiler.identity import build_of
-
-        return self.shared.build if self.shared else build_of(self.stack)
+        self.build = Build(stack)
+        self.shared = SharedEntries(options.store, self.build) if options.store else None
 
     def lacks(self, entry: str, source: str, health: Health) -> bool:
         """Whether to add an entry: it is absent or damaged, or nothing proves that it is what we would build."""
@@ -72,15 +64,15 @@ class Entries:
         """Publish an entry, or seal the one that is there if it has the same machine code. True if it is new."""
         place = self.cache.own(entry)
         present = examine(place, {"kernel.cu": source})
-        if present.usable and present.build != self.build:
+        if present.usable and present.build != self.build.digest:
             cubin, theirs = files["kernel.cubin"], (place.folder / "kernel.cubin").read_bytes()
             if elf.machine_code(cubin if isinstance(cubin, bytes) else cubin.read_bytes()) == elf.machine_code(theirs):
-                writer.seal(place, present.sums, self.build)
+                writer.seal(place, present.sums, self.build.digest)
                 self.baked.adopted.update([entry] * (present.state == "unsealed"))
                 return False
             writer.remove(place.folder, place.root)
         self.baked.repaired.update([entry] * (present.state in ("corrupt", "unsealed")))
-        return writer.publish(place, files, self.build)
+        return writer.publish(place, files, self.build.digest)
 
     def fetch(self, writer: Writer, entry: str, source: str) -> bool:
         found = bool(self.shared and self.shared.fetch(entry, source, lambda f: self.add(writer, entry, source, f)))

@@ -84,7 +84,7 @@ class KernelQueue:
         """Add a kernel to the cache and to its index, whether it was compiled or found."""
         if self._entries.add(self._writer, kernel.entry, kernel.source_digest, files_of(kernel, cubin)):
             for key in filter(None, (self._identity.of_source(kernel), self._ptx_keys.get(kernel.entry))):
-                pointer = index.Pointer.to(key, kernel.entry, cubin, self._entries.build)
+                pointer = index.Pointer.to(key, kernel.entry, cubin, self._entries.build.digest)
                 self._entries.baked.pointers.append(pointer)
                 self._writer.write(self._writer.cache.index_folder / key, pointer.to_bytes())
 
