@@ -1,0 +1,81 @@
+"""Bakes one config of each architecture with --all-jits and the engine's default backends, and counts how each ended.
+
+python -m scripts.check_models CONFIG... --root DIR [--gpu h200 --gpu b200] [--build-seconds 600]
+
+Run it with an engine's own Python. A CONFIG is a config.json, or a folder that has one. Of those of one architecture,
+the first in block FP8 is taken, or else the first. DIR keeps the caches, so each distinct build runs once. It also
+keeps each result, so a run that was stopped goes on where it was; delete a result to try that model again.
+"""
+
+import json
+import os
+import re
+import shlex
+import subprocess
+import sys
+import time
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import click
+
+from dgprecompile.engines import choose_engine
+from dgprecompile.models.source import load_config
+from scripts.live_server import OFFLINE
+
+_SERVERS = {"sglang": ("sglang", "serve", "--model-path"), "vllm": ("vllm", "serve")}
+_STOPPED = re.compile("the rehearsal of .* failed")
+_STOPPED_BUILD = "stopped after "
+
+
+def one_of_each(paths: tuple[Path, ...]) -> dict[str, Path]:
+    """A config for each architecture."""
+    configs = {path: load_config(str(path)).data for path in paths}
+    ordered = sorted(configs, key=lambda path: "weight_block_size" not in json.dumps(configs[path]))
+    return dict(sorted({configs[path]["architectures"][0]: path for path in reversed(ordered)}.items()))
+
+
+def bake(engine: str, model: Path, gpu: str, flags: list[str], variables: dict[str, str]) -> dict[str, Any]:
+    """Bake one model, and say how it ended: `refused`, `stopped` part way, or `ended`, with or without gaps."""
+    words = [sys.executable, "-m", "dgprecompile", "bake", "--all-jits", "--allow-partial", "--json", "--max-m=1"]
+    words += [f"--gpu={gpu}", "--", *_SERVERS[engine], str(model.resolve()), *flags]
+    started = time.monotonic()
+    done = subprocess.run(words, env={**os.environ, **OFFLINE, **variables}, capture_output=True, text=True)
+    seconds = round(time.monotonic() - started)
+    if done.returncode:
+        verdict = "refused" if done.returncode == 2 else "stopped"
+        return {"verdict": verdict, "seconds": seconds, "why": [done.stderr.rpartition("error: ")[2]], "builds": []}
+    gaps = json.loads(done.stdout)["gaps"]
+    why, builds = ([gap for gap in gaps if (_STOPPED_BUILD in gap) == is_build] for is_build in (False, True))
+    verdict = "stopped" if any(map(_STOPPED.search, why)) else "ended with gaps" if why else "ended"
+    return {"verdict": verdict, "seconds": seconds, "why": why, "builds": builds}
+
+
+@click.command(help=__doc__)
+@click.argument("configs", nargs=-1, required=True, type=click.Path(exists=True, path_type=Path))
+@click.option("--root", type=click.Path(file_okay=False, path_type=Path), required=True)
+@click.option("--gpu", "gpus", multiple=True, default=("h200", "b200"), show_default=True)
+@click.option("--flags", default="--tensor-parallel-size 8", show_default=True, help="The server's flags.")
+@click.option("--build-seconds", default=600, show_default=True, help="Stop a longer build. 0 only lists the builds.")
+def main(configs: tuple[Path, ...], root: Path, gpus: tuple[str, ...], flags: str, build_seconds: int) -> None:
+    engine, verdicts, builds = choose_engine(None).name, Counter[str](), set[str]()
+    variables = {"DGPRECOMPILE_CACHE_ROOT": str(root.resolve()), "DGPRECOMPILE_BUILD_TIMEOUT": str(build_seconds)}
+    (results := root / "results").mkdir(parents=True, exist_ok=True)
+    for gpu in gpus:
+        for architecture, model in one_of_each(configs).items():
+            if not (file := results / f"{engine}-{gpu}-{architecture}.json").exists():
+                file.write_text(json.dumps(bake(engine, model, gpu, shlex.split(flags), variables), indent=1))
+            result = json.loads(file.read_text())
+            verdicts[result["verdict"]] += 1
+            builds.update(result["builds"])
+            why = " ".join(" ".join(result["why"]).split())
+            click.echo(f"{result['verdict']}: {architecture} on {gpu}, in {result['seconds']} s. {why}")
+    click.echo(", ".join(f"{number} {verdict}" for verdict, number in verdicts.most_common()))
+    click.echo(f"{len(builds)} builds were stopped after {build_seconds} s")
+    if verdicts["stopped"]:
+        raise click.ClickException("a rehearsal did not get to its end")
+
+
+if __name__ == "__main__":
+    main()
