@@ -1,6 +1,8 @@
 """What a rehearsal changes in SGLang itself."""
 
+import sys
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 from dgprecompile.core.stubs import Stub, returning
@@ -24,6 +26,14 @@ def _prefill_ends_only(capture: Any) -> Any:
         return capture(runner, *args, **kwargs)
 
     return ends
+
+
+def _with_one_warm_up(capture_one: Any) -> Any:
+    def capture(backend: Any, shape: Any, forward: Any, *args: Any, **kwargs: Any) -> Any:
+        warm_up, capturing = cache(forward), sys.modules["torch"].cuda.is_current_stream_capturing
+        return capture_one(backend, shape, lambda: forward() if capturing() else warm_up(), *args, **kwargs)
+
+    return capture
 
 
 def _at_one_m(sweep: Any) -> Any:
@@ -63,10 +73,17 @@ def for_release(version: str | None, thorough: bool, live: Callable[[], bool]) -
     fewer = "each call is stretched over all Ms later, so the smallest and largest graphs are enough"
     eager = "a replayed graph runs no Python, and a batch that no graph fits may take other code"
     partner = "one role of a disaggregated pair has no partner here, so it takes SGLang's own stand-in for one"
+    twice = "it warms each graph up twice, and the second time asks for nothing"
     accepting = "_resolve_spec_v2_tokens" if before(version, 1) else "resolve_output_ids"
     stubs = [
         Stub(f"{_GRAPHS}.prefill_cuda_graph_runner:PrefillCudaGraphRunner.can_run_graph", only_when_live, eager),
         Stub(f"{_GRAPHS}.decode_cuda_graph_runner:DecodeCudaGraphRunner.can_run_graph", only_when_live, eager),
+        Stub(f"{_GRAPHS}_backend.full_cuda_graph_backend:FullCudaGraphBackend.capture_one", _with_one_warm_up, twice),
+        Stub(
+            f"{_GRAPHS}_backend.breakable_cuda_graph_backend:BreakableCudaGraphBackend.capture_one",
+            _with_one_warm_up,
+            twice,
+        ),
         Stub(
             f"{_SRT}.layers.deep_gemm_wrapper.compile_utils:_compile_deep_gemm_one_type_all",
             _at_one_m,

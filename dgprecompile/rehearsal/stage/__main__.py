@@ -24,6 +24,7 @@ from dgprecompile.models.source import load_config
 from dgprecompile.models.vision import tower_of
 from dgprecompile.rehearsal.stage import confinement, deep_ep, peers, traffic
 from dgprecompile.rehearsal.stage.builds import Forks
+from dgprecompile.rehearsal.stage.layers import Layers
 from dgprecompile.rehearsal.stage.patching import Patches
 from dgprecompile.rehearsal.stage.watcher import Watcher
 
@@ -55,7 +56,7 @@ class Stage:
         watcher = Watcher(self.report)
         jit_stubs = [stub for jit in OTHER_JITS.values() for stub in jit.stubs(self.builds)]
         patches = Patches(lambda problem: self.report(failed=problem))
-        patches.add([*rank.stubs(job["thorough"]), *peers.STUBS, *jit_stubs])
+        patches.add([*rank.stubs(job["thorough"]), *peers.STUBS, *Layers().stubs(), *jit_stubs])
         deep_ep.install(job["words"])
         rank.import_engine(job["words"])
 
@@ -64,6 +65,7 @@ class Stage:
             return
         self.step("loading the model and warming up")
         gc.freeze()
+        gc.unfreeze = gc.freeze  # or each of the engine's own collections would go through all its imports again
         gc.enable()
         gc.set_threshold(50_000)
         if rank.reads_values:

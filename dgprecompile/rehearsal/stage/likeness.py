@@ -1,0 +1,111 @@
+"""Tells whether two layers, or the arguments of two calls, are alike but for their place and their tensors' values."""
+
+import re
+import sys
+import weakref
+from collections.abc import Callable, Mapping
+from enum import Enum
+from functools import partial
+from logging import Logger
+from types import FunctionType, MethodType, ModuleType
+from typing import Any, cast
+
+SCALARS = (bool, int, float, str, bytes, type(None))
+_DEEPEST = 6
+
+# The names under which a layer, or a call of one, holds its place in the stack or in the KV cache.
+_PLACE = re.compile(r"(.*_)?(layer|block)_?(ids?|idx|index|num|number)")
+_NUMBER_IN_A_PATH = re.compile(r"(?<=\.)\d+(?=\.|$)|^\d+(?=\.)")
+
+
+def _parts_of(value: Any) -> Mapping[Any, Any] | None:
+    """What an object holds, by name. None if that cannot be seen."""
+    if isinstance(value, dict):
+        return value
+    if isinstance(value, list | tuple):
+        return dict(zip(getattr(value, "_fields", range(len(value))), value, strict=True))
+    if isinstance(value, FunctionType):
+        cells = zip(value.__code__.co_freevars, value.__closure__ or (), strict=True)
+        held = {name: cell.cell_contents for name, cell in cells}
+        return {**held, "": (value.__code__, value.__defaults__, value.__kwdefaults__)}
+    if isinstance(value, MethodType):
+        return {"function": value.__func__, "of": value.__self__}
+    if isinstance(value, partial):
+        return {**value.keywords, "": (value.func, value.args)}
+    if isinstance(value, weakref.ref):
+        return {"": value()}
+    slots = [name for base in type(value).__mro__ for name in vars(base).get("__slots__", ()) if name[:2] != "__"]
+    if isinstance(value, type) or not (slots or hasattr(value, "__dict__")):
+        return None
+    return {**getattr(value, "__dict__", {}), **{name: getattr(value, name, None) for name in slots}}
+
+
+def _layout_of(tensor: Any) -> tuple[Any, ...]:
+    """All that a kernel can be chosen by."""
+    misalignment = tensor.storage_offset() * tensor.element_size() % 16
+    return tensor.shape, tensor.stride(), tensor.dtype, tensor.is_cuda, misalignment
+
+
+def outline(value: Any, key_of: Callable[[Any], Any], depth: int = 0) -> Any:
+    """A key that is equal for values that are alike. `key_of` gives an object's key, or None to look inside it."""
+    if type(value) in SCALARS or isinstance(value, Enum):
+        return type(value), value
+    if isinstance(value, sys.modules["torch"].Tensor):
+        return _layout_of(value), *vars(value)
+    if isinstance(value, tuple | list) and depth < 2 * _DEEPEST:
+        return tuple([outline(item, key_of, depth + 1) for item in value])
+    if depth > _DEEPEST or isinstance(value, ModuleType | type | Logger):
+        return value if cast(Any, type(value)).__hash__ is object.__hash__ else object()  # like itself at most
+    if not isinstance(value, dict) and (key := key_of(value)) is not None:
+        return key
+    if (parts := _parts_of(value)) is None:
+        return repr(value)
+    return type(value), *[(name, outline(part, key_of, depth + 1)) for name, part in parts.items()]
+
+
+def difference(one: Any, other: Any) -> str | None:
+    """The path of an attribute in which two layers differ, or may differ. None if they are alike."""
+    try:
+        return _Comparison(one).of(one, other, "")
+    except (RecursionError, RuntimeError, TypeError, ValueError) as error:  # such as `==` of two arrays
+        return f"what cannot be compared ({error})"
+
+
+class _Comparison:
+    def __init__(self, layer: Any) -> None:
+        self._torch, self._layer = sys.modules["torch"], layer
+        self._inside: set[int] = set()
+        self._seen: dict[tuple[int, int], Any] = {}
+
+    def of(self, one: Any, other: Any, name: Any) -> str | None:
+        if type(one) is not type(other):
+            return str(name)
+        if one is other or (id(one), id(other)) in self._seen:
+            return None
+        if isinstance(one, SCALARS):
+            return None if one == other or _is_a_place(one, other, name) else str(name)
+        self._seen[id(one), id(other)] = one, other  # kept, so that no other pair gets their ids
+        if isinstance(one, self._torch.Tensor) and _layout_of(one) != _layout_of(other):
+            return str(name)
+        if isinstance(one, self._torch.nn.Module) and self._is_a_neighbour(one):
+            # A layer may hold the next one's norm. To follow that would compare the whole stack with itself.
+            one, other = ([_layout_of(weight) for weight in module.parameters()] for module in (one, other))
+        ours, theirs = _parts_of(one), _parts_of(other)
+        if ours is None or theirs is None:
+            return None if one == other else str(name)
+        if ours.keys() != theirs.keys():
+            return str(name)
+        for key, part in ours.items():
+            if part is not theirs[key] and (found := self.of(part, theirs[key], key)):
+                return f"{name}.{found}"
+        return None
+
+    def _is_a_neighbour(self, module: Any) -> bool:
+        self._inside = self._inside or set(map(id, self._layer.modules()))
+        return id(module) not in self._inside
+
+
+def _is_a_place(one: Any, other: Any, name: Any) -> bool:
+    if isinstance(one, str):
+        return _NUMBER_IN_A_PATH.sub("", one) == _NUMBER_IN_A_PATH.sub("", other)
+    return type(one) is int and bool(_PLACE.fullmatch(str(name)))

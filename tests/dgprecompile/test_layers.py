@@ -1,0 +1,82 @@
+"""A rehearsal skips the layers that repeat an earlier one, and only those."""
+
+import random
+import textwrap
+
+import pytest
+
+from dgprecompile.rehearsal.stage.layers import Layers
+
+torch = pytest.importorskip("torch")
+
+DEPTH = 12
+
+
+@pytest.fixture(autouse=True)
+def skipping(monkeypatch):
+    for stub in Layers().stubs():
+        owner, name = stub.target.partition(":")[2].split(".")
+        owner = getattr(torch.nn, owner)
+        monkeypatch.setattr(owner, name, stub.make(getattr(owner, name)))
+
+
+def model(body="pass", windows=None):
+    """A stack whose layers run `body`. Gives a function that makes a pass, and says which ran and what they asked."""
+    ran, asked = [], set()
+    source = f"""
+def plain(x): asked.add(("plain", len(x)))
+def rare(x): asked.add(("rare", len(x)))
+class Layer(torch.nn.Module):
+    def __init__(self, index, window):
+        super().__init__()
+        self.layer_id, self.prefix, self.window = index, f"model.layers.{{index}}.mlp", window
+        self.weight = torch.nn.Parameter(torch.rand(4))
+    def forward(self, x, batch):
+        ran.append(self.layer_id)
+        asked.add(("window", self.window, len(x)))
+{textwrap.indent(body, " " * 8)}
+        return x * self.weight
+"""
+    exec(compile(source, "engine.py", "exec"), names := {"torch": torch, "ran": ran, "asked": asked})
+    layers = torch.nn.ModuleList(names["Layer"](index, (windows or {}).get(index)) for index in range(DEPTH))
+
+    def forward(tokens, direct=False):
+        ran.clear(), asked.clear()
+        x, batch = torch.zeros(tokens, 4), object()
+        for layer in layers:
+            x = layer.forward(x, batch) if direct else layer(x, batch)
+        return list(ran), set(asked)
+
+    assert forward(3)[0] == list(range(DEPTH))
+    forward(3)
+    return forward
+
+
+def test_layers_that_are_alike_cost_once():
+    assert model("plain(x)")(7)[0] == [0, 1, DEPTH - 1]
+
+
+def test_a_layer_that_is_built_differently_runs():
+    # The last but one runs too, since a layer may leave work to the next.
+    assert model(windows={5: 128})(7)[0] == [0, 1, 5, DEPTH - 2, DEPTH - 1]
+
+
+def test_a_layer_that_goes_by_its_index_runs():
+    ran, asked = model("(rare if self.layer_id % 4 == 3 else plain)(x)")(7)
+    assert ("rare", 7) in asked and 3 in ran and 7 not in ran
+
+
+def test_a_batch_that_leads_to_new_code_runs_every_layer():
+    forward = model("if len(x) > 100: (rare if self.layer_id == 6 else plain)(x)")
+    assert len(forward(7)[0]) == 3
+    assert ("rare", 200) in forward(200)[1] and ("rare", 300) in forward(300)[1]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_pass_asks_for_all_that_every_layer_would(seed):
+    choose = random.Random(seed)
+    odd, least = choose.sample(range(DEPTH), choose.randrange(4)), choose.randrange(50)
+    windows = {index: choose.choice((64, 128)) for index in choose.sample(range(DEPTH), choose.randrange(5))}
+    forward = model(f"if len(x) > {least}: (rare if self.layer_id in {odd} else plain)(x)", windows)
+    for tokens in choose.sample(range(1, 100), 12):
+        assert forward(tokens)[1] == forward(tokens, direct=True)[1]
