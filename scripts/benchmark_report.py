@@ -84,7 +84,7 @@ def live_table(deployments: dict[str, Any]) -> str:
         "| | bake | first start | second start | of which torch.compile | first ÷ second, without that | starts |",
         "|---|--:|--:|--:|--:|--:|--:|",
     ]
-    for name, rows in deployments.items():
+    for name, rows in ((name, rows) for name, rows in deployments.items() if {"first", "second"} <= rows.keys()):
         starts = rows["first"], rows["second"]
         compiling = [median(run["torch_compile_seconds"] for run in runs) for runs in starts]
         first, second = (_start(runs, "torch_compile_seconds") for runs in starts)

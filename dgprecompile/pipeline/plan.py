@@ -23,7 +23,7 @@ from dgprecompile.pipeline.rehearsing import answered, is_open, request_for
 from dgprecompile.pipeline.targets import group, inspect_cache
 from dgprecompile.planning import planner
 
-# CPU time for one kernel, between the two hosts of the benchmarks.
+# CPU time for one kernel, about as in the benchmarks.
 _BATCHED_SECONDS = 2.5
 _SINGLE_SECONDS = 5.0
 

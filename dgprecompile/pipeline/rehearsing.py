@@ -175,7 +175,7 @@ class EngineRun:
             if not inputs.from_engine:
                 cause = "do not know this model" if inputs.refusal else "leave gaps in this plan"
                 log.info("the rules %s, so %s is asked; --no-from-engine forbids that", cause, request.engine.title)
-            log.info("rehearsing %s on the dry device; that takes about a minute, once", request.title)
+            log.info("rehearsing %s on the dry device; that takes a minute or a few, once", request.title)
         self._tracker, self._started = tracker, time.monotonic()
         self._running = self._pool.submit(run_engine, self._children, request, thorough or bool(tracker), tracker)
 
