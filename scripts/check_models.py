@@ -3,8 +3,9 @@
 python -m scripts.check_models CONFIG... --root DIR [--gpu h200 --gpu b200] [--build-seconds 600]
 
 Run it with an engine's own Python. A CONFIG is a config.json, or a folder that has one. Of those of one architecture,
-the first in block FP8 is taken, or else the first. DIR keeps the caches, so each distinct build runs once. It also
-keeps each result, so a run that was stopped goes on where it was; delete a result to try that model again.
+the first in block FP8 is taken, or else the first. It runs on 8 ranks, or on the most that its sizes can be divided by.
+DIR keeps the caches, so each distinct build runs once. It also keeps each result, so a run that was stopped goes on
+where it was; delete a result to try that model again.
 """
 
 import json
@@ -26,6 +27,7 @@ from scripts.live_server import OFFLINE
 
 _SERVERS = {"sglang": ("sglang", "serve", "--model-path"), "vllm": ("vllm", "serve")}
 _STOPPED = re.compile("the rehearsal of .* failed")
+_UNEVEN = re.compile("divisible|divide")
 _STOPPED_BUILD = "stopped after "
 
 
@@ -56,7 +58,7 @@ def bake(engine: str, model: Path, gpu: str, flags: list[str], variables: dict[s
 @click.argument("configs", nargs=-1, required=True, type=click.Path(exists=True, path_type=Path))
 @click.option("--root", type=click.Path(file_okay=False, path_type=Path), required=True)
 @click.option("--gpu", "gpus", multiple=True, default=("h200", "b200"), show_default=True)
-@click.option("--flags", default="--tensor-parallel-size 8", show_default=True, help="The server's flags.")
+@click.option("--flags", default="", help="More flags for the server.")
 @click.option("--build-seconds", default=600, show_default=True, help="Stop a longer build. 0 only lists the builds.")
 def main(configs: tuple[Path, ...], root: Path, gpus: tuple[str, ...], flags: str, build_seconds: int) -> None:
     engine, verdicts, builds = choose_engine(None).name, Counter[str](), set[str]()
@@ -65,7 +67,13 @@ def main(configs: tuple[Path, ...], root: Path, gpus: tuple[str, ...], flags: st
     for gpu in gpus:
         for architecture, model in one_of_each(configs).items():
             if not (file := results / f"{engine}-{gpu}-{architecture}.json").exists():
-                file.write_text(json.dumps(bake(engine, model, gpu, shlex.split(flags), variables), indent=1))
+                for ranks in (8, 4, 2, 1):
+                    result = bake(
+                        engine, model, gpu, [f"--tensor-parallel-size={ranks}", *shlex.split(flags)], variables
+                    )
+                    if not any(map(_UNEVEN.search, result["why"])):
+                        break
+                file.write_text(json.dumps({**result, "ranks": ranks}, indent=1))
             result = json.loads(file.read_text())
             verdicts[result["verdict"]] += 1
             builds.update(result["builds"])

@@ -58,6 +58,8 @@ class _Kernel:
 
 def _request(builds: Builds, kernel: Any, name: str, *args: Any, **kwargs: Any) -> Nothing:
     builds.check_cache("tilelang", sys.modules["tilelang"].env.TILELANG_CACHE_DIR)
+    # A compile settles whether the function returns its kernel or is one, and vLLM then asks for the kernel's key.
+    getattr(kernel, "initialize_jit_mode", Nothing())(*args, **kwargs)
 
     def build() -> set[str]:
         caches, used = sys.modules["tilelang.cache.kernel_cache"].KernelCache, set()

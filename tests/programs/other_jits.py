@@ -158,8 +158,9 @@ def ask_tilelang():
 
         return fill
 
-    filler(32)
     filler.compile(n=64)  # as vLLM warms up
+    filler.func.parse_args(n=64)
+    filler(32)
     assert len(filler.par_compile([{"n": 64}, (32,)], num_workers=1)) == 2
 
 
