@@ -69,6 +69,18 @@ def _only_its_limits(create: Any) -> Any:
     return lambda registry, model_config, **_: SimpleNamespace(info=registry.get_processing_info(model_config))
 
 
+def _without_a_tokenizer(create: Any) -> Any:
+    def created(registry: Any, model_config: Any, tokenizer: Any = None) -> Any:
+        try:
+            return create(registry, model_config, tokenizer)
+        except ValueError:  # as Kimi's does. Its limits need only what the base class sets up
+            info = object.__new__(registry._get_model_cls(model_config)._processor_factory.info)
+            info.ctx = registry._create_processing_ctx(model_config, tokenizer)
+            return info
+
+    return created
+
+
 def for_release(recent: bool) -> list[Stub]:
     stubs = [
         Stub("torch:zeros", _untouched_when_large, "vLLM zeroes a table of gigabytes for every request's tokens"),
@@ -104,6 +116,11 @@ def for_release(recent: bool) -> list[Stub]:
         ),
         Stub(
             "vllm.multimodal.registry:MultiModalRegistry.create_processor", _only_its_limits, "it needs those files too"
+        ),
+        Stub(
+            "vllm.multimodal.registry:MultiModalRegistry._create_processing_info",
+            _without_a_tokenizer,
+            "some models ask their tokenizer there",
         ),
         Stub(
             "vllm.utils.flashinfer:has_nvidia_artifactory",
