@@ -6,7 +6,7 @@ import re
 import tempfile
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from concurrent.futures import Future, wait
 from contextlib import suppress
 from pathlib import Path
@@ -97,6 +97,16 @@ class Remote:
         if (found := self._call("read", lambda transport: transport.list(folder), _LISTING_SECONDS * long)) is None:
             raise self.error()
         return found
+
+    def names_in(self, folder: str) -> Collection[str]:
+        """The objects under a folder, or none if it cannot be listed. Many a reader may only download."""
+
+        def listed(transport: Transport) -> Collection[str]:
+            with suppress(Exception):  # each library has errors of its own
+                return transport.list(folder)
+            return ()
+
+        return self._call("read", listed) or ()
 
     def error(self) -> SetupError:
         return SetupError(f"the store {self} {self.failure}. Check its name, and this user's access to it.")

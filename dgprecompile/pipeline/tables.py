@@ -1,14 +1,13 @@
 """Moves tuning tables between this machine and the store. One from ranks that shared a GPU never leaves."""
 
 import logging
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from dgprecompile.cache.archive import Contents
 from dgprecompile.cache.files import write_whole
 from dgprecompile.cache.local import Cache
-from dgprecompile.cache.store import Store
+from dgprecompile.cache.store import FORMAT, Store
 from dgprecompile.cache.tables import TABLES
 from dgprecompile.core.errors import SetupError
 from symm_guard.tables import Table, default_folder, load, name_for
@@ -39,13 +38,13 @@ def exchange(cache: Cache, store: Store) -> None:
     for name, table in ours.items():
         if store.remote.may_write and not table.shared_gpu and not _fetch(store, name):
             _upload(store, table)
-    if not (store.remote.failure or store.remote.url.startswith("http")):  # a web server cannot be listed
-        with suppress(SetupError):
-            for fetched in stored(store, names_in(store.listing(TABLES.folder)) - ours.keys()).values():
-                _save(fetched)
+    if not store.remote.failure:
+        listed = (name.partition("/")[2] for name in store.remote.names_in(f"v{FORMAT}/{TABLES.folder}"))
+        for fetched in stored(store, names_in(listed) - ours.keys()).values():
+            _save(fetched)
 
 
-def names_in(objects: Mapping[str, object]) -> set[str]:
+def names_in(objects: Iterable[str]) -> set[str]:
     """The tables in a store's listing."""
     names = (name.removeprefix(_PREFIX) for name in objects if name.startswith(_PREFIX))
     return {name for name in names if TABLES.is_file_name(f"{name}.json")}

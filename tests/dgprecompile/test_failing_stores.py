@@ -100,7 +100,8 @@ def read(store, name="object"):
 def test_a_public_store_fills_a_cache_though_it_is_busy_at_first(baked, filled, url_for, tmp_path):
     def answer(request):
         is_first = [seen.path for seen in server.seen].count(request.path) == 1 and "shapes" in request.path
-        request.send(503) if is_first else files_of(filled)(request)
+        is_listing = "prefix=" in request.path  # which a public bucket need not allow
+        request.send(403 if is_listing else 503) if is_first or is_listing else files_of(filled)(request)
 
     with serving(answer) as server:
         done = main(*SMALL, "--cache-dir", tmp_path, "--remote", url_for(server), "--remote-read-only", "--json").ok()

@@ -151,7 +151,7 @@ import os, sys, dgprecompile
 from dgprecompile.pipeline import bake, targets
 [wanted] = targets.group([dgprecompile.plan(shapes=["normal:256x512"], max_m=16, gpu="h200")])
 os.chroot(sys.argv[1]); os.chdir("/"); os.setgid(65534); os.setuid(65534)
-bake.deep_gemm.complete(bake.Cache("/"), [wanted], bake.Options(), baked := bake.Baked())
+bake.deep_gemm.complete(targets.Cache("/"), [wanted], bake.Options(), baked := bake.Baked())
 print(baked.compiled, [health.state for health in baked.inspections[0].health.values()])
 """
     cache.chmod(0o755)

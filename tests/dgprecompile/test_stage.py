@@ -97,4 +97,4 @@ def test_the_engine_reaches_no_socket_and_takes_no_port():
 def test_small_tensors_have_the_shapes_and_values_that_the_cpu_gives():
     with ChildProcesses() as children:
         device = engine_environment(children, find_stack("sglang", gpus.parse("h200")))
-        assert program("values", 0, env=device) == {"cases": 340, "differ": []}
+        assert program("values", 0, env=device) == {"cases": 346, "differ": []}
