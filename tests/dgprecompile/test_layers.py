@@ -31,7 +31,7 @@ class Layer(torch.nn.Module):
         super().__init__()
         self.layer_id, self.prefix, self.window = index, f"model.layers.{{index}}.mlp", window
         self.weight = torch.nn.Parameter(torch.rand(4))
-    def forward(self, x, batch):
+    def forward(self, x, batch, next_layer_id):
         ran.append(self.layer_id)
         asked.add(("window", self.window, len(x)))
 {textwrap.indent(body, " " * 8)}
@@ -43,8 +43,8 @@ class Layer(torch.nn.Module):
     def forward(tokens, direct=False):
         ran.clear(), asked.clear()
         x, batch = torch.zeros(tokens, 4), object()
-        for layer in layers:
-            x = layer.forward(x, batch) if direct else layer(x, batch)
+        for index, layer in enumerate(layers):
+            x = (layer.forward if direct else layer)(x, batch, next_layer_id=index + 1)
         return list(ran), set(asked)
 
     assert forward(3)[0] == list(range(DEPTH))

@@ -21,7 +21,7 @@ from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from dgprecompile.core.stubs import Stub
-from dgprecompile.rehearsal.stage.likeness import SCALARS, difference, outline
+from dgprecompile.rehearsal.stage.likeness import SCALARS, difference, is_a_place, outline
 from dgprecompile.rehearsal.stage.tracer import Function, Trace, traced
 
 
@@ -62,7 +62,9 @@ class _Pass:
             # What only some layers get, such as a collector of hidden states for a draft model, is like no other.
             return self.output_outline if _is_among(value, handed) else object()
 
-        self.inputs_outline = outline((args, kwargs), key_of)
+        # A layer's place may be among them. If that reaches a kernel, the traces differ.
+        named = {name: value for name, value in kwargs.items() if not is_a_place(name, value)}
+        self.inputs_outline = outline((args, named), key_of)
 
     def leave(self, output: Any) -> None:
         self._given, self.last_run, self.output = [], self.index, output

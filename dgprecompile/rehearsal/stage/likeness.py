@@ -83,7 +83,7 @@ class _Comparison:
         if one is other or (id(one), id(other)) in self._seen:
             return None
         if isinstance(one, SCALARS):
-            return None if one == other or _is_a_place(one, other, name) else str(name)
+            return None if one == other or _differ_by_place(one, other, name) else str(name)
         self._seen[id(one), id(other)] = one, other  # kept, so that no other pair gets their ids
         if isinstance(one, self._torch.Tensor) and _layout_of(one) != _layout_of(other):
             return str(name)
@@ -105,7 +105,11 @@ class _Comparison:
         return id(module) not in self._inside
 
 
-def _is_a_place(one: Any, other: Any, name: Any) -> bool:
+def is_a_place(name: Any, value: Any) -> bool:
+    return type(value) is int and bool(_PLACE.fullmatch(str(name)))
+
+
+def _differ_by_place(one: Any, other: Any, name: Any) -> bool:
     if isinstance(one, str):
         return _NUMBER_IN_A_PATH.sub("", one) == _NUMBER_IN_A_PATH.sub("", other)
-    return type(one) is int and bool(_PLACE.fullmatch(str(name)))
+    return is_a_place(name, one)
