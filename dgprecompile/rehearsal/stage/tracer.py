@@ -43,6 +43,8 @@ def _role_of(file: str) -> str:
 
 def _of_a_kernel(value: Any) -> Any:
     """A kernel, a module or a stand-in is the same only as itself, and a grid's function goes by its code."""
+    if isinstance(value, sys.modules["torch"].nn.Module):  # a part of the layer, which has been compared
+        return type(value)
     is_ours = type(value).__module__.startswith("dgprecompile.")
     return id(getattr(value, "__code__", value)) if is_ours or callable(value) else None
 
