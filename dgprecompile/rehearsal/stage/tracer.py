@@ -6,7 +6,7 @@ import sysconfig
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
-from inspect import CO_VARARGS, CO_VARKEYWORDS
+from inspect import CO_GENERATOR, CO_VARARGS, CO_VARKEYWORDS
 from pathlib import Path
 from types import FrameType
 from typing import Any, NamedTuple
@@ -60,10 +60,13 @@ def _request(frame: FrameType) -> Any:
 def traced() -> Iterator[Trace]:
     trace, earlier = Trace(set(), set()), sys.gettrace()
 
+    def is_new(frame: FrameType) -> bool:
+        return not frame.f_code.co_flags & CO_GENERATOR  # a generator is only being resumed
+
     def on_call(frame: Any, event: str, value: object) -> None:
         if (role := _role_of(file := frame.f_code.co_filename)) == "engine":
             trace.functions.add((file, frame.f_code.co_firstlineno))
-        elif role == "stand-in" and _role_of(frame.f_back.f_code.co_filename) != role:
+        elif role == "stand-in" and is_new(frame) and _role_of(frame.f_back.f_code.co_filename) != role:
             trace.requests.add(_request(frame))
 
     sys.settrace(on_call)
