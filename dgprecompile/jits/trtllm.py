@@ -27,7 +27,7 @@ _SMALL_M = 31  # up to here it swaps the operands, and an engine may use it for 
 # It is called as `nvcc SOURCE -o CUBIN FLAGS...`, and the source's folder is deleted afterwards.
 _STAND_IN = """
 name=$(basename "$(dirname "$1")"); kept="$(dirname "$0")/asked/${name%_*_*}"
-mkdir -p "$kept" && cp "$1" "$kept/kernel.cu" && : >"$3" && shift 3 && printf '%s\\n' "$@" >"$kept/flags"
+mkdir -p "$kept" && cp "$1" "$kept/kernel.cu" && echo none >"$3" && shift 3 && printf '%s\\n' "$@" >"$kept/flags"
 """
 
 
@@ -102,7 +102,7 @@ class GemmModule(Nothing):
             try:
                 runner.run_gemm(x[:m], weight, out[:m], x_scales, scales)
             except RuntimeError as error:
-                if "fp8_gemm_kernel" not in str(error):  # which the stand-in's empty file lacks
+                if "fp8_gemm_kernel" not in str(error):  # which the stand-in's file lacks
                     raise
         return [_compiled(nvcc, asked, root / asked.name) for asked in scratch.glob(f"asked/*_{gemm.n}_{gemm.k}_*")]
 
