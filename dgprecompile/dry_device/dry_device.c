@@ -259,6 +259,7 @@ int cuLaunchKernelEx(const void *config, const char *path) {
 }
 
 ANSWER(cuLibraryGetKernelCount, unsigned, 1)
+ANSWER(cuKernelGetName, const char *, "dry_device")
 SUCCEED(cuLibraryUnload) SUCCEED(cuFuncSetAttribute)
 
 /* DeepGEMM leaves this check to the driver, and a call that passed here would fail at launch. */

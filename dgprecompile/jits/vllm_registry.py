@@ -58,6 +58,7 @@ def _noting(builds: Builds, inspect: Any) -> Any:
 def _copy(note: Path) -> list[Path]:
     folder = note.with_name(f"dgprecompile-{note.stem}")
     folder.mkdir(exist_ok=True)
-    (folder / note.name).write_bytes(note.read_bytes())
+    # The same bytes, whether vLLM wrote the note or it was put back from an earlier bake.
+    (folder / note.name).write_text(json.dumps(json.loads(note.read_bytes())))
     (folder / _RELEASE).write_text(engine_version("vllm") or "")
     return [folder]
