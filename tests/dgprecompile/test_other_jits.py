@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from dgprecompile.jits import vllm_registry
 from dgprecompile.pipeline.server_folders import place_other_jits
 from tests.dgprecompile.configs import TOY, write
 from tests.recipes import build_image
@@ -101,6 +102,14 @@ def test_a_note_of_another_vllm_does_not_replace_the_servers_own(home):
         note.write_text("{}")
         run(python, "-c", code, env={"HOME": home}).ok()
         assert json.loads(note.read_text()) == expected
+
+
+def test_a_note_that_was_put_back_is_baked_as_the_one_that_vllm_wrote(tmp_path):
+    note, copies = tmp_path / "note.json", []
+    for indent in (2, None):
+        note.write_text(json.dumps({"hash": "0", "modelinfo": {}}, indent=indent))
+        copies += [(folder / note.name).read_bytes() for folder in vllm_registry._copy(note)]
+    assert copies[0] == copies[1]
 
 
 def test_damage_is_found_and_never_shipped(vllm, home):

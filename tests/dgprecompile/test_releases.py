@@ -24,6 +24,19 @@ def test_the_dry_device_has_every_cuda_function_that_deep_gemm_can_call(engine):
     assert run(paired_python(engine), "-c", script).last_json["lacking"] == []
 
 
+def test_the_dry_device_has_every_driver_function_with_which_flashinfers_fp8_gemm_loads_a_kernel(dry):
+    """Its module takes minutes to build, so only its source is read."""
+    script = """
+import ctypes, json, re
+from dgprecompile.host.library import package_folder
+source = package_folder("flashinfer") / "data/csrc/nv_internal/tensorrt_llm/deep_gemm/runtime.cuh"
+called = set(re.findall(r"\\b(cu[A-Z]\\w+)\\(", source.read_text()))
+print(json.dumps({name: hasattr(ctypes.CDLL("libcuda.so.1"), name) for name in called}))
+"""
+    has = run(engine_python("vllm"), "-c", script, env=dry()).last_json
+    assert has["cuKernelGetName"] and all(has.values())
+
+
 def test_vllms_deep_gemm_launches_what_was_baked(dry, tmp_path):
     """Its cubins are loaded from memory."""
     python, cache = engine_python("vllm"), tmp_path / "jit"
