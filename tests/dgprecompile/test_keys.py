@@ -21,8 +21,6 @@ from dgprecompile.planning.planner import plan
 from dgprecompile.rehearsal import driver
 from tests.dgprecompile.configs import TOY, write
 
-pytestmark = pytest.mark.quick
-
 QWEN = "Qwen/Qwen3-32B-FP8"
 
 

@@ -5,10 +5,11 @@ import sys
 from importlib.util import find_spec
 
 import pytest
-import torch
 
 from symm_guard import SymmGuardError, TunedAllReduce
 from tests.support import program, run
+
+torch = pytest.importorskip("torch")
 
 
 @pytest.fixture(scope="module")
