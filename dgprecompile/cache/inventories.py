@@ -71,7 +71,7 @@ def _load(body: dict[str, Any]) -> Inventory:
                 raise ValueError
         require_text(listing.folder or "", listing.skipped or "", *listing.not_covered, *listing.failed)
         inside = all(INNER_PATH.fullmatch(key) and key.split("/")[0] != OURS for key in listing.keys)
-        if found.engine not in ENGINES or not inside or (listing.keys and not OTHER_JITS[jit].is_baked):
+        if found.engine not in ENGINES or not inside or (listing.keys and jit not in OTHER_JITS):
             raise ValueError
     return found
 

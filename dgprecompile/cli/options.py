@@ -99,6 +99,7 @@ coverage = combine(
         help="Also ask the installed engine, by running it with no GPU. Default: where the rules leave gaps.",
     ),
     click.option("--all-jits", is_flag=True, help="Also cover Triton, FlashInfer and others. Implies --from-engine."),
+    click.option("--multi-gpu-graphs", is_flag=True, help="Store torch.compile's graphs for several GPUs too."),
     click.option("--shape", "shapes", multiple=True, metavar="KIND:NxK[xGROUPS]", help="Add a shape; repeatable."),
     click.option("--replay", multiple=True, metavar="FILE", help="Add the calls of a recording; repeatable."),
     gpus,
@@ -146,7 +147,7 @@ def take_work(given: dict[str, Any]) -> dict[str, Any]:
 
 def make_plans(deployments: Sequence[str], only: Sequence[str] = (), **options: Any) -> tuple[list[Plan], list[str]]:
     """Plan by the rules from the command line's options. Also returns why any deployment was skipped."""
-    if options.get("all_jits") and options.get("from_engine") is False:
+    if (options.get("all_jits") or options.get("multi_gpu_graphs")) and options.get("from_engine") is False:
         raise InputError("--all-jits has to run the engine, which --no-from-engine forbids. Give one of them.")
     if not deployments:
         if only:

@@ -42,6 +42,8 @@ from dgprecompile.tracing.recording import prepare
 
 log = logging.getLogger(__name__)
 
+_RUN_THE_ENGINE = ("from_engine", "all_jits", "multi_gpu_graphs")
+
 _NO_FLAGS = (
     "what this program gives its engine is not known, so the model is planned for TP 1 and other defaults. "
     "Give the real ones, as in --flags='--tp 8'."
@@ -91,7 +93,9 @@ def run(command: Sequence[str], keep_going: bool | None, dry_run: bool, as_json:
             cache_dir = cache_dir or os.environ.get("DG_JIT_CACHE_DIR") or None
         engine = choose_engine(server.engine or engine).name
         # A bake that nothing but a script's text asks for never stops that script.
-        asked = any(given[name] for name in ("model", "shapes", "replay", "from_engine", "all_jits"))
+        asked = any(
+            given[name] for name in ("model", "shapes", "replay", "from_engine", "all_jits", "multi_gpu_graphs")
+        )
         with _survived(server.indirect and not asked and not dry_run, report):
             caches = serving.choose_caches(command, server, engine, cache_dir)
             report["cache_dir"] = caches.first.root
@@ -269,7 +273,8 @@ def _plans(
         if not server.indirect or given["model"] or given["from_engine"]:
             raise
         log.warning("the server inside this command is not planned: %s", error)
-    plans = planned(model=None, from_engine=False, all_jits=False) if given["shapes"] or given["replay"] else []
+    by_rules = dict.fromkeys(_RUN_THE_ENGINE, False)
+    plans = planned(model=None, **by_rules) if given["shapes"] or given["replay"] else []
     return plans, not (server.flags or given["model"])
 
 

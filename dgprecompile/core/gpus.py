@@ -16,18 +16,19 @@ class Architecture(NamedTuple):
     shared_kib: int  # the most shared memory of one block
     memory_gib: int  # of its usual GPU
     cores_per_sm: int = 128
+    threads_per_sm: int = 2048
 
 
 _HOPPER = Architecture((12, 3), "sm_90a", "sm90_fp8_gemm_1d2d", 50, 227, 79)
 _BLACKWELL = Architecture((12, 9), "sm_100f", "sm100_fp8_fp4_gemm_1d1d", 126, 227, 178)
-_SM120 = Architecture((12, 9), "sm_120f", "sm120_fp8_fp4_gemm_1d1d", 128, 99, 95)
+_SM120 = Architecture((12, 9), "sm_120f", "sm120_fp8_fp4_gemm_1d1d", 128, 99, 95, threads_per_sm=1536)
 
 # By compute capability: those that the engines serve on.
 _ARCHITECTURES = {
-    (7, 5): Architecture((12, 0), "sm_75", "", 4, 64, 15, cores_per_sm=64),
+    (7, 5): Architecture((12, 0), "sm_75", "", 4, 64, 15, cores_per_sm=64, threads_per_sm=1024),
     (8, 0): Architecture((12, 0), "sm_80", "", 40, 163, 79, cores_per_sm=64),
-    (8, 6): Architecture((12, 0), "sm_86", "", 6, 99, 23),
-    (8, 9): Architecture((12, 0), "sm_89", "", 96, 99, 44),
+    (8, 6): Architecture((12, 0), "sm_86", "", 6, 99, 23, threads_per_sm=1536),
+    (8, 9): Architecture((12, 0), "sm_89", "", 96, 99, 44, threads_per_sm=1536),
     (9, 0): _HOPPER,
     **dict.fromkeys([(10, 0), (10, 3), (10, 7)], _BLACKWELL),
     **dict.fromkeys([(12, 0), (12, 1)], _SM120),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import pkgutil
 import sys
 from collections.abc import Callable, Iterator
 from opcode import opmap
@@ -14,6 +15,13 @@ class Stub(NamedTuple):
     target: str
     make: Callable[[Any], Any]
     why: str
+
+
+def replace(target: str, make: Callable[[Any], Any]) -> None:
+    """Import a stub's target, and replace it for good. It is for a build's own process."""
+    path, _, name = target.rpartition(".") if "." in target.partition(":")[2] else target.rpartition(":")
+    owner = pkgutil.resolve_name(path)
+    setattr(owner, name, make(getattr(owner, name)))
 
 
 def returning(value: Any) -> Callable[[Any], Any]:

@@ -59,7 +59,7 @@ int cudaGetDeviceProperties(struct cudaDeviceProp *out, int device) {
         .regsPerMultiprocessor = 1 << 16,
         .warpSize = 32,
         .maxThreadsPerBlock = 1024,
-        .maxThreadsPerMultiProcessor = 2048,
+        .maxThreadsPerMultiProcessor = setting("DGPRECOMPILE_DRY_THREADS"),
         .maxBlocksPerMultiProcessor = 32,
         .maxThreadsDim = {1024, 1024, 64},
         .maxGridSize = {INT32_MAX, 65535, 65535},
@@ -71,10 +71,14 @@ int cudaGetDeviceProperties(struct cudaDeviceProp *out, int device) {
 
 int cudaGetDeviceProperties_v2(struct cudaDeviceProp *out, int device) { return cudaGetDeviceProperties(out, device); }
 
-ANSWER(cudaGetDevice, int, 0)
+/* Inductor writes the index of the current device into the code that it generates. */
+static __thread int current_device;
+int cudaSetDevice(int device) { current_device = device; return 0; }
+
+ANSWER(cudaGetDevice, int, current_device)
 ANSWER(cudaGetDeviceCount, int, setting("DGPRECOMPILE_DRY_COUNT") ?: 1)
 ANSWER(cudaDriverGetVersion, int, 13990)
-SUCCEED(cudaSetDevice) SUCCEED(cudaDeviceSynchronize)
+SUCCEED(cudaDeviceSynchronize)
 
 int cuDevicePrimaryCtxGetState(int device, unsigned *flags, int *active) {
     *flags = 0;
@@ -147,7 +151,7 @@ int cudaMemGetInfo(size_t *free_bytes, size_t *total_bytes) {
 int cudaPointerGetAttributes(struct cudaPointerAttributes *out, const void *pointer) {
     int on_device = (uintptr_t)pointer >> 56 != 0;
     out->type = on_device ? cudaMemoryTypeDevice : cudaMemoryTypeUnregistered;
-    out->device = 0;
+    out->device = current_device;
     out->devicePointer = on_device ? (void *)pointer : NULL;
     out->hostPointer = NULL;
     return 0;

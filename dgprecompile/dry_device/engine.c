@@ -43,7 +43,7 @@ int cuDriverGetVersion(int *out) { return cudaDriverGetVersion(out); }
 ANSWER(cudaRuntimeGetVersion, int, 13000)
 ANSWER(cudaDeviceCanAccessPeer, int, 0)
 ANSWER(cuCtxGetCurrent, void *, SOME_HANDLE)
-ANSWER(cuCtxGetDevice, int, 0)
+ANSWER(cuCtxGetDevice, int, current_device)
 ANSWER(cuDevicePrimaryCtxRetain, void *, SOME_HANDLE)
 
 /* NVIDIA's Python bindings find the driver's functions through this one. */

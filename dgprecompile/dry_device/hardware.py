@@ -36,3 +36,10 @@ def hardware_variables(gpu: Gpu) -> dict[str, str]:
     found = _KNOWN.get(gpu.cuda_name) or _H100._replace(l2_kib=gpu.architecture.l2_mib << 10)
     settings = {**found._asdict(), "is_exact": int(gpu.cuda_name in _KNOWN)}
     return {f"DGPRECOMPILE_DRY_{name.upper()}": str(value) for name, value in settings.items()}
+
+
+def least_bandwidth(gpu: Gpu) -> float:
+    """The bytes a second of its memory. For a GPU that is not listed, that of the slowest of its generation."""
+    if found := _KNOWN.get(gpu.cuda_name):
+        return 2 * found.memory_mhz * 1e6 * found.bus_bits / 8
+    return {9: 2e12, 10: 7e12}.get(gpu.major, 0.25e12)

@@ -44,6 +44,7 @@ def device_variables(gpu: Gpu) -> dict[str, str]:
         "DGPRECOMPILE_DRY_SMS": str(gpu.num_sms),
         "DGPRECOMPILE_DRY_GIB": str(gpu.memory_gib),
         "DGPRECOMPILE_DRY_SHARED_KIB": str(gpu.architecture.shared_kib),
+        "DGPRECOMPILE_DRY_THREADS": str(gpu.architecture.threads_per_sm),
         **hardware_variables(gpu),
     }
 

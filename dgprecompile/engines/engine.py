@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from enum import IntEnum
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Protocol, TypeVar
 
 from dgprecompile.core.gpus import Gpu
@@ -103,6 +104,8 @@ class Engine(Protocol[F]):
     own_deep_gemm: str | None = None  # the module of its own copy
     model_flag: str | None = None  # a spelling that gives away a user's own launcher for it
     sweep_overshoots: bool = False
+    ready_line: str  # a part of what its server logs once it takes requests
+    without_timings: str  # how to keep Inductor from choosing code by timing it
 
     def part(self, name: str) -> Any:
         """Import a module of the engine's folder, such as `rules` or `plugin`, only once it is needed."""
@@ -127,6 +130,10 @@ class Engine(Protocol[F]):
     def jit_defaults(self, variables: Variables) -> Mapping[str, str]:
         """The variables with which it moves the caches of other JITs, unless they are set."""
         return {}
+
+    def load_baked_graphs(self, root: Path) -> None:
+        """In a server: patch the engine so that it takes its model's graph from torch.compile's baked ones."""
+        return
 
     def imports_before_plugins(self, version: str | None, flags: F) -> tuple[str, ...]:
         """The other JITs that it imports before it loads any plugin."""

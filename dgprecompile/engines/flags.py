@@ -72,6 +72,11 @@ class Flags:
         positive = spelling.replace("--no-", "--", 1)
         return positive in ("--tp", "--dp", "--pp") or any(flag.startswith(positive) for flag in cls.known().values)
 
+    @property
+    def gpus(self) -> int:
+        """The GPUs of the whole server."""
+        return self.tp * self.pp * self.dp
+
     def chosen_defaults(self, gpu: Gpu, config: Config, version: str | None) -> dict[str, Any]:
         """Values that the engine is sure to choose for this GPU and model, for flags that have no fixed default."""
         dtype = config.get("dtype") or config.get("torch_dtype")

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol
 
 from dgprecompile.core.stubs import Stub
 from dgprecompile.engines.flags import Flags
+from dgprecompile.jits.protocol import Builds
 from dgprecompile.models.vision import MOST_IMAGE_TOKENS, Tower
 
 
@@ -19,6 +20,7 @@ class Served(NamedTuple):
     draft: str | None = None
     adapters: Sequence[Mapping[str, Any]] = ()  # the adapter_config.json of each one that the flags name
     tower: Tower | None = None  # None leaves the model's images out
+    has_own_config: bool = False  # the server may read a config with a checkpoint's own code
 
 
 class Limits(NamedTuple):
@@ -87,6 +89,9 @@ class Rank(Protocol):
 
     def resolve(self, words: Sequence[str], served: Served) -> Rerun | None:
         """Have the engine parse its flags; any error is a refusal. A run that is returned replaces this one."""
+
+    def compile_model(self, builds: Builds) -> None:
+        """Start the builds of the model's graph, if the engine compiles that whole."""
 
     def start(self, rank: int) -> Limits:
         """Load dummy weights, size the KV cache, and warm up."""

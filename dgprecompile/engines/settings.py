@@ -14,7 +14,14 @@ from dgprecompile.models.config import Config
 from dgprecompile.models.vision import tower_of
 
 # The variables of the other JITs start with one of these.
-JIT_PREFIXES = ("TRITON_", "FLASHINFER_", "TILELANG_", "CUTE_DSL_", "TVM_FFI_", "FLA_", "FLASH_ATTENTION_", "HUMMING_")
+JIT_PREFIXES = (
+    *("TRITON_", "FLASHINFER_", "TILELANG_", "CUTE_DSL_", "TVM_FFI_", "FLA_", "FLASH_ATTENTION_", "HUMMING_"),
+    *("TORCHINDUCTOR_", "TORCHDYNAMO_", "TORCH_COMPILE_"),
+)
+
+ON_OTHER_GPUS = (
+    "torch_compile: every graph, since generated code names its GPU's index. Choose GPUs with CUDA_VISIBLE_DEVICES."
+)
 
 
 class Row(NamedTuple):
@@ -63,7 +70,8 @@ _COMMON = (
         "harmless",
         "logs, and the number of compilers",
         "*_LOG_LEVEL FLASHINFER_LOGLEVEL FLASHINFER_LOGDEST FLASHINFER_LOGGING_LEVEL FLASHINFER_JIT_BUILD_LOG "
-        "FLASHINFER_NVCC_THREADS TRITON_PRINT_AUTOTUNING TILELANG_PRINT_ON_COMPILATION CUTE_DSL_LOG_TO_*",
+        "FLASHINFER_NVCC_THREADS TRITON_PRINT_AUTOTUNING TILELANG_PRINT_ON_COMPILATION CUTE_DSL_LOG_TO_* "
+        "TORCHINDUCTOR_COMPILE_THREADS TORCHINDUCTOR_WORKER_START TORCHDYNAMO_VERBOSE",
     ),
     Row("harmless", "they forbid compiling or downloading", "FLASHINFER_DISABLE_JIT FLASHINFER_NO_DOWNLOAD"),
     Row("harmless", "it keeps the autotuner's choices, and every candidate is baked", "TRITON_CACHE_AUTOTUNING"),

@@ -5,13 +5,14 @@ import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from dgprecompile.core import elf
 from dgprecompile.core.stubs import Stub
 
 SEAL = "dgprecompile.json"  # in an artifact's folder, the checksums of its files
 NEVER_RUNS = "it would compile a kernel that never runs"
+TORCH_COMPILE = "torch_compile"
 
 Build = Callable[[], Iterable[str | Path]]  # compiles, and gives the folder of each artifact that it made or found
 
@@ -49,10 +50,20 @@ class Jit(Protocol):
         return {}
 
 
+class Graphs(NamedTuple):
+    """How a rehearsal is to bake torch.compile's graphs."""
+
+    withheld: str | None = None  # what is left to the server, if none may be stored
+    devices: int = 1  # the GPUs that the server uses on one node
+    bandwidth: float = 0  # the least bytes a second that its memory moves at its peak
+    without_timings: str = ""  # how to keep the engine from choosing code by timing it
+
+
 class Builds(Protocol):
     """Takes what the engine asks of the JITs. Each build runs in a fork of the engine's process."""
 
-    in_a_build: bool
+    building: str | None  # in such a fork, the JIT whose build it runs
+    graphs: Graphs
     batch: str  # the name of the requests that are being served
 
     def takes(self, jit: str) -> bool:
@@ -60,6 +71,12 @@ class Builds(Protocol):
 
     def asking(self, jit: str) -> AbstractContextManager[None]:
         """Wrap a request. Any error inside means that the JIT has changed, so it is skipped from then on."""
+
+    def root(self, jit: str) -> Path:
+        """A JIT's cache in this rehearsal."""
+
+    def unstubbed(self) -> AbstractContextManager[None]:
+        """Inside this, the rehearsal leaves torch itself as it is in a server, so Dynamo may trace."""
 
     def check_cache(self, jit: str, chosen: str | Path) -> None:
         """Raises if the JIT has not chosen the cache that its module says. A server's would be elsewhere too."""
@@ -84,7 +101,6 @@ class OtherJit(Jit, Protocol):
     """A JIT other than DeepGEMM, whose kernels are found by rehearsing the engine."""
 
     package: str
-    is_baked: bool = True
     variable: str | None = None  # names a folder, and its cache is in there
     below: str = ""  # the path from that folder to its artifacts
     writes_below: str = ""  # the path from that folder to all that it writes

@@ -1,5 +1,6 @@
 """Triton's kernels, the host library that launches each, and the one that talks to the driver."""
 
+import importlib
 import os
 import platform
 import sys
@@ -126,11 +127,8 @@ class _Requests:
         triton = sys.modules["triton"]
         self._builds.check_cache("triton", triton.knobs.cache.dir)
         triton.runtime.cache.triton_key()  # a second of hashing, which the forks inherit
-        try:
-            self._drivers = [sys.modules[_DRIVER].libcuda_dirs()]
-        except (AssertionError, OSError):
-            self._drivers = [[folder.format(platform.machine())] for folder in _DRIVER_FOLDERS]
-        self._builds.later("triton", "cuda_utils", partial(self._build, self._driver_libraries))
+        _driver_folders()
+        self._builds.later("triton", "cuda_utils", partial(_build, self._driver_libraries))
         self._builds.after_traffic("triton", self._derive)
 
     def _missed(self, function: Any, key: Any, signature: Any, device: int, *rest: Any) -> Nothing:
@@ -145,33 +143,57 @@ class _Requests:
                 if derived or (optional and type(error).__name__ in _UNFIT):
                     return
                 raise
-            if hasattr(driver := sys.modules[_DRIVER], "make_launcher"):  # later releases have one for all kernels
-                driver.CudaLauncher(kernel.src, kernel.metadata)
+            build_launcher(kernel)
 
-        self._builds.later("triton", function.__name__, partial(self._build, compile_it))
+        self._builds.later("triton", function.__name__, partial(_build, compile_it))
         function.device_caches[device][0][key] = Nothing()
         return Nothing()
 
     def _driver_libraries(self) -> None:
         driver: Any = sys.modules[_DRIVER]
         driver.CudaUtils = self._driver_library  # it refers to itself by name
-        for folders in self._drivers:
+        for folders in _driver_folders():
             _link_against(folders)
             driver.CudaUtils()
 
-    def _build(self, work: Callable[[], None]) -> list[str]:
-        triton, used = sys.modules["triton"], []
 
-        class Noting(triton.runtime.cache.FileCacheManager):  # type: ignore[name-defined,misc]
-            def __init__(self, *args: Any, **kwargs: Any) -> None:
-                super().__init__(*args, **kwargs)
-                used.append(self.cache_dir)
+def _build(work: Callable[[], None]) -> list[str]:
+    used = note_folders()
+    work()
+    return list(filter(is_built, used))
 
-        triton.knobs.cache.manager_class = Noting
-        _link_against(self._drivers[0])
-        work()
-        # An unfit candidate leaves only its first stages.
-        return [folder for folder in used if any(name.endswith((".cubin", ".so")) for name in os.listdir(folder))]
+
+def note_folders() -> list[str]:
+    """In a build: a list that gets the folder of each kernel or library that Triton compiles or finds from now on."""
+    triton, used = importlib.import_module("triton"), []
+
+    class Noting(triton.runtime.cache.FileCacheManager):  # type: ignore[name-defined,misc]
+        def __init__(self, *args: Any, **kwargs: Any) -> None:
+            super().__init__(*args, **kwargs)
+            used.append(self.cache_dir)
+
+    triton.knobs.cache.manager_class = Noting
+    _link_against(_driver_folders()[0])
+    return used
+
+
+def is_built(folder: str) -> bool:
+    """False for an unfit candidate, which leaves only its first stages."""
+    return any(name.endswith((".cubin", ".so")) for name in os.listdir(folder))
+
+
+def build_launcher(kernel: Any) -> None:
+    if hasattr(driver := sys.modules[_DRIVER], "make_launcher"):  # later releases have one for all kernels
+        driver.CudaLauncher(kernel.src, kernel.metadata)
+
+
+@cache
+def _driver_folders() -> list[list[str]]:
+    """Each list of folders in which a server's Triton may find the driver."""
+    try:
+        return [importlib.import_module(_DRIVER).libcuda_dirs()]
+    except (AssertionError, OSError):
+        return [[folder.format(platform.machine())] for folder in _DRIVER_FOLDERS]
 
 
 def _link_against(folders: list[str]) -> None:

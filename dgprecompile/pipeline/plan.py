@@ -46,6 +46,7 @@ def plan(
     folder: str | os.PathLike[str] | None = None,
     from_engine: bool | None = None,
     all_jits: bool = False,
+    multi_gpu_graphs: bool = False,
     cache_dir: CacheDir = None,
     allow_partial: bool = False,
     **keywords: Any,
@@ -63,6 +64,7 @@ def plan(
     `from_engine` adds the calls that the installed engine makes on the dry device, and keeps them in `cache_dir`.
     By default that is left to `bake` and `verify`, which do it if the plan has `gaps`; False forbids it.
     `all_jits` implies `from_engine`, and has `bake` and `verify` cover the caches of the other JITs too.
+    `multi_gpu_graphs` implies `all_jits`, and stores torch.compile's graphs even for a server of several GPUs.
     """
     options = {name: value for name, value in locals().items() if name not in ("cache_dir", "keywords")}
     if keywords:
@@ -70,7 +72,9 @@ def plan(
             raise InputError(f"found both flags and the keyword {next(iter(keywords))}. Give all in one of those ways.")
         options["flags"] = {**(flags if isinstance(flags, Mapping) else {}), **keywords}
     plans = planner.each_server([planner.plan(**options)])
-    if not (from_engine or all_jits):  # a program does not expect a minute's wait, even for an unknown model
+    if not (
+        from_engine or all_jits or multi_gpu_graphs
+    ):  # a program does not expect a minute's wait, even for an unknown model
         plans = [p.inputs.answered(p, []) if p.inputs and p.inputs.refusal else p for p in plans]
     first, *others = with_required_answers(plans, cache_dir, Options(store=store_named(None, True)))
     return replace(first, other_servers=tuple(others))

@@ -54,7 +54,8 @@ def request_for(plan: Plan) -> Request:
     elif named:
         draft = Checkpoint(named.model, config_of_draft(named, inputs.folder, variables))
     stack = find_stack(engine.name, plan.gpu, plan.stack_variables)
-    return Request(engine, stack, model, draft, flags, select(engine, flags, inputs.folder), variables, inputs.adapters)
+    selection = select(engine, flags, inputs.folder)
+    return Request(engine, stack, model, draft, flags, selection, variables, inputs.adapters, inputs.multi_gpu_graphs)
 
 
 def _with(plan: Plan, rehearsals: Sequence[Rehearsal]) -> Plan:

@@ -24,7 +24,7 @@ from dgprecompile.engines import ENGINES
 from dgprecompile.host.processes import make_scratch_folder, scratch_parents, shell_safe
 from dgprecompile.host.toolchain import find_toolchain
 from dgprecompile.jits import OTHER_JITS
-from dgprecompile.jits.protocol import SEAL
+from dgprecompile.jits.protocol import SEAL, TORCH_COMPILE
 from dgprecompile.jits.sources import checksum
 from dgprecompile.pipeline.folders import open_cache
 
@@ -70,7 +70,7 @@ def _baked_in(name: str, setting: str, thorough: bool) -> list[Artifact]:
     Unless `thorough`, a cache with no folder of ours is not searched: Triton's may hold many thousands.
     """
     jit, root = OTHER_JITS[name], Path(setting, OTHER_JITS[name].below)
-    return list(scan(name, root)) if jit.is_baked and (thorough or jit.always_writes or (root / OURS).is_dir()) else []
+    return list(scan(name, root)) if thorough or jit.always_writes or (root / OURS).is_dir() else []
 
 
 def place_other_jits(
@@ -95,7 +95,7 @@ def place_other_jits(
             mirror(Path(setting, jit.writes_below), make_folder(copy / jit.writes_below, copy))
             artifacts = [artifact._replace(root=copy / jit.below) for artifact in artifacts]
             added[jit.variable] = str(copy)
-        elif artifacts and jit.must_be_named and not variables.get(jit.variable):
+        elif artifacts and jit.must_be_named and variables.get(jit.variable) != setting:
             added[jit.variable] = setting
         for artifact in artifacts:
             with suppress(OSError, ValueError):  # it is then compiled again
@@ -114,6 +114,8 @@ def lead_to_other_jits(engine: str, thorough: bool) -> None:
             jit.follow(added[jit.variable])
     for name in {found.jit for found in artifacts if OTHER_JITS[found.jit].needs_plugin(found.folder)}:
         OTHER_JITS[name].patch_server()
+        if name == TORCH_COMPILE:
+            ENGINES[engine].load_baked_graphs(OTHER_JITS[name].root_here())
 
 
 def real_root(cache: Cache) -> Path:

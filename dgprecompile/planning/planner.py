@@ -90,6 +90,7 @@ def plan(
     folder: str | os.PathLike[str] | None = None,
     from_engine: bool | None = False,
     all_jits: bool = False,
+    multi_gpu_graphs: bool = False,
     needs_gpu: bool = False,
     allow_partial: bool = False,
     entry_point: str | None = None,
@@ -103,6 +104,7 @@ def plan(
         raise InputError(f"the mode is {mode!r}; expected full or fast.")
     if max_m is not None and not 1 <= max_m <= MAX_M:
         raise InputError(f"--max-m is {max_m}; expected a whole number within 1..{MAX_M}.")
+    all_jits |= multi_gpu_graphs
     beside = None if folder is None else Path(folder)
     servers = read_servers(model, flags, command, engine, env, beside, entry_point, files)
     if not allow_partial:
@@ -143,6 +145,7 @@ def plan(
         revision,
         True if all_jits else from_engine,
         all_jits,
+        multi_gpu_graphs,
         allow_empty or all_jits or len(servers) > 1,
     )
     plans = [planner.plan(server) for server in servers]
@@ -176,6 +179,7 @@ class _Planner:
     revision: str | None
     from_engine: bool | None
     all_jits: bool
+    multi_gpu_graphs: bool
     allow_empty: bool
 
     def plan(self, server: Server) -> tuple[Plan, str]:
@@ -204,7 +208,13 @@ class _Planner:
             asked = (name, config, flags, tuple(dict(changes).items()), self.folder, coverage, settles, refusal)
             adapters = Adapters() if self.from_engine is False else adapters_of(flags, self.folder)
             inputs = RehearsalInputs(
-                engine, *asked, self.from_engine, self.all_jits, self.allow_empty, adapters.configs
+                engine,
+                *asked,
+                self.from_engine,
+                self.all_jits,
+                self.allow_empty,
+                adapters.configs,
+                self.multi_gpu_graphs,
             )
             left = for_other_jits(engine, flags, config, variables, self.folder) if self.all_jits else Selection()
             gaps = dict.fromkeys(map(hide, (*made.not_covered, *adapters.not_covered, *left.not_covered)))

@@ -36,6 +36,7 @@ class RehearsalInputs:
     all_jits: bool
     allow_empty: bool
     adapters: tuple[dict[str, Any], ...] = ()  # the `r` and `target_modules` of each kind of LoRA adapter
+    multi_gpu_graphs: bool = False
 
     @property
     def required(self) -> bool:

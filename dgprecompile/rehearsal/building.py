@@ -60,17 +60,18 @@ class BuildTracker:
                 self._open[event["asked"]] = event["jit"], event["name"]
             elif "skipped" in event:
                 outcome.skipped = hide(" ".join(event["skipped"].split()))[:400]
-            elif event["left"] not in outcome.not_covered:
-                outcome.not_covered.append(event["left"])
+            elif (left := hide(event["left"])) not in outcome.not_covered:
+                outcome.not_covered.append(left)
         elif "began" in event:
             self._began[event["began"]] = time.monotonic()
         elif "ended" in event:
             self._began.pop(event["ended"], None)
             jit, name = self._open.pop(event["ended"])
             outcome = self.outcomes[jit]
-            for key in (str(Path(folder).relative_to(self.roots[jit])) for folder in event.get("folders", ())):
-                self.on_built(jit, key)
-                outcome.keys.add(key)
+            for folder in map(Path, event.get("folders", ())):  # a graph's kernels are in Triton's cache
+                owner = next(own for own in (jit, *self.roots) if folder.is_relative_to(self.roots[own]))
+                self.on_built(owner, key := str(folder.relative_to(self.roots[owner])))
+                self.outcomes.setdefault(owner, JitOutcome()).keys.add(key)
             outcome.failed += [f"{name}: {hide(' '.join(event['broke'].split()))}"] if "broke" in event else []
             self._ended += 1
             if self.progress:

@@ -85,6 +85,8 @@ def run_engine(children: ChildProcesses, request: Request, thorough: bool, track
     environment = _environment(children, request) | {"DG_JIT_NVCC_COMPILER": str(recorder)}
     for name, paths in build_variables(children, stack.toolchain, request.variables).items() if tracker else ():
         environment[name] = os.pathsep.join(filter(None, [environment.get(name), paths]))
+    if not tracker:
+        environment |= dict.fromkeys(("TORCHDYNAMO_DISABLE", "TORCH_COMPILE_DISABLE"), "1")
     run_ranks = partial(_run_ranks, children, request, environment, thorough, tracker)
     shown = run_ranks(plain=False)
     if not shown.limits and not shown.calls and any("trust-remote" in flag.name for flag in request.selection.passed):
@@ -118,7 +120,8 @@ def _run_ranks(
         "draft": request.draft and request.draft.write(folder / "draft", plain),
         "events": str(folder / "events"),
         "thorough": thorough,
-        "builds": tracker and tracker.settings,
+        "has_own_config": request.has_own_config,
+        "builds": tracker and {**tracker.settings, "graphs": request.graphs},
     }
     runs, heartbeat = [Rerun()], Heartbeat(tracker)
     for run in runs:
@@ -173,7 +176,7 @@ def _environment(children: ChildProcesses, request: Request) -> dict[str, str]:
         **device,
         **NO_DISK_TIMEOUT,
         **dict.fromkeys(("HF_HUB_OFFLINE", "DO_NOT_TRACK", "FLASHINFER_NO_DOWNLOAD", "TQDM_DISABLE"), "1"),
-        **dict.fromkeys(("TORCHDYNAMO_DISABLE", "TORCH_COMPILE_DISABLE", "OMP_NUM_THREADS", "PYTHONUNBUFFERED"), "1"),
+        **dict.fromkeys(("OMP_NUM_THREADS", "PYTHONUNBUFFERED"), "1"),
         "CUDA_HOME": stack.toolchain.home,
         "DG_JIT_CACHE_DIR": str(children.folder / "jit"),
         "DGPRECOMPILE": "0",  # or else our plugin would load, and so run, the kernels of an earlier bake

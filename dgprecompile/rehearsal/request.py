@@ -15,6 +15,7 @@ from typing import Any
 
 from dgprecompile.core.fingerprint import NVCC_FLAGS, digest
 from dgprecompile.core.secrets import hide, is_secret_variable
+from dgprecompile.dry_device.hardware import least_bandwidth
 from dgprecompile.engines.engine import Engine
 from dgprecompile.engines.flags import Flags
 from dgprecompile.engines.given_flags import defaults_of, values_of
@@ -22,6 +23,7 @@ from dgprecompile.engines.left_out import TUNED_CONFIGS, Selection
 from dgprecompile.engines.settings import JIT_PREFIXES, Table
 from dgprecompile.host.library import engine_version
 from dgprecompile.host.stack import Stack
+from dgprecompile.jits.protocol import Graphs
 from dgprecompile.models.config import Config
 from dgprecompile.rehearsal.checkpoint import Checkpoint
 
@@ -48,6 +50,7 @@ class Request:
     selection: Selection  # of those flags
     variables: Mapping[str, str] = field(repr=False)  # the server's whole environment
     adapters: Sequence[Mapping[str, Any]] = ()  # the `r` and `target_modules` of each kind of LoRA adapter
+    multi_gpu_graphs: bool = False
 
     @property
     def title(self) -> str:
@@ -61,6 +64,24 @@ class Request:
     @property
     def words(self) -> list[str]:
         return [word for flag in self.selection.passed for word in flag.words]
+
+    @property
+    def has_own_config(self) -> bool:
+        """Whether the server may read a config with a checkpoint's own code."""
+        configs = (own.config.data.get("auto_map") or () for own in (self.model, self.draft) if own)
+        is_trusted = any("trust-remote" in flag.name for flag in self.selection.passed)
+        return is_trusted and any("AutoConfig" in classes for classes in configs)
+
+    @property
+    def graphs(self) -> Graphs:
+        gpu, withheld = self.stack.gpu, None
+        if not gpu.cuda_name:
+            withheld = "every graph, since their keys hold the GPU's name, which is not known"
+        elif self.flags.gpus > 1 and not self.multi_gpu_graphs:
+            withheld = "every graph, since those of several GPUs are stored only under --multi-gpu-graphs"
+        # A node of a rack has four.
+        devices = min(self.flags.gpus, 4 if gpu.arm_host else 8)
+        return Graphs(withheld, devices, least_bandwidth(gpu), self.engine.without_timings)
 
     @property
     def key(self) -> str:
@@ -95,6 +116,8 @@ class Request:
         compiler = shutil.which(self.variables.get("CXX") or "c++")
         tools = {
             NVCC: _digested(self.stack.toolchain.version_text),
+            "Python's release": platform.python_version(),  # a graph of a whole model holds its bytecode
+            **({"--multi-gpu-graphs": "on"} if self.multi_gpu_graphs and self.flags.gpus > 1 else {}),
             COMPILER: f"{os.stat(compiler).st_size} bytes" if compiler else "none",
             **{name: _digested(value) for name in NVCC_FLAGS if (value := self.variables.get(name))},
         }

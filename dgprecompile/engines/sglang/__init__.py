@@ -55,6 +55,8 @@ class Sglang(Engine[SglangFlags]):
     nvrtc_switches = ("SGLANG_DG_USE_NVRTC", "SGL_DG_USE_NVRTC")  # it overwrites DeepGEMM's own switch from these
     model_flag = "--model-path"
     sweep_overshoots = True
+    ready_line = "fired up"
+    without_timings = "Set SGLANG_TORCH_COMPILE_MODE=default for the server and the bake."
 
     def cache_folder(self, variables: Variables) -> str:
         default = _OLD_FOLDER if _reads_old_folder() else _new_folder(variables)

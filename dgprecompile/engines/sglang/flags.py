@@ -95,6 +95,11 @@ class SglangFlags(Flags):
         mode = self.old_cp_mode if self.old_cp else self.old_sparse_cp_mode
         return self.cp_strategy or ("zigzag" if mode == "in-seq-split" else "interleave")
 
+    @property
+    def gpus(self) -> int:
+        """Replicas of attention are among the tensor-parallel ranks."""
+        return self.tp * self.pp if self.dp_attention else super().gpus
+
     def chunk_size(self, gpu: Gpu) -> int:
         """The prefill chunk of one attention replica, which SGLang's warm-up sweep goes by."""
         usual = next((chunk for gib, chunk in ((20, 2048), (60, 4096), (160, 8192)) if gpu.memory_gib < gib), 16384)

@@ -19,6 +19,7 @@ from dgprecompile.engines.sglang.plugin import flags_of
 from dgprecompile.engines.sglang.requests import adapter_folders, request_for
 from dgprecompile.engines.sglang.settings import TABLE
 from dgprecompile.host.library import engine_version
+from dgprecompile.jits.protocol import Builds
 
 SAME_WHEN_LIVE = ("tp", "dp", "ep", "attn_dp", "attn_cp", "a2a", "runner", "speculative", "chunk", "requests")
 
@@ -76,6 +77,9 @@ class Rank:
             if TABLE.may_change_kernels(name) and earlier.get(name) != value
         }
         return Rerun(variables=changed) if changed else None
+
+    def compile_model(self, builds: Builds) -> None:
+        """Do nothing: SGLang gives torch.compile only functions, even under --enable-torch-compile."""
 
     def start(self, rank: int) -> Limits:
         from sglang.srt.managers import scheduler as module

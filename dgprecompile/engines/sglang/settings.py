@@ -1,14 +1,10 @@
 """What a rehearsal leaves out of SGLang's flags and variables."""
 
-from dgprecompile.engines.settings import Row, Table
+from dgprecompile.engines.settings import ON_OTHER_GPUS, Row, Table
 
 TABLE = Table(
     ("SGL_", "SGLANG_"),
-    Row(
-        "left_to_server",
-        "torch_compile: the model, since Inductor times its kernels on the GPU",
-        "--enable-torch-compile",
-    ),
+    Row("left_to_server", ON_OTHER_GPUS, "--base-gpu-id --gpu-id-step"),
     Row(
         "not_covered",
         "the kernels that move the KV cache between the GPU and the host",
@@ -32,8 +28,7 @@ TABLE = Table(
     Row(
         "harmless",
         "they only set up what a row above has listed",
-        "--hicache-* --lmcache-* --flexkv-* --elastic-ep-* --elastic-ep-backend=none --hi-engram-config "
-        "--torch-compile-max-bs --enable-torch-compile-debug-mode",
+        "--hicache-* --lmcache-* --flexkv-* --elastic-ep-* --elastic-ep-backend=none --hi-engram-config",
     ),
     Row(
         "harmless",
@@ -67,7 +62,7 @@ TABLE = Table(
         "harmless",
         "addresses, secrets, time limits, and where the processes run",
         "--host --port --*-port --dist-init-addr --*-endpoint --*-endpoints --*-urls --*-ib-device --ssl-* --*-ssl-* "
-        "--*api-key --*-timeout --node-rank --base-gpu-id --gpu-id-step --numa-node --use-ray --sleep-on-idle --gc-* "
+        "--*api-key --*-timeout --node-rank --numa-node --use-ray --sleep-on-idle --gc-* "
         "--enable-p2p-check SGLANG_HOST_IP SGLANG_NCCL_SO_PATH SGLANG_RUN_ID SGLANG_*NUMA_BIND* "
         "SGLANG_SET_CPU_AFFINITY",
         sets={"watchdog_timeout": 1e6, "SGLANG_HOST_IP": "127.0.0.1", "SGLANG_SET_CPU_AFFINITY": "0"},

@@ -3,6 +3,7 @@
 import os
 import re
 from dataclasses import replace
+from pathlib import Path
 
 from dgprecompile.core.gpus import Gpu
 from dgprecompile.core.variables import Variables
@@ -12,21 +13,32 @@ from dgprecompile.engines.flags import count_in
 from dgprecompile.engines.vllm.flags import VllmFlags
 
 
+def _root(variables: Variables) -> str:
+    return variables.get("VLLM_CACHE_ROOT") or os.path.join(variables.get("XDG_CACHE_HOME") or "~/.cache", "vllm")
+
+
 def _default_folder(variables: Variables) -> str:
-    root = variables.get("VLLM_CACHE_ROOT") or os.path.join(variables.get("XDG_CACHE_HOME") or "~/.cache", "vllm")
-    return os.path.join(root, "deep_gemm")
+    return os.path.join(_root(variables), "deep_gemm")
 
 
 class Vllm(Engine[VllmFlags]):
     name, title, flags = "vllm", "vLLM", VllmFlags
     cache_variable = "DG_JIT_CACHE_DIR"
     own_deep_gemm = "vllm.third_party.deep_gemm"
+    ready_line = "startup complete"
+    without_timings = "Set VLLM_ENABLE_INDUCTOR_MAX_AUTOTUNE=0 for the server and the bake."
 
     def cache_folder(self, variables: Variables) -> str:
         return os.path.expanduser(variables.get(self.cache_variable) or _default_folder(variables))
 
     def usual_folders(self, variables: Variables) -> dict[str, str]:
         return {_default_folder(variables): self.title}
+
+    def jit_defaults(self, variables: Variables) -> dict[str, str]:
+        return {"TORCHINDUCTOR_CACHE_DIR": f"{_root(variables)}/torch_compile_cache"}
+
+    def load_baked_graphs(self, root: Path) -> None:
+        self.part("graphs").patch_server(root)
 
     def chunk_size(self, flags: VllmFlags, variables: Variables, gpu: Gpu) -> int:
         return flags.chunk_size(gpu)

@@ -60,6 +60,10 @@ class VllmFlags(Flags):
         found = re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]{1,3})?)([kKmM]?)", self.context or "")
         return round(float(found[1]) * _UNITS[found[2]]) if found else None
 
+    @property
+    def gpus(self) -> int:
+        return super().gpus * self.pcp
+
     def most_requests(self, gpu: Gpu) -> int:
         return self.requests or self._scaled(1024 if _large(gpu) else 256)
 

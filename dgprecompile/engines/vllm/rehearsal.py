@@ -4,20 +4,31 @@ import importlib
 import os
 import re
 from collections.abc import Sequence
+from functools import partial
 from itertools import count
 from typing import Any
 
 from dgprecompile.core.stubs import Stub
 from dgprecompile.engines.engine import before
 from dgprecompile.engines.rank import Batch, Limits, Rerun, Served, most_patches
-from dgprecompile.engines.vllm import all_reduce, stubs
+from dgprecompile.engines.vllm import all_reduce, compiling, stubs
 from dgprecompile.engines.vllm.flags import VllmFlags
 from dgprecompile.engines.vllm.plugin import flags_of
 from dgprecompile.engines.vllm.requests import Requests, image_modality
 from dgprecompile.engines.vllm.settings import TABLE
 from dgprecompile.host.library import engine_version
+from dgprecompile.jits.inductor import untimed
+from dgprecompile.jits.inductor.functions import in_one_graph
+from dgprecompile.jits.protocol import TORCH_COMPILE, Builds
 
 SAME_WHEN_LIVE = ("tp", "dp", "pcp", "expert_parallel", "a2a", "moe_backend", "dual_batch", "tokens", "requests")
+
+_BYTES_TO_COMPILE = 2 << 30
+
+
+def _uncompiled(model: Any, **options: Any) -> None:
+    """Have a model run as it is written, as if that were the graph that vLLM had loaded for it."""
+    model.aot_compiled_fn = in_one_graph
 
 
 class Rank:
@@ -42,28 +53,53 @@ class Rank:
             self._parser = home.make_arg_parser(FlexibleArgumentParser(prog="vllm serve"))
 
     def resolve(self, words: Sequence[str], served: Served) -> None:
-        from vllm.config import CompilationMode, CUDAGraphMode
+        from vllm.config import CUDAGraphMode
+
+        self._words, self._served, self._tower = words, served, served.tower
+        # One process holds every stage's layers. Nothing that vLLM gives DeepGEMM depends on the stage.
+        self._stages = self._parser.parse_args(list(words)).pipeline_parallel_size
+        self._config = config = self._resolved(pipeline_parallel_size=1)
+        # Only now, since --enforce-eager would also turn off warm-ups that call DeepGEMM.
+        config.compilation_config.cudagraph_mode = CUDAGraphMode.NONE
+        self._flags = flags_of(config)
+
+    def _resolved(self, **changes: Any) -> Any:
         from vllm.engine.arg_utils import AsyncEngineArgs
         from vllm.usage.usage_lib import UsageContext
 
-        given = self._parser.parse_args(list(words))
-        # One process holds every stage's layers. Nothing that vLLM gives DeepGEMM depends on the stage.
-        os.environ["DGPRECOMPILE_DRY_STAGES"] = str(given.pipeline_parallel_size)
-        vars(given).update(TABLE.arguments, model=served.model, pipeline_parallel_size=1)
-        self._tower, draft = served.tower, served.draft
-        given.language_model_only |= served.tower is None
+        given, draft = self._parser.parse_args(list(self._words)), self._served.draft
+        vars(given).update(TABLE.arguments, model=self._served.model, **changes)
+        given.language_model_only |= self._tower is None
         if draft and getattr(given, "spec_model", None):
             given.spec_model = draft
         elif draft:
             given.speculative_config = {**given.speculative_config, "model": draft, "revision": None}
         # The context decides the default sizes of a step.
-        config = AsyncEngineArgs.from_cli_args(given).create_engine_config(UsageContext.OPENAI_API_SERVER)
-        # Only now, since --enforce-eager would also turn off warm-ups that call DeepGEMM.
-        config.compilation_config.mode = CompilationMode.NONE
-        config.compilation_config.cudagraph_mode = CUDAGraphMode.NONE
-        self._config, self._flags = config, flags_of(config)
+        return AsyncEngineArgs.from_cli_args(given).create_engine_config(UsageContext.OPENAI_API_SERVER)
 
-    def start(self, rank: int) -> Limits:
+    def compile_model(self, builds: Builds) -> None:
+        from vllm.config import CompilationMode
+        from vllm.transformers_utils.config import _CONFIG_REGISTRY
+
+        config, parallel = self._config, self._config.parallel_config
+        if config.compilation_config.mode in (CompilationMode.NONE, CompilationMode.STOCK_TORCH_COMPILE):
+            return
+        why = compiling.why_not_kept(config)
+        if self._served.has_own_config and config.model_config.hf_config.model_type not in _CONFIG_REGISTRY:
+            why = "its key holds the config as the model's own code reads it. Drop --trust-remote-code, if you can."
+        if left := builds.graphs.withheld or (why and f"the model, since {why}"):
+            builds.leave(TORCH_COMPILE, left)
+            return
+        for rank in range(parallel.world_size * self._stages * parallel.data_parallel_size):
+            start = partial(self._start_to_compile, rank, rank % builds.graphs.devices)
+            work = partial(untimed.build, builds, "the model", partial(compiling.Models(builds).compile, start))
+            builds.now(TORCH_COMPILE, f"the model, as rank {rank}", work, memory=_BYTES_TO_COMPILE)
+
+    def _start_to_compile(self, rank: int, device: int) -> None:
+        self._config = self._resolved()
+        self._start_core(rank, device, to_compile=True)
+
+    def _start_core(self, rank: int, device: int, to_compile: bool) -> None:
         from vllm.v1.engine.core import EngineCore
 
         config, parallel = self._config, self._config.parallel_config
@@ -71,7 +107,16 @@ class Rank:
             parallel.data_parallel_size = parallel.data_parallel_size_local = 1
         parallel.data_parallel_rank, within = divmod(rank, parallel.world_size)
         parallel.data_parallel_index, parallel.data_parallel_rank_local = parallel.data_parallel_rank, 0
-        self._core = EngineCore(config, self._executor(within), False)
+        self._core = EngineCore(config, self._executor(within, device, to_compile), False)
+
+    def start(self, rank: int) -> Limits:
+        from vllm.compilation.wrapper import TorchCompileWithNoGuardsWrapper
+
+        config, parallel = self._config, self._config.parallel_config
+        os.environ["DGPRECOMPILE_DRY_STAGES"] = str(self._stages)
+        os.environ.pop("VLLM_PP_LAYER_PARTITION", None)
+        TorchCompileWithNoGuardsWrapper.__init__ = _uncompiled
+        self._start_core(rank, 0, to_compile=False)
         all_reduce.ask_as_compiled(config)
         self._requests, tower = Requests(self._core, self._tower), self._tower
         scheduler, speculation = config.scheduler_config, config.speculative_config
@@ -91,18 +136,20 @@ class Rank:
             else 0,
         )
 
-    def _executor(self, rank: int) -> type:
+    def _executor(self, rank: int, device: int, to_compile: bool) -> type:
         from vllm.v1.executor.uniproc_executor import UniProcExecutor
 
         ranks = self._config.parallel_config.world_size
 
         class OneRank(UniProcExecutor):  # type: ignore[misc]
             def _distributed_args(self) -> tuple[str, int, int]:
-                return "tcp://127.0.0.1:1", rank, 0
+                return "tcp://127.0.0.1:1", rank, device
 
             def collective_rpc(self, method: Any, *args: Any, **kwargs: Any) -> Any:
                 """Call this rank's worker, and repeat its answer for the other ranks where vLLM wants one from each."""
                 answers = super().collective_rpc(method, *args, **kwargs)
+                if method == "determine_available_memory" and to_compile:
+                    raise compiling.Compiled
                 # The dry device only estimates what is free, and it holds the weights of every stage.
                 if method == "determine_available_memory" and not self.vllm_config.cache_config.kv_cache_memory_bytes:
                     answers = [self.driver_worker.worker.requested_memory]
@@ -122,10 +169,7 @@ class Rank:
         return self._flags
 
     def hidden_from_jits(self) -> list[tuple[str, str]]:
-        hidden = []
-        if not self._config.model_config.enforce_eager:
-            hidden.append(("torch_compile", "the model, since Inductor times its kernels on the GPU"))
-        return hidden
+        return []
 
     def serve(self, batch: Batch) -> None:
         core, prompts = self._core, {str(next(self._names)): prompt for prompt in batch.prompts}

@@ -1,9 +1,10 @@
 """What a rehearsal leaves out of vLLM's flags and variables."""
 
-from dgprecompile.engines.settings import Row, Table
+from dgprecompile.engines.settings import ON_OTHER_GPUS, Row, Table
 
 TABLE = Table(
     ("VLLM_",),
+    Row("left_to_server", ON_OTHER_GPUS, "--device-ids"),
     Row("not_covered", "the kernels that move the KV cache between the GPU and the host", "--kv-offloading-size"),
     Row("not_covered", "the kernels for a KV connector and its layout of the cache", "--kv-transfer-config"),
     Row("harmless", "the traffic has images of its own", sets={"skip_mm_profiling": True}),
@@ -58,7 +59,7 @@ TABLE = Table(
         "--host --port --*-port --uds --*-addr --*-address --ssl-* --*-ssl-* --api-key --*-timeout --*-timeout-seconds "
         "--dp-supervisor-* --watchdog-config --nnodes --node-rank --headless --data-parallel-*rank "
         "--data-parallel-*-lb --data-parallel-size-local --data-parallel-backend --distributed-executor-backend "
-        "--device-ids --numa-* --mm-shm-cache-buffer-name --ec-transfer-config VLLM_*_SIDE_CHANNEL_HOST VLLM_RAY_* "
+        "--numa-* --mm-shm-cache-buffer-name --ec-transfer-config VLLM_*_SIDE_CHANNEL_HOST VLLM_RAY_* "
         "VLLM_DP_RANK* VLLM_WORKER_MULTIPROC_METHOD VLLM_ENABLE_V1_MULTIPROCESSING VLLM_RPC_BASE_PATH VLLM_*_SO_PATH "
         "VLLM_SKIP_P2P_CHECK VLLM_KEEP_ALIVE_ON_ENGINE_DEATH",
         sets={"distributed_executor_backend": "mp", "VLLM_HOST_IP": "127.0.0.1"},
@@ -69,14 +70,13 @@ TABLE = Table(
         "--enable-nccl-for-dp-synchronization",
         sets={"disable_nccl_for_dp_synchronization": True},
     ),
-    Row("harmless", "one process holds every stage's layers", "VLLM_PP_LAYER_PARTITION"),
     Row(
         "harmless",
         "logs, metrics, traces and files to write",
         "--log-* --*-log --*-log-* --*logging* --*metrics* --custom-histogram-buckets --otlp-* "
         "--collect-detailed-traces --*-events-config --profiler-config --fail-on-environ-validation VLLM_LOG_* "
         "VLLM_*LOGGING* VLLM_*USAGE_* VLLM_DISABLE_LOG_LOGO VLLM_DO_NOT_TRACK VLLM_DEBUG_DUMP_PATH VLLM_CONFIG_ROOT "
-        "VLLM_ASSETS_CACHE VLLM_MEDIA_CACHE* VLLM_BUILD_* VLLM_IMAGE_TAG",
+        "VLLM_XLA_CACHE_PATH VLLM_ASSETS_CACHE VLLM_MEDIA_CACHE* VLLM_BUILD_* VLLM_IMAGE_TAG",
         sets={"VLLM_NO_USAGE_STATS": "1"},
     ),
     Row("harmless", "they only keep or move memory", "--enable-sleep-mode --enable-cumem-allocator"),

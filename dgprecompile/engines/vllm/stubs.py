@@ -1,6 +1,5 @@
 """What a rehearsal changes in vLLM itself."""
 
-import importlib
 import os
 import sys
 from dataclasses import replace
@@ -20,17 +19,19 @@ def _without_mlopart(original: Any) -> Any:
     return lambda part, uuid: part.__dict__.update(device_uuid=uuid, available=False)
 
 
-def _untouched_when_large(zeros: Any) -> Any:
-    torch = sys.modules["torch"]
-    importlib.import_module("torch.utils._device")._device_constructors()  # it is cached, and must hold the original
+class _WithUntouchedZeros:
+    """torch for one module. Its `zeros` does not write to a large host tensor, whose fresh pages cost nothing."""
 
-    def made(*size: Any, **options: Any) -> Any:
-        """`torch.zeros`, but it does not write to a large host tensor, whose fresh pages are zero and cost nothing."""
+    def __init__(self, torch: Any) -> None:
+        self._torch = torch
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._torch, name)
+
+    def zeros(self, *size: Any, **options: Any) -> Any:
         on_host = str(options.get("device")) == "cpu"
-        large = on_host and zeros(*size, dtype=options.get("dtype"), device="meta").nbytes >= 64 << 20
-        return (torch.empty if large else zeros)(*size, **options)
-
-    return made
+        large = on_host and self.empty(*size, dtype=options.get("dtype"), device="meta").nbytes >= 64 << 20
+        return (self.empty if large else self._torch.zeros)(*size, **options)
 
 
 def _with_usual_scales(process: Any) -> Any:
@@ -83,7 +84,10 @@ def _without_a_tokenizer(create: Any) -> Any:
 
 def for_release(recent: bool) -> list[Stub]:
     stubs = [
-        Stub("torch:zeros", _untouched_when_large, "vLLM zeroes a table of gigabytes for every request's tokens"),
+        *(
+            Stub(f"vllm.v1.worker.{name}:torch", _WithUntouchedZeros, "it zeroes gigabytes for the requests' tokens")
+            for name in ("gpu.buffer_utils", *["gpu_input_batch"] * (not recent))
+        ),
         Stub(
             "vllm.distributed.parallel_state:in_the_same_node_as",
             lambda _: lambda group, source_rank=0: [rank // 8 == source_rank // 8 for rank in range(group.size())],

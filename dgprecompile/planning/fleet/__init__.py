@@ -118,7 +118,7 @@ def _plans_of(entry: Entry, defaults: Mapping[str, Any]) -> list[Plan]:
     options["env"] = {**(defaults.get("env") or {}), **entry.options.get("env", {})}
     options["engine"] = entry.engine or defaults.get("engine")
     if defaults.get("from_engine") is False:  # --no-from-engine forbids it, whatever the file says
-        options |= {"from_engine": False, "all_jits": False}
+        options |= {"from_engine": False, "all_jits": False, "multi_gpu_graphs": False}
     given = options.pop("gpu", None)
     named = [gpu for gpu in (given if isinstance(given, list | tuple) else [given]) if gpu is not None]
     nodes, unknown = entry.placement, entry.unknown

@@ -19,7 +19,7 @@ FORMAT = 1
 
 _TEXT_KEYS = ("name", "model", "revision", "command", "flags", "shapes", "replay", "engine", "gpu", "mode")
 _KEYS = {**dict.fromkeys(_TEXT_KEYS, str), "max_m": int, "num_sms": int, "env": dict}
-_KEYS |= {"allow_empty": bool, "from_engine": bool, "all_jits": bool}
+_KEYS |= {"allow_empty": bool, "from_engine": bool, "all_jits": bool, "multi_gpu_graphs": bool}
 _WORDS = ("command", "flags")
 _LISTS = (*_WORDS, "shapes", "replay", "gpu", "num_sms")
 _PLURALS = {"gpus": "gpu", "shape": "shapes"}
@@ -109,6 +109,8 @@ def _with_defaults(own: dict[str, Any], common: dict[str, Any], engine: str | No
         options["flags"] = merged(common["flags"], own["flags"])
     if own.get("from_engine") is False and "all_jits" not in own:
         options.pop("all_jits", None)
+    if own.get("all_jits") is False or own.get("from_engine") is False:
+        options["multi_gpu_graphs"] = own.get("multi_gpu_graphs", False)
     engine = options.get("engine", engine)
 
     def read(flags: Any, command: Any = None, engine: str | None = engine) -> list[Server]:

@@ -5,6 +5,7 @@ It appends a line of JSON to the job's file of events for each thing that happen
 
 import faulthandler
 import gc
+import importlib
 import io
 import json
 import os
@@ -19,6 +20,7 @@ from typing import Any
 from dgprecompile.engines import ENGINES
 from dgprecompile.engines.rank import Batch, Limits, Rank, Served
 from dgprecompile.jits import OTHER_JITS
+from dgprecompile.jits.protocol import TORCH_COMPILE
 from dgprecompile.models.model import fp8_encoders
 from dgprecompile.models.source import load_config
 from dgprecompile.models.vision import tower_of
@@ -56,7 +58,7 @@ class Stage:
         watcher = Watcher(self.report)
         jit_stubs = [stub for jit in OTHER_JITS.values() for stub in jit.stubs(self.builds)]
         patches = Patches(lambda problem: self.report(failed=problem))
-        patches.add([*rank.stubs(job["thorough"]), *peers.STUBS, *Layers().stubs(), *jit_stubs])
+        patches.add([*rank.stubs(job["thorough"]), *peers.STUBS, *jit_stubs])
         deep_ep.install(job["words"])
         rank.import_engine(job["words"])
 
@@ -68,10 +70,18 @@ class Stage:
         gc.unfreeze = gc.freeze  # or each of the engine's own collections would go through all its imports again
         gc.enable()
         gc.set_threshold(50_000)
+        if self.builds.takes(TORCH_COMPILE):
+            if not job["rank"]:
+                rank.compile_model(self.builds)
+            # Dynamo notes torch's own functions once, and must find the originals.
+            importlib.import_module("torch._dynamo.trace_rules").get_torch_obj_rule_map()
+        patches.add((layers := Layers()).stubs())
+        self.builds.lifts.append(layers.lifted)
         if rank.reads_values:
-            from dgprecompile.rehearsal.stage.values import compute_small_tensors
+            from dgprecompile.rehearsal.stage import values
 
-            compute_small_tensors()
+            values.compute_small_tensors()
+            self.builds.lifts.append(values.lifted)
         limits = rank.start(job["rank"])
         flags, self.sizes = rank.flags(), limits.sizes
         self.report(limits=limits, flags={name: getattr(flags, name) for name in flags.table()})
@@ -100,7 +110,8 @@ class Stage:
         job, config = self.job, load_config(self.job["model"])
         # DeepGEMM has work in a tower only if that is in FP8.
         wanted = job["thorough"] or "vision" in fp8_encoders(config)
-        return Served(job["model"], job["draft"], job["adapters"], tower_of(config) if wanted else None)
+        tower = tower_of(config) if wanted else None
+        return Served(job["model"], job["draft"], job["adapters"], tower, job["has_own_config"])
 
     def _resolve(self) -> bool:
         said = io.StringIO()

@@ -7,7 +7,7 @@ import sys
 import time
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cache
 from itertools import count
 from pathlib import Path
@@ -18,7 +18,7 @@ import psutil
 from dgprecompile.host.resources import BYTES_PER_JOB, within_max_jobs
 from dgprecompile.host.slots import Slots
 from dgprecompile.jits import OTHER_JITS
-from dgprecompile.jits.protocol import Build
+from dgprecompile.jits.protocol import Build, Graphs
 from dgprecompile.rehearsal.stage.limits import OutOfRoom, OutOfTime, watched
 
 # How nvcc, gcc, a shell and ninja say that a compiler got SIGKILL.
@@ -27,6 +27,7 @@ _KILLED = re.compile(r"died due to signal 9|Killed signal terminated|^Killed$|\[
 
 class _Job(NamedTuple):
     number: int
+    jit: str
     build: Build
     cores: int
     memory: int  # of each of its compilers
@@ -36,7 +37,10 @@ class Forks:
     """Implements `Builds` with forks of this process. `settings` is None where only DeepGEMM's calls are wanted."""
 
     def __init__(self, settings: Mapping[str, Any] | None, report: Callable[..., None]) -> None:
-        self._settings, self._report, self.in_a_build = settings or {}, report, False
+        self._settings, self._report = settings or {}, report
+        self.building: str | None = None
+        self.graphs = Graphs(*self._settings.get("graphs", ()))
+        self.lifts: list[Callable[[], AbstractContextManager[Any]]] = []  # each undoes a change to torch for a while
         self._skipped: set[str] = set() if settings else set(OTHER_JITS)
         self._left: set[tuple[str, str]] = set()
         self._numbers, self.batch = count(), ""
@@ -45,7 +49,7 @@ class Forks:
         self._running: list[Callable[[], bool]] = []
 
     def takes(self, jit: str) -> bool:
-        return jit not in self._skipped and not self.in_a_build
+        return jit not in self._skipped and self.building is None
 
     @contextmanager
     def asking(self, jit: str) -> Iterator[None]:
@@ -56,12 +60,22 @@ class Forks:
             self._skipped.add(jit)
             self._report(jit=jit, skipped=f"it does not work as expected ({type(error).__name__}: {error})")
 
+    def root(self, jit: str) -> Path:
+        return Path(self._settings["roots"][jit])
+
+    @contextmanager
+    def unstubbed(self) -> Iterator[None]:
+        with ExitStack() as lifted:
+            for lift in self.lifts:
+                lifted.enter_context(lift())
+            yield
+
     def check_cache(self, jit: str, chosen: str | Path) -> None:
-        if Path(chosen) != Path(foreseen := self._settings["roots"][jit]):
+        if Path(chosen) != (foreseen := self.root(jit)):
             raise LookupError(f"its cache is {chosen}, and not {foreseen}".replace(os.environ["HOME"], "~"))
 
     def leave(self, jit: str, what: str) -> None:
-        if self.takes(jit) and (jit, what) not in self._left:
+        if (self.takes(jit) or self.building == jit) and (jit, what) not in self._left:
             self._left.add((jit, what))
             self._report(jit=jit, left=what)
 
@@ -93,7 +107,7 @@ class Forks:
             wait()
 
     def _job(self, jit: str, name: str, build: Build, cores: int, memory: int) -> _Job:
-        job = _Job(next(self._numbers), build, cores, memory)
+        job = _Job(next(self._numbers), jit, build, cores, memory)
         self._report(jit=jit, asked=job.number, name=name)
         return job
 
@@ -107,7 +121,6 @@ class Forks:
         if (pid := os.fork()) == 0:
             status = 1
             try:
-                self.in_a_build = True
                 # A build may ask for the GPU's architecture, and a fork does the dry device no harm.
                 if cuda := sys.modules.get("torch.cuda"):
                     vars(cuda)["_is_in_bad_fork"] = lambda: False
@@ -120,7 +133,7 @@ class Forks:
 
     def _run(self, job: _Job, slots: Slots) -> bool:
         compilers, taken = slots.fit(job.cores, job.memory)
-        seconds = self._settings["seconds"]
+        self.building, seconds = job.jit, self._settings["seconds"]
         try:
             with slots.held(taken):
                 self._report(began=job.number)

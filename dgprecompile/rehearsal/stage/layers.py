@@ -12,8 +12,10 @@ first and the last run. Another is skipped, and hands on its input, only if all 
 The last two are for what no attribute shows, as when a layer looks up its window by its index.
 """
 
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, is_dataclass
 from functools import cached_property, partial
 from operator import is_
@@ -174,6 +176,18 @@ class Layers:
             Stub("torch.nn:Module._call_impl", self._skipping, why),
         ]
 
+    @contextmanager
+    def lifted(self) -> Iterator[None]:
+        """Run every layer, and trace none."""
+        module, tracer = sys.modules["torch"].nn.Module, sys.gettrace()
+        skipping, module._call_impl = module._call_impl, self._call_impl
+        sys.settrace(None)
+        try:
+            yield
+        finally:
+            module._call_impl = skipping
+            sys.settrace(tracer)
+
     def _noting(self, add_module: Any) -> Any:
         def add(layers: Any, name: str, layer: Any) -> None:
             add_module(layers, name, layer)
@@ -184,6 +198,8 @@ class Layers:
         return add
 
     def _skipping(self, call_impl: Any) -> Any:
+        self._call_impl = call_impl
+
         def call(module: Any, /, *args: Any, **kwargs: Any) -> Any:
             if self._in_a_layer or module not in self._places:
                 return call_impl(module, *args, **kwargs)

@@ -5,7 +5,8 @@ a copy of each storage. What a custom kernel would have written is still zero.
 """
 
 import mmap
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
@@ -14,6 +15,7 @@ import torch.utils._device
 from torch.utils._python_dispatch import TorchDispatchMode
 
 _HOST = torch.device("cpu")
+_MAKERS = torch.tensor, torch.as_tensor
 _SMALL = 1 << 18
 _INTEGERS = (torch.bool, torch.int16, torch.int32, torch.int64)
 _MAP_NORESERVE = 0x4000
@@ -164,7 +166,7 @@ def _way_of(op: Any) -> Callable[[Any, Any, dict[str, Any]], Any]:
 class _SmallValues(TorchDispatchMode):
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        return False  # Dynamo is off, and hiding from it costs more than most operators do
+        return False  # Dynamo runs only with this mode lifted, and hiding from it costs more than most operators do
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return _way_of(op)(op, args, kwargs or {})
@@ -186,5 +188,17 @@ def _made_on_the_host(make: Any) -> Any:
 
 def compute_small_tensors() -> None:
     torch.utils._device._device_constructors()  # it is cached, and must hold the originals
-    torch.tensor, torch.as_tensor = map(_made_on_the_host, (torch.tensor, torch.as_tensor))
+    torch.tensor, torch.as_tensor = map(_made_on_the_host, _MAKERS)
     _MODE.__enter__()  # type: ignore[no-untyped-call]
+
+
+@contextmanager
+def lifted() -> Iterator[None]:
+    """Leave every operator to the dry device."""
+    makers, (torch.tensor, torch.as_tensor) = (torch.tensor, torch.as_tensor), _MAKERS
+    _MODE.__exit__(None, None, None)  # type: ignore[no-untyped-call]
+    try:
+        yield
+    finally:
+        torch.tensor, torch.as_tensor = makers
+        _MODE.__enter__()  # type: ignore[no-untyped-call]

@@ -1,0 +1,55 @@
+"""Keeps the entries of Inductor's and AOTAutograd's caches, and puts them back as they are looked up.
+
+An entry's key is a digest of its graph, its inputs' layouts, the settings and the GPU's name, and it holds its own
+guards. So torch alone decides whether one fits.
+"""
+
+import pickle
+import shutil
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from dgprecompile.core.imports import AfterImport
+from dgprecompile.jits.inductor.generated import write_sources
+from dgprecompile.jits.sources import is_whole, write
+
+FORMAT = "v1"
+_ENTRY = "entry"
+_CODECACHE = "torch._inductor.codecache"
+_CACHES = {_CODECACHE: "FxGraphCache", "torch._functorch._aot_autograd.autograd_cache": "AOTAutogradCache"}
+
+
+def take_baked_first(root: Path, on_key: Callable[[Path], None] | None = None) -> None:
+    """Patch both caches to copy a key's baked entries into their own folder for it, which `on_key` is given."""
+
+    def filled(folder_of: Callable[[str], str], key: str) -> str:
+        folder = Path(folder_of(key))
+        with suppress(OSError):  # it is then compiled
+            for entry in (root / FORMAT / key).glob(f"*/{_ENTRY}"):
+                if not (own := folder / entry.parent.name).exists() and is_whole(entry):
+                    sys.modules[_CODECACHE].write_atomic(str(own), entry.read_bytes(), make_dirs=True)
+        if on_key:
+            on_key(folder)
+        return str(folder)
+
+    def patch(module: Any) -> None:
+        with suppress(AttributeError):  # a later release compiles as usual
+            cache = getattr(module, _CACHES[module.__name__])
+            cache._get_tmp_dir_for_key = staticmethod(partial(filled, cache._get_tmp_dir_for_key))
+
+    AfterImport(_CACHES, patch)
+
+
+def keep(root: Path, key_folder: Path) -> list[Path]:
+    """Make an artifact of each entry that torch has for one key."""
+    folders = []
+    for entry in sorted(key_folder.glob("[!.]*")):
+        folders.append(folder := root / FORMAT / key_folder.name / entry.name)
+        if not is_whole(folder / _ENTRY):
+            write(folder / _ENTRY, partial(shutil.copyfile, entry))
+            write_sources(folder, filter(None, [getattr(pickle.loads(entry.read_bytes()), "source_code", None)]))
+    return folders

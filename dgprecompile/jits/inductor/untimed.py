@@ -1,0 +1,156 @@
+"""Lets Inductor compile on the dry device, and keeps nothing that came of a timing. It runs in a build's own process.
+
+- Every candidate of a Triton kernel is compiled, and none is chosen. The server times them.
+- Inductor adds candidates by their registers and spills, so those are read from each cubin.
+- Whether to merge kernels is fixed in the generated code. Inductor merges any that do not spill and that take under
+  0.3 ms, so they are merged here if half of the GPU's bandwidth is enough for that.
+- A graph that needs any other timing is not stored.
+"""
+
+import errno
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import traceback
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+from dgprecompile.core.stubs import Nothing, replace, returning
+from dgprecompile.jits import triton
+from dgprecompile.jits.protocol import TORCH_COMPILE, Builds
+
+_ALWAYS_MERGED_SECONDS = 0.3e-3
+_WITHOUT_TIMED_MERGES = (
+    """Give the server and the bake -cc '{"inductor_compile_config":{"combo_kernels":true,"""
+    """"benchmark_combo_kernel":false}}'"""
+)
+_RUNTIME = "torch._inductor.runtime"
+_TIMERS = (
+    f"{_RUNTIME}.benchmarking:Benchmarker.benchmark",
+    f"{_RUNTIME}.benchmarking:TritonBenchmarker.benchmark_gpu",
+    f"{_RUNTIME}.benchmarking:InductorBenchmarker.benchmark_gpu",
+    "torch.cuda:Event.elapsed_time",
+)
+
+
+class NotStored(BaseException):
+    """Says why a graph is left to the server. Inductor would take an Exception for a slow candidate, and go on."""
+
+
+def build(builds: Builds, name: str, work: Callable[[], Iterable[Path]]) -> list[str | Path]:
+    """Run `work`, which compiles and gives its artifacts, and add those of Triton. A refusal is left to the server."""
+    try:
+        kernels = triton.note_folders()
+        _Inductor(builds, kernels).patch()
+        folders = list(work())
+        _require_no_path_of_ours(folders)
+        return [*folders, *filter(triton.is_built, kernels)]
+    except NotStored as why:
+        builds.leave(TORCH_COMPILE, f"{name}, since {why}")
+    except Exception as error:
+        if isinstance(error, MemoryError) or os.strerror(errno.ENOSPC) in str(error):  # the next bake may have room
+            raise
+        traceback.print_exc()
+        builds.leave(TORCH_COMPILE, f"{name}, since it does not compile on the dry device ({first_line(error)})")
+    return []
+
+
+def first_line(error: Exception) -> str:
+    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"
+
+
+def _require_no_path_of_ours(folders: Iterable[Path]) -> None:
+    for file in (file for folder in folders for file in folder.iterdir()):
+        if os.fsencode(os.environ["TMPDIR"]) in file.read_bytes():
+            raise NotStored(f"its {file.name} holds a path of the rehearsal's")
+
+
+class _Inductor:
+    def __init__(self, builds: Builds, kernels: list[str]) -> None:
+        self._builds, self._kernels, self._merging = builds, kernels, False
+
+    def patch(self) -> None:
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = tempfile.mkdtemp()
+        os.environ["TRITON_CACHE_DIR"] = str(self._builds.root("triton"))
+        replace("torch._inductor.config:compile_threads", lambda _: 1)  # it is in no key
+        replace(f"{_RUNTIME}.triton_heuristics:CachingAutotuner.run", lambda _: lambda own, *_, **__: self._launch(own))
+        replace(f"{_RUNTIME}.static_triton_launcher:StaticallyLaunchedTritonKernel.load_kernel", lambda _: _load_static)
+        replace("triton.compiler.compiler:CompiledKernel._init_handles", lambda _: _load)
+        for timer in _TIMERS:
+            replace(timer, lambda _: self._timing)
+        replace("torch._inductor.scheduler:Scheduler.speedup_by_combo_kernel", self._untimed)
+        # A bundle would repeat Triton's artifacts, with their paths here, and hold only the winners.
+        replace("torch._inductor.triton_bundler:TritonBundler.is_enabled", returning(False))
+        # These only help to debug, and hold paths.
+        replace("torch._inductor.codegen.wrapper:PythonWrapperCodegen.define_kernel", _without_comment)
+        replace("triton.compiler.code_generator:CodeGenerator.__init__", _without_folder)
+        replace("torch._dynamo.repro.after_aot:generate_env_vars_string", returning(""))
+
+    def _launch(self, tuner: Any) -> None:
+        if not tuner.launchers:
+            tuner.precompile()
+        if self._merging:  # any candidate could win, so the one that spills most decides
+            tuner.launchers = [max(tuner.launchers, key=lambda launcher: launcher.n_spills)]
+        elif len(tuner.launchers) > 1 or tuner.inductor_meta.get("coordinate_descent_tuning"):
+            self._builds.leave(TORCH_COMPILE, "timing the candidates of its kernels")
+
+    def _timing(self, *args: Any, **kwargs: Any) -> float:
+        if self._merging:
+            return 1e-3
+        remedy = self._builds.graphs.without_timings
+        raise NotStored(f"Inductor chooses some of its code by timing it. {remedy}".strip())
+
+    def _untimed(self, is_worth_merging: Any) -> Any:
+        def decide(scheduler: Any, nodes: list[Any]) -> bool:
+            if not sys.modules["torch._inductor.config"].benchmark_combo_kernel:
+                return bool(is_worth_merging(scheduler, nodes))
+            moved = sum(node.get_read_write_buffers_sizes() for node in nodes)
+            doubt = f"only a timing can tell whether to merge kernels that move {moved / 1e6:.0f} MB"
+            if moved > _ALWAYS_MERGED_SECONDS * self._builds.graphs.bandwidth / 2:
+                raise NotStored(f"{doubt}. {_WITHOUT_TIMED_MERGES}")
+            self._merging, needed = True, len(self._kernels)
+            if not is_worth_merging(scheduler, nodes):
+                raise NotStored(f"{doubt}, one of which may spill. {_WITHOUT_TIMED_MERGES}")
+            self._merging = False
+            del self._kernels[needed:]  # only that trial used them
+            return True
+
+        return decide
+
+
+def _without_comment(define_kernel: Any) -> Any:
+    def define(wrapper: Any, name: str, body: str, metadata: str | None = None, *args: Any, **kwargs: Any) -> Any:
+        metadata = metadata and re.sub("# kernel path: .*\n?", "", metadata)
+        return define_kernel(wrapper, name, body, metadata, *args, **kwargs)
+
+    return define
+
+
+def _without_folder(set_up: Any) -> Any:
+    def generator(*args: Any, file_name: str, **kwargs: Any) -> None:
+        set_up(*args, file_name=os.path.basename(file_name), **kwargs)
+
+    return generator
+
+
+def _resources(cubin: str) -> tuple[int, int]:
+    """A kernel's registers and spilled words, as the driver would report them."""
+    command = [sys.modules["triton"].knobs.nvidia.cuobjdump.path, "--dump-resource-usage", cubin]
+    said = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    usage = {name: int(number) for name, number in re.findall(r"\b([A-Z]+):(\d+)", said)}
+    return usage["REG"], (usage["STACK"] + usage["LOCAL"]) // 4
+
+
+def _load_static(kernel: Any, device: int) -> None:
+    if kernel.function is None:
+        kernel.function, (kernel.n_regs, kernel.n_spills) = Nothing(), _resources(kernel.cubin_path)
+
+
+def _load(kernel: Any) -> None:
+    if kernel.module is None:
+        triton.build_launcher(kernel)
+        kernel.module = kernel.function = kernel._run = Nothing()
+        kernel.n_regs, kernel.n_spills = _resources(kernel.metadata_group[f"{kernel.name}.cubin"])
