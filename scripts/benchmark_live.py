@@ -34,6 +34,7 @@ import click
 from dgprecompile.engines.command import read_command
 from dgprecompile.engines.tokenizer import small_tokenizer
 from dgprecompile.host.gpu import present_gpu
+from dgprecompile.jits.inductor.generated import sources_in
 from scripts.live_server import OFFLINE, compiled_between, products, serving
 from scripts.measure import measure
 
@@ -103,6 +104,7 @@ class Bench:
         with serving(self.engine, command, environment, log, self.limit) as server:
             ready = products(self.home)
             result: dict[str, Any] = {"seconds": server.seconds, "at_start": compiled_between(before, ready)}
+            result["graphs"] = self._graphs()
             if server.seconds is None:
                 return {**result, "over_seconds": self.limit}
             try:
@@ -110,8 +112,15 @@ class Bench:
             except OSError as error:  # the start's time still counts
                 result["traffic_failed"] = f"{error} {error.read()!r}" if isinstance(error, HTTPError) else str(error)
             result["in_traffic"] = compiled_between(ready, products(self.home))
+            result["decode_tokens_a_second"] = None if "traffic_failed" in result else server.decode_speed()
         compiling = re.findall(r"torch\.compile (?:took|takes) ([\d.]+) s", log.read_text(errors="replace"))
         return {**result, "torch_compile_seconds": sum(map(float, compiling))}
+
+    def _graphs(self) -> dict[str, int]:
+        """Count the graphs that the server has in its own folders by now, and those whose code was not baked."""
+        files = (file for file in self.home.rglob("*.py") if not file.name.startswith("source-"))
+        own = sources_in(*{file.parent for file in files})
+        return {"used": len(own), "not_baked": len(own.keys() - sources_in(self.baked).keys())}
 
 
 @click.command(help=__doc__)

@@ -29,6 +29,7 @@ def serve(children: ChildProcesses, cache: Path, model: Path, gpu: str, flags: l
     folder, engine = children.folder, choose_engine(None).name
     stack = find_stack(engine, gpus.parse(gpu))
     job = {"engine": engine, "words": flags, "model": str(model), "draft": None, "adapters": [], "rank": 0}
+    job["has_own_config"] = False
     (folder / "job").write_text(json.dumps({**job, "events": str(folder / "steps"), "thorough": False, "builds": None}))
     variables = {
         **engine_environment(children, stack),

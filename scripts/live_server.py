@@ -8,11 +8,14 @@ import signal
 import socket
 import subprocess
 import time
+import timeit
 import urllib.request
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
+
+from dgprecompile.engines import ENGINES
 
 OFFLINE = {
     **dict.fromkeys(("HF_HUB_OFFLINE", "VLLM_NO_USAGE_STATS", "DO_NOT_TRACK", "FLASHINFER_NO_DOWNLOAD"), "1"),
@@ -21,10 +24,10 @@ OFFLINE = {
     "NCCL_RAS_ENABLE": "0",
 }
 
-_READY = {"sglang": b"fired up", "vllm": b"startup complete"}
-
 # How many prompts, and of how many tokens. None of these is a size that a rehearsal aims for.
 _TRAFFIC = [*((1, n) for n in (1, 7, 50, 333, 1000, 4100, 9000)), (2, 20), (7, 100), (37, 61), (120, 30), (300, 10)]
+
+_LONG_ANSWER = 500
 
 _SAMPLED = {"temperature": 0.8, "top_p": 0.95, "top_k": 40}
 # By vLLM's names.
@@ -87,16 +90,21 @@ class Server(NamedTuple):
                 self._ask(prompts(count, 19), {**_SAMPLED, **options})
         return answers
 
-    def _ask(self, prompts: list[list[int]], sampling: dict[str, Any]) -> list[list[int]]:
+    def decode_speed(self) -> float:
+        """The tokens a second of one long greedy answer, at the best of three."""
+        seconds = timeit.repeat(lambda: self._ask([[11, 12, 13]], {"temperature": 0}, _LONG_ANSWER), number=1, repeat=3)
+        return round(_LONG_ANSWER / min(seconds), 1)
+
+    def _ask(self, prompts: list[list[int]], sampling: dict[str, Any], tokens: int = 8) -> list[list[int]]:
         options = {**sampling, "ignore_eos": "regex" not in sampling}
         if self.engine == "sglang":
             top = options.pop("logprobs", 0)
-            options |= {"max_new_tokens": 8, "min_new_tokens": options.pop("min_tokens", 0)}
+            options |= {"max_new_tokens": tokens, "min_new_tokens": options.pop("min_tokens", 0)}
             body = {"input_ids": prompts, "sampling_params": options, "return_logprob": top > 0}
             return [own["output_ids"] for own in json.loads(self.fetch("generate", {**body, "top_logprobs_num": top}))]
         if regex := options.pop("regex", None):
             options["structured_outputs"] = {"regex": regex}
-        body = {**options, "prompt": prompts, "max_tokens": 8, "return_token_ids": True}
+        body = {**options, "prompt": prompts, "max_tokens": tokens, "return_token_ids": True}
         return [choice["token_ids"] for choice in json.loads(self.fetch("v1/completions", body))["choices"]]
 
     def fetch(self, path: str, body: Any = None) -> str:
@@ -113,10 +121,11 @@ def serving(engine: str, command: Sequence[str], env: Mapping[str, str], log: Pa
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     words, started = [*command, "--host", "127.0.0.1", "--port", str(port)], time.monotonic()
+    line = ENGINES[engine].ready_line.encode()
     with log.open("wb") as output:
         process = subprocess.Popen(words, env=env, stdout=output, stderr=output, start_new_session=True)
     try:
-        while not (ready := _READY[engine] in log.read_bytes()) and time.monotonic() - started < limit:
+        while not (ready := line in log.read_bytes()) and time.monotonic() - started < limit:
             if process.poll() is not None:
                 raise SystemExit(f"the server ended before it was ready:\n{log.read_text(errors='replace')[-3000:]}")
             time.sleep(0.1)

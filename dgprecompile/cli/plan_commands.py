@@ -9,7 +9,7 @@ import click
 
 from dgprecompile.cli import options, output
 from dgprecompile.cli.plan_text import ASSUMED, harmless_flags, joined, show
-from dgprecompile.core.errors import BakeError, IncompleteError
+from dgprecompile.core.errors import BakeError, IncompleteError, InputError
 from dgprecompile.core.plan import Plan
 from dgprecompile.core.secrets import hide
 from dgprecompile.pipeline import cautions
@@ -157,16 +157,22 @@ def show_plan(cache_dir: str | None, kernels: bool, as_json: bool, **deployment:
 @click.command(cls=options.TakesServer)
 @options.deployment
 @click.option("--on-gpu", is_flag=True, help="Also run each kernel on the GPU, against a torch reference.")
+@click.option("--compare-graphs", is_flag=True, help="Also start the server, and compare the graphs that it compiles.")
 @options.remote
-def verify(cache_dir: str | None, on_gpu: bool, as_json: bool, allow_partial: bool, **deployment: Any) -> int:
+def verify(
+    cache_dir: str | None, on_gpu: bool, compare_graphs: bool, as_json: bool, allow_partial: bool, **deployment: Any
+) -> int:
     """Make every call with the compiler forbidden, and check each cubin."""
     from dgprecompile.pipeline.verify import Verification
 
     jobs, store = options.take_work(deployment)["jobs"], options.typed_store(deployment.pop("remote"))
+    if compare_graphs and not deployment["command"]:
+        raise InputError("--compare-graphs starts the server; found no command. Give its whole command after --.")
+    deployment["all_jits"] |= compare_graphs
     plans, skipped = options.make_plans(**deployment, needs_gpu=True, allow_partial=allow_partial)
     with output.progress() as progress:
         job = Verification(plans, cache_dir, Options(jobs, progress=progress, store=store, allow_partial=allow_partial))
-        result = job.run(on_gpu)
+        result = job.run(on_gpu, deployment["command"] if compare_graphs else ())
     if as_json:
         place = {"cache_dir": None, "remote": str(store.remote)} if store else {}
         output.print_json({**asdict(result), **place, **notes(job.plans), "skipped": skipped})
@@ -180,10 +186,15 @@ def verify(cache_dir: str | None, on_gpu: bool, as_json: bool, allow_partial: bo
         output.show_counts(result.jits, result.left_to_server, folders=not store)
         _show_names(result.names)
         absent = [problem for problem in result.problems if problem not in result.gaps]
-        output.bullets("Kernels", absent, most=8)
+        if result.compared_graphs:
+            graphs = output.counted(result.compared_graphs, "graph")
+            output.say(f"The server compiled {graphs}: {len(absent)} not as in the bake.")
+        output.bullets("Graphs" if result.compared_graphs else "Kernels", absent, most=8)
         output.bullets("What differs from the bake", result.differences)
         output.bullets("Why the server may still compile", result.gaps)
-        if absent and store:
+        if absent and result.compared_graphs:
+            output.say("Unless those are left to the server, do not serve these graphs: delete torch_compile's cache.")
+        elif absent and store:
             output.say("Run `dgprecompile bake` with the same options. An empty cache also replaces damaged objects.")
         elif absent:
             output.say("Run `dgprecompile bake` with the same options, in the server's environment.")

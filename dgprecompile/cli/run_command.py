@@ -93,9 +93,7 @@ def run(command: Sequence[str], keep_going: bool | None, dry_run: bool, as_json:
             cache_dir = cache_dir or os.environ.get("DG_JIT_CACHE_DIR") or None
         engine = choose_engine(server.engine or engine).name
         # A bake that nothing but a script's text asks for never stops that script.
-        asked = any(
-            given[name] for name in ("model", "shapes", "replay", "from_engine", "all_jits", "multi_gpu_graphs")
-        )
+        asked = any(given[name] for name in ("model", "shapes", "replay", *_RUN_THE_ENGINE))
         with _survived(server.indirect and not asked and not dry_run, report):
             caches = serving.choose_caches(command, server, engine, cache_dir)
             report["cache_dir"] = caches.first.root

@@ -72,9 +72,8 @@ def plan(
             raise InputError(f"found both flags and the keyword {next(iter(keywords))}. Give all in one of those ways.")
         options["flags"] = {**(flags if isinstance(flags, Mapping) else {}), **keywords}
     plans = planner.each_server([planner.plan(**options)])
-    if not (
-        from_engine or all_jits or multi_gpu_graphs
-    ):  # a program does not expect a minute's wait, even for an unknown model
+    # A program does not expect a minute's wait, even for an unknown model.
+    if not (from_engine or all_jits or multi_gpu_graphs):
         plans = [p.inputs.answered(p, []) if p.inputs and p.inputs.refusal else p for p in plans]
     first, *others = with_required_answers(plans, cache_dir, Options(store=store_named(None, True)))
     return replace(first, other_servers=tuple(others))

@@ -2,7 +2,7 @@
 
 import tempfile
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
@@ -24,6 +24,7 @@ from dgprecompile.pipeline.builders import deep_gemm, rehearsed
 from dgprecompile.pipeline.builders.entries import Baked, Entries
 from dgprecompile.pipeline.folders import CacheDir, cache_for, caches_elsewhere
 from dgprecompile.pipeline.gpu_check import errors_on_gpu
+from dgprecompile.pipeline.graph_check import compare_graphs
 from dgprecompile.pipeline.nearest import differences, nearest_inventory
 from dgprecompile.pipeline.options import Options
 from dgprecompile.pipeline.rehearsing import answered, is_open, looked_up, request_for
@@ -50,6 +51,7 @@ class VerifyResult:
     gaps: tuple[str, ...] = ()  # why the server may compile even if no kernel is missing
     left_to_server: tuple[str, ...] = ()
     names: tuple[str, ...] = ()  # of the deployments
+    compared_graphs: int = 0  # that a real server compiled for itself
 
     @property
     def ok(self) -> bool:
@@ -86,8 +88,9 @@ class Verification:
         self._checked: set[str] = set()
         self._rejected: dict[Shape, str] = {}
 
-    def run(self, on_gpu: bool) -> VerifyResult:
-        started, store = time.monotonic(), self._options.store
+    def run(self, on_gpu: bool, server: Sequence[str] = ()) -> VerifyResult:
+        """With a `server`'s command, that is started too, to compare its graphs with the baked ones."""
+        started, store, compared, differing = time.monotonic(), self._options.store, 0, list[str]()
         if any(plan.gpu_assumed for plan in self.plans):
             raise gpu_not_named()
         with tempfile.TemporaryDirectory(prefix="dgprecompile-") if store else nullcontext(self._cache_dir) as folder:
@@ -106,20 +109,22 @@ class Verification:
                 gaps += [*cautions.of_the_machine(plan), *(own.gaps if own else ())]
                 gaps += [] if store else cautions.of_the_folders(plan, cache, own)
                 others += own or Survey([], {}, [])
+            if server and not (self._problems or others.problems):
+                compared, differing = compare_graphs(server, self.plans[0].inputs.engine, cache, others.health)
         if store and (self._problems or others.problems):
             if store.remote.failure:  # it may well have them
                 raise store.remote.error()
             store.warn_if_empty()
         missing, corrupt, wrong = (list(self._states.values()).count(s) for s in ("missing", "corrupt", "wrong"))
         counts = {"kernels": len(self._states), "missing": missing, "corrupt": corrupt}
-        gaps = list(dict.fromkeys(gaps))
+        gaps, problems = list(dict.fromkeys(gaps)), (*self._problems.values(), *others.problems, *differing)
         return VerifyResult(
             len(self._states),
             missing,
             corrupt,
             wrong,
             checked_on_gpu=len(self._checked),
-            problems=(*(() if self._options.allow_partial else gaps), *self._problems.values(), *others.problems),
+            problems=(*(() if self._options.allow_partial else gaps), *problems),
             differences=tuple(dict.fromkeys(self._differences)),
             seconds=round(time.monotonic() - started, 3),
             cache_dir=cache.root,
@@ -127,6 +132,7 @@ class Verification:
             gaps=tuple(gaps),
             left_to_server=others.left_to(self.plans),
             names=tuple(dict.fromkeys(plan.title for plan in self.plans)),
+            compared_graphs=compared,
         )
 
     def _check(self, cache: Cache, target: BakeTarget, on_gpu: bool) -> None:

@@ -207,15 +207,8 @@ class _Planner:
             settles = (*map(hide, by_rules.not_covered), *doubts, *encoders)
             asked = (name, config, flags, tuple(dict(changes).items()), self.folder, coverage, settles, refusal)
             adapters = Adapters() if self.from_engine is False else adapters_of(flags, self.folder)
-            inputs = RehearsalInputs(
-                engine,
-                *asked,
-                self.from_engine,
-                self.all_jits,
-                self.allow_empty,
-                adapters.configs,
-                self.multi_gpu_graphs,
-            )
+            options = (self.from_engine, self.all_jits, self.allow_empty, adapters.configs, self.multi_gpu_graphs)
+            inputs = RehearsalInputs(engine, *asked, *options)
             left = for_other_jits(engine, flags, config, variables, self.folder) if self.all_jits else Selection()
             gaps = dict.fromkeys(map(hide, (*made.not_covered, *adapters.not_covered, *left.not_covered)))
             made = replace(made, inputs=inputs, not_covered=tuple(gaps), left_to_server=tuple(left.left_to_server))

@@ -60,10 +60,8 @@ class Models:
         """Start the engine, until it has compiled or loaded each model. Returns their artifacts."""
         os.environ["VLLM_CACHE_ROOT"] = tempfile.mkdtemp()  # what another rank compiled would hide its sources
         graphs.find_pieces_by_name(importlib.import_module("vllm.compilation.compiler_interface"))
-        replace(f"{_WRAPPER}.__init__", lambda set_up: lambda model, **own: self._set_up(model, set_up, **own))
-        replace(
-            f"{_WRAPPER}.aot_compile", lambda aot_compile: lambda *args, **own: self._keep(aot_compile, *args, **own)
-        )
+        replace(f"{_WRAPPER}.__init__", lambda own: lambda *args, **kwargs: self._set_up(own, *args, **kwargs))
+        replace(f"{_WRAPPER}.aot_compile", lambda own: lambda *args, **kwargs: self._keep(own, *args, **kwargs))
         replace(f"{graphs.DECORATORS}:_try_load_aot_compiled_fn", lambda load: partial(self._load, load))
         replace("torch.compiler:skip_all_guards_unsafe", lambda drop: partial(self._note, drop))
         with suppress(Compiled):
@@ -72,7 +70,7 @@ class Models:
             self._builds.leave(TORCH_COMPILE, f"{type(model).__name__}, since vLLM's first run does not save its graph")
         return self._folders
 
-    def _set_up(self, model: Any, set_up: Any, **options: Any) -> None:
+    def _set_up(self, set_up: Any, model: Any, **options: Any) -> None:
         self._waiting.add(model)
         set_up(model, **options)
 

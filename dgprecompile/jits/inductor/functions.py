@@ -111,7 +111,8 @@ class Functions:
         torch, root, keys = sys.modules["torch"], self._builds.root(TORCH_COMPILE), set[Path]()
         entries.take_baked_first(root, keys.add)
         for index in range(self._builds.graphs.devices):
-            torch._dynamo.reset_code_caches()
+            with patch("torch._dynamo.reset_code_state"):  # it would forget which sizes have become dynamic
+                torch._dynamo.reset_code_caches()
             with torch.cuda.device(index), _tensors_seen_on(torch.device("cuda", index)):
                 compile_it()
         if torch._dynamo.utils.counters["inductor"]["fxgraph_cache_bypass"]:

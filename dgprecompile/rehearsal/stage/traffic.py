@@ -90,6 +90,8 @@ def varied(limits: Limits) -> Iterator[Batch]:
             # Steps have 17, 16, 2 and 1 of them, and only the first has one without the options.
             prompts = [Prompt(_tokens(3, limits), new, options) for new in (5, 4, *[3] * 14)]
             yield Batch(f"prompts with {name}", [*prompts, Prompt(_tokens(3, limits), 2)], live=True)
+            # With a draft model, only a prompt's first token is sampled in the usual way.
+            yield Batch(f"one prompt with {name}", [Prompt(_tokens(3, limits), 1, options)], live=True)
 
 
 def _sizes(limits: Limits, options: Mapping[str, Any], note: str) -> Iterator[Batch]:

@@ -1,0 +1,57 @@
+"""Small functions under torch.compile: baked on the dry device, and hit by the real torch."""
+
+import shutil
+from types import SimpleNamespace
+
+import pytest
+
+from dgprecompile.core import gpus
+from dgprecompile.dry_device.engine import engine_environment
+from dgprecompile.engines import find_stack
+from dgprecompile.host.processes import ChildProcesses
+from dgprecompile.jits.inductor.generated import sources_in
+from tests.support import program
+
+pytestmark = pytest.mark.stack
+
+
+@pytest.fixture(scope="module")
+def functions(tmp_path_factory):
+    with ChildProcesses() as children:
+        device = engine_environment(children, find_stack("sglang", gpus.parse("h200")))
+        home = tmp_path_factory.mktemp("home")
+
+        def run(*words, home=home, **variables):
+            return program("functions", *words, env={**device, "HOME": home, **variables})
+
+        baked = run("bake", 2)
+        shutil.rmtree(baked["scratch"])
+        yield SimpleNamespace(run=run, home=home, **baked)
+
+
+def test_a_static_and_a_dynamic_graph_are_hit_in_another_home(functions, tmp_path):
+    home = shutil.copytree(functions.home, tmp_path / "home")
+    assert functions.run("serve", 1, home=home) == {"hits": 2, "misses": 0, "kernels": 0}
+    files = [file for file in functions.home.rglob("*") if file.suffix != ".so" and file.is_file()]
+    assert not [file for file in files if functions.scratch.encode() in file.read_bytes()]
+
+
+def test_a_graph_derived_for_another_gpu_is_its_own_compile_and_a_damaged_one_is_passed_over(functions, tmp_path):
+    home = shutil.copytree(functions.home, tmp_path / "home")
+    [baked] = home.rglob("baked")
+    sources = sources_in(baked)
+    for entry in baked.rglob("entry"):
+        entry.write_bytes(entry.read_bytes().replace(b"2.5", b"3.5") + b" ")
+    assert functions.run("serve", 1, home=home) == {"hits": 0, "misses": 2, "kernels": 0}
+    shutil.rmtree(baked)
+    own = sources_in(baked.parent)
+    assert len(sources) == 4 and own.keys() == {source for source in sources if "set_device(1)" in source}
+
+
+def test_what_needs_a_timing_or_a_stub_is_left_to_the_server(functions):
+    why = dict(line.split(", since ") for line in functions.left if ", since " in line)
+    assert functions.failed == [] and why.keys() == {"product", "apart", "stubbed"}
+    assert why["product"] == "Inductor chooses some of its code by timing it. Turn that off."
+    assert "whether to merge" in why["apart"] and '"benchmark_combo_kernel":false' in why["apart"]
+    assert why["stubbed"] == "it calls what a rehearsal has to replace"
+    assert "product, for the sizes of the first request that reaches it" in functions.left
