@@ -4,7 +4,7 @@
 - Inductor adds candidates by their registers and spills, so those are read from each cubin.
 - Whether to merge kernels is fixed in the generated code. Inductor merges any that do not spill and that take under
   0.3 ms, so they are merged here if half of the GPU's bandwidth is enough for that.
-- A graph that needs any other timing is not stored.
+- Any other graph that needs a timing is not stored.
 """
 
 import errno
@@ -44,8 +44,11 @@ def build(builds: Builds, name: str, work: Callable[[], Iterable[Path]]) -> list
     """Run `work`, which compiles and gives its artifacts, and add those of Triton. A refusal is left to the server."""
     try:
         kernels = triton.note_folders()
-        _Inductor(builds, kernels).patch()
+        (inductor := _Inductor(builds, kernels)).patch()
         folders = list(work())
+        if inductor.doubt:  # the server compiles the graph, and will most likely find each of its kernels
+            builds.leave(TORCH_COMPILE, f"{name}, since {inductor.doubt}. {_WITHOUT_TIMED_MERGES}")
+            return list(filter(triton.is_built, [*kernels, *inductor.trials]))
         _require_no_path_of_ours(folders)
         return [*folders, *filter(triton.is_built, kernels)]
     except NotStored as why:
@@ -71,6 +74,8 @@ def _require_no_path_of_ours(folders: Iterable[Path]) -> None:
 class _Inductor:
     def __init__(self, builds: Builds, kernels: list[str]) -> None:
         self._builds, self._kernels, self._merging = builds, kernels, False
+        self.trials: list[str] = []  # the kernels that Inductor compiles only to time a merge
+        self.doubt = ""
 
     def patch(self) -> None:
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = tempfile.mkdtemp()
@@ -107,15 +112,15 @@ class _Inductor:
         def decide(scheduler: Any, nodes: list[Any]) -> bool:
             if not sys.modules["torch._inductor.config"].benchmark_combo_kernel:
                 return bool(is_worth_merging(scheduler, nodes))
-            moved = sum(node.get_read_write_buffers_sizes() for node in nodes)
-            doubt = f"only a timing can tell whether to merge kernels that move {moved / 1e6:.0f} MB"
-            if moved > _ALWAYS_MERGED_SECONDS * self._builds.graphs.bandwidth / 2:
-                raise NotStored(f"{doubt}. {_WITHOUT_TIMED_MERGES}")
-            self._merging, needed = True, len(self._kernels)
-            if not is_worth_merging(scheduler, nodes):
-                raise NotStored(f"{doubt}, one of which may spill. {_WITHOUT_TIMED_MERGES}")
-            self._merging = False
-            del self._kernels[needed:]  # only that trial used them
+            moved, needed = sum(node.get_read_write_buffers_sizes() for node in nodes), len(self._kernels)
+            self._merging = True
+            cannot_spill, self._merging = is_worth_merging(scheduler, nodes), False
+            self.trials += self._kernels[needed:]
+            del self._kernels[needed:]
+            if not cannot_spill:
+                self.doubt = "only a timing can tell whether to merge kernels that may spill"
+            elif moved > _ALWAYS_MERGED_SECONDS * self._builds.graphs.bandwidth / 2:
+                self.doubt = f"only a timing can tell whether to merge kernels that move {moved / 1e6:.0f} MB"
             return True
 
         return decide
