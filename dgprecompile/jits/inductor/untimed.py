@@ -48,7 +48,7 @@ def build(builds: Builds, name: str, work: Callable[[], Iterable[Path]]) -> list
         folders = list(work())
         if inductor.doubt:  # the server compiles the graph, and will most likely find each of its kernels
             builds.leave(TORCH_COMPILE, f"{name}, since {inductor.doubt}. {_WITHOUT_TIMED_MERGES}")
-            return list(filter(triton.is_built, [*kernels, *inductor.trials]))
+            return [*filter(triton.is_built, kernels + inductor.trials)]
         _require_no_path_of_ours(folders)
         return [*folders, *filter(triton.is_built, kernels)]
     except NotStored as why:
