@@ -12,6 +12,7 @@ first           a start with the plugin, on a home that holds only the last bake
 second          a start with the plugin, on the home that the row before left
 fetch           the same bake by a user with another home, from a store that the last bake filled, into one root folder
 moved           a start under `dgprecompile run` on that folder, renamed and read-only, by a third user; this needs root
+own-graphs      the same as `first`, without the baked graphs, so that the server runs torch.compile itself
 no-plugin       a start without the plugin, on a home that holds only the last bake
 own             a start on an empty home, with no plugin and no sweep, which compiles only what it calls
 stock           a start on an empty home, with no plugin
@@ -31,10 +32,13 @@ from urllib.error import HTTPError
 
 import click
 
+from dgprecompile.cache.roots import roots_for
+from dgprecompile.engines import ENGINES
 from dgprecompile.engines.command import read_command
 from dgprecompile.engines.tokenizer import small_tokenizer
 from dgprecompile.host.gpu import present_gpu
 from dgprecompile.jits.inductor.generated import sources_in
+from dgprecompile.jits.protocol import TORCH_COMPILE
 from scripts.live_server import OFFLINE, compiled_between, products, serving
 from scripts.measure import measure
 
@@ -44,7 +48,12 @@ _NOBODY = 65534
 _RUN = (sys.executable, "-m", "dgprecompile", "run", "--")
 _PLUGIN = {"DGPRECOMPILE": "1", "DGPRECOMPILE_STRICT": "1"}
 _NO_SWEEP = {"SGLANG_JIT_DEEPGEMM_PRECOMPILE": "0", "VLLM_DEEP_GEMM_WARMUP": "skip"}
-_STARTS = {"first": _PLUGIN, "second": _PLUGIN, "moved": _PLUGIN, "no-plugin": {}, "own": _NO_SWEEP, "stock": {}}
+_STARTS = {
+    **dict.fromkeys(("first", "second", "moved", "own-graphs"), _PLUGIN),
+    "no-plugin": {},
+    "own": _NO_SWEEP,
+    "stock": {},
+}
 
 
 class Bench:
@@ -88,7 +97,9 @@ class Bench:
 
     def start(self, row: str) -> dict[str, Any]:
         if row != "second":
-            self._fresh_home(baked=row in ("first", "no-plugin"))
+            self._fresh_home(baked=row in ("first", "own-graphs", "no-plugin"))
+        if row == "own-graphs":
+            shutil.rmtree(roots_for(ENGINES[self.engine], self.environment)[TORCH_COMPILE])
         before, log = products(self.home), self.folder / f"{row}-{time.time():.0f}.log"
         environment = {**os.environ, **self.environment, **_STARTS[row]}
         command = self.command

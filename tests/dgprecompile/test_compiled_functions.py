@@ -21,8 +21,8 @@ def functions(tmp_path_factory):
         device = engine_environment(children, find_stack("sglang", gpus.parse("h200")))
         home = tmp_path_factory.mktemp("home")
 
-        def run(*words, home=home, **variables):
-            return program("functions", *words, env={**device, "HOME": home, **variables})
+        def run(*words, home=home, workers=1):
+            return program("functions", *words, env={**device, "HOME": home, "TORCHINDUCTOR_COMPILE_THREADS": workers})
 
         baked = run("bake", 2)
         shutil.rmtree(baked["scratch"])
@@ -31,7 +31,7 @@ def functions(tmp_path_factory):
 
 def test_a_static_and_a_dynamic_graph_are_hit_in_another_home(functions, tmp_path):
     home = shutil.copytree(functions.home, tmp_path / "home")
-    assert functions.run("serve", 1, home=home) == {"hits": 2, "misses": 0, "kernels": 0}
+    assert functions.run("serve", 1, home=home, workers=2) == {"hits": 2, "misses": 0, "kernels": 0}
     files = [file for file in functions.home.rglob("*") if file.suffix != ".so" and file.is_file()]
     assert not [file for file in files if functions.scratch.encode() in file.read_bytes()]
 

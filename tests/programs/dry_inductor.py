@@ -16,7 +16,6 @@ def without_launches():
     compiled, runtime = [], "torch._inductor.runtime"
     knobs.compilation.listener = lambda src, cache_hit, **rest: cache_hit or compiled.append(src.name)
     triton._link_against(triton._driver_folders()[0])
-    replace("torch._inductor.config:compile_threads", lambda _: 1)
     replace(f"{runtime}.triton_heuristics:CachingAutotuner.run", lambda _: launch)
     replace(
         f"{runtime}.static_triton_launcher:StaticallyLaunchedTritonKernel.load_kernel", lambda _: untimed._load_static

@@ -86,9 +86,15 @@ def serve(device):
 
     register_sglang()
     Patches(print).add(OTHER_JITS["triton"].stubs(Forks(None, print)))
-    kernels = without_launches()
+    without_launches()
+    if int(os.environ["TORCHINDUCTOR_COMPILE_THREADS"]) > 1:  # as they are by the time of a server's traffic
+        from torch._inductor.async_compile import AsyncCompile
+
+        AsyncCompile.wait_pool_ready()
+    before = set(Path.home().rglob("*.cubin"))
     with torch.cuda.device(device):
         start_up(f"cuda:{device}", [32, 24, 5])
+    kernels = set(Path.home().rglob("*.cubin")) - before
     counted = torch._dynamo.utils.counters["inductor"]
     return {"hits": counted["fxgraph_cache_hit"], "misses": counted["fxgraph_cache_miss"], "kernels": len(kernels)}
 

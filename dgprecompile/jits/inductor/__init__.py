@@ -42,6 +42,7 @@ class Inductor(OtherJit):
 
     def patch_server(self) -> None:
         entries.take_baked_first(self.root_here())
+        entries.load_kernels_in_process()
 
     def stubs(self, builds: Builds) -> list[Stub]:
         from dgprecompile.jits.inductor.functions import Functions

@@ -4,6 +4,7 @@ An entry's key is a digest of its graph, its inputs' layouts, the settings and t
 guards. So torch alone decides whether one fits.
 """
 
+import importlib
 import pickle
 import shutil
 import sys
@@ -42,6 +43,35 @@ def take_baked_first(root: Path, on_key: Callable[[Path], None] | None = None) -
             cache._get_tmp_dir_for_key = staticmethod(partial(filled, cache._get_tmp_dir_for_key))
 
     AfterImport(_CACHES, patch)
+
+
+def settle_tritons_key() -> None:
+    """Have Triton note the version of its own ptxas, as it does in a first compile.
+
+    That version is in each of Triton's keys, and is read once. Inductor goes on to name torch's copy of ptxas, so a
+    process that began by loading a graph would miss every baked kernel.
+    """
+    importlib.import_module("torch.utils._triton").triton_hash_with_backend()
+
+
+def load_kernels_in_process() -> None:
+    """Patch the loading of a baked graph to find its kernels itself. Inductor's workers have the other ptxas's keys."""
+
+    def patch(module: Any) -> None:
+        def loaded(graph: Any, *args: Any, **kwargs: Any) -> Any:
+            if "cuda" not in graph.device_types:
+                return load(graph, *args, **kwargs)
+            settle_tritons_key()
+            is_bundled = graph._triton_bundle and graph._triton_bundle.kernel_artifacts
+            with module.config.patch({} if is_bundled else {"compile_threads": 1}):
+                return load(graph, *args, **kwargs)
+
+        with suppress(AttributeError):  # a later release compiles as usual
+            load = module.CompiledFxGraph.after_deserialization
+            if {"device_types", "_triton_bundle"} <= module.CompiledFxGraph.__dataclass_fields__.keys():
+                module.CompiledFxGraph.after_deserialization = loaded
+
+    AfterImport(["torch._inductor.output_code"], patch)
 
 
 def keep(root: Path, key_folder: Path) -> list[Path]:

@@ -2,8 +2,9 @@
 
 - Every candidate of a Triton kernel is compiled, and none is chosen. The server times them.
 - Inductor adds candidates by their registers and spills, so those are read from each cubin.
-- Whether to merge kernels is fixed in the generated code. Inductor merges any that do not spill and that take under
-  0.3 ms, so they are merged here if half of the GPU's bandwidth is enough for that.
+- Whether to merge kernels is fixed in the generated code. Inductor always merges those that do not spill and that take
+  under 0.3 ms together. It is given a time for each that errs on the slow side, and a merge that it would then not make
+  is in doubt.
 - Any other graph that needs a timing is not stored.
 """
 
@@ -20,9 +21,12 @@ from typing import Any
 
 from dgprecompile.core.stubs import Nothing, replace, returning
 from dgprecompile.jits import triton
+from dgprecompile.jits.inductor import entries
 from dgprecompile.jits.protocol import TORCH_COMPILE, Builds
 
-_ALWAYS_MERGED_SECONDS = 0.3e-3
+# A kernel is taken to need this long, and to move its bytes at this share of the peak. See docs/torch-compile.md.
+_LEAST_MS, _SHARE_OF_BANDWIDTH = 0.03, 0.5
+_NEVER_BETTER_MS = 1e6
 _WITHOUT_TIMED_MERGES = (
     """Give the server and the bake -cc '{"inductor_compile_config":{"combo_kernels":true,"""
     """"benchmark_combo_kernel":false}}'"""
@@ -75,11 +79,12 @@ class _Inductor:
     def __init__(self, builds: Builds, kernels: list[str]) -> None:
         self._builds, self._kernels, self._merging = builds, kernels, False
         self.trials: list[str] = []  # the kernels that Inductor compiles only to time a merge
-        self.doubt = ""
+        self.doubt, self._trial_ms = "", 0.0
 
     def patch(self) -> None:
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = tempfile.mkdtemp()
         os.environ["TRITON_CACHE_DIR"] = str(self._builds.root("triton"))
+        entries.settle_tritons_key()
         replace("torch._inductor.config:compile_threads", lambda _: 1)  # it is in no key
         replace(f"{_RUNTIME}.triton_heuristics:CachingAutotuner.run", lambda _: lambda own, *_, **__: self._launch(own))
         replace(f"{_RUNTIME}.static_triton_launcher:StaticallyLaunchedTritonKernel.load_kernel", lambda _: _load_static)
@@ -98,29 +103,29 @@ class _Inductor:
         if not tuner.launchers:
             tuner.precompile()
         if self._merging:  # any candidate could win, so the one that spills most decides
-            tuner.launchers = [max(tuner.launchers, key=lambda launcher: launcher.n_spills)]
+            tuner.launchers, about = [max(tuner.launchers, key=lambda launcher: launcher.n_spills)], tuner.inductor_meta
+            self._trial_ms = _NEVER_BETTER_MS
+            if "combo_grid_meta" not in about:
+                bytes_a_ms = self._builds.graphs.bandwidth * _SHARE_OF_BANDWIDTH / 1e3
+                self._trial_ms = _LEAST_MS + about["kernel_num_gb"] * 1e9 / bytes_a_ms
         elif len(tuner.launchers) > 1 or tuner.inductor_meta.get("coordinate_descent_tuning"):
             self._builds.leave(TORCH_COMPILE, "timing the candidates of its kernels")
 
     def _timing(self, *args: Any, **kwargs: Any) -> float:
-        if self._merging:
-            return 1e-3
+        if self._merging:  # a second timing is of copying the inputs, which Inductor subtracts
+            taken, self._trial_ms = self._trial_ms, 0.0
+            return taken
         remedy = self._builds.graphs.without_timings
         raise NotStored(f"Inductor chooses some of its code by timing it. {remedy}".strip())
 
     def _untimed(self, is_worth_merging: Any) -> Any:
         def decide(scheduler: Any, nodes: list[Any]) -> bool:
-            if not sys.modules["torch._inductor.config"].benchmark_combo_kernel:
-                return bool(is_worth_merging(scheduler, nodes))
-            moved, needed = sum(node.get_read_write_buffers_sizes() for node in nodes), len(self._kernels)
-            self._merging = True
-            cannot_spill, self._merging = is_worth_merging(scheduler, nodes), False
+            self._merging, needed = True, len(self._kernels)
+            if not is_worth_merging(scheduler, nodes):
+                self.doubt = f"only a timing can tell whether to merge {len(nodes)} of its kernels"
+            self._merging = False
             self.trials += self._kernels[needed:]
             del self._kernels[needed:]
-            if not cannot_spill:
-                self.doubt = "only a timing can tell whether to merge kernels that may spill"
-            elif moved > _ALWAYS_MERGED_SECONDS * self._builds.graphs.bandwidth / 2:
-                self.doubt = f"only a timing can tell whether to merge kernels that move {moved / 1e6:.0f} MB"
             return True
 
         return decide
