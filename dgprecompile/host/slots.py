@@ -7,6 +7,8 @@ from contextlib import ExitStack, contextmanager, suppress
 from itertools import cycle
 from typing import NamedTuple
 
+_LEAST_PAUSE, _MOST_PAUSE = 0.01, 0.25
+
 
 class Slots(NamedTuple):
     folder: str
@@ -22,18 +24,22 @@ class Slots(NamedTuple):
     def held(self, wanted: int = 1) -> Iterator[None]:
         from filelock import FileLock, Timeout
 
-        def lock(name: object, timeout: float) -> FileLock:
-            file = os.path.join(self.folder, str(name))
-            return FileLock(file, timeout, poll_interval=0.01, fallback_to_soft=False, preserve_lock_file=True)
+        def lock(name: object) -> FileLock:
+            return FileLock(os.path.join(self.folder, str(name)), 0, fallback_to_soft=False, preserve_lock_file=True)
 
-        free = [lock(number, 0) for number in range(self.jobs)]
+        def take(locks: list[FileLock], count: int, holder: ExitStack) -> None:
+            for each in cycle(locks):
+                with suppress(Timeout):
+                    holder.enter_context(each)
+                if sum(own.is_locked for own in locks) >= count:
+                    return
+                if each is locks[-1]:  # a long wait looks less often, since each look takes time from the compilers
+                    time.sleep(min(_MOST_PAUSE, _LEAST_PAUSE + (time.monotonic() - started) / 100))
+
+        started = time.monotonic()
         with ExitStack() as held:
             # One waiter looks at a time, so whoever frees a slot cannot take it back ahead of the others.
-            with lock("queue", -1):
-                for slot in cycle(free):
-                    with suppress(Timeout):
-                        held.enter_context(slot)
-                    if sum(each.is_locked for each in free) >= min(wanted, self.jobs):
-                        break
-                    time.sleep(0.01 if slot is free[-1] else 0)
+            with ExitStack() as queued:
+                take([lock("queue")], 1, queued)
+                take([lock(number) for number in range(self.jobs)], min(wanted, self.jobs), held)
             yield

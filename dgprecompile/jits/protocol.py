@@ -65,6 +65,7 @@ class Builds(Protocol):
     building: str | None  # in such a fork, the JIT whose build it runs
     graphs: Graphs
     batch: str  # the name of the requests that are being served
+    reach: int  # their number; or the tokens of a step, if they are as many as the engine takes
 
     def takes(self, jit: str) -> bool:
         """False in a rehearsal that only wants DeepGEMM's calls, and for a JIT that has been skipped."""

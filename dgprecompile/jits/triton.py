@@ -87,7 +87,7 @@ class _Requests:
                     variant = run(function, *args, grid=grid, warmup=True, **kwargs)
                     if not warmup and len(args) <= len(function.arg_names):
                         arguments = dict(zip(function.arg_names, args, strict=False)) | kwargs
-                        self._sites.note(self._builds.batch, function, arguments, grid, variant)
+                        self._sites.note(self._builds, function, arguments, grid, variant)
             return Nothing()
 
         return request

@@ -3,8 +3,10 @@
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any
 
+from dgprecompile.jits.protocol import Builds
 from dgprecompile.jits.triton_variants import Changes, Launches, Size
 
 _Path = tuple[str | int, ...]  # an argument's name, and then positions in its tuples
@@ -23,34 +25,44 @@ class _Pointer:
 
 @dataclass
 class _Site:
-    function: Any
+    """The launches of one line that had the same arguments, none of them None in one and not in another."""
+
+    sizes: set[Size]
     launches: Launches
     variants: dict[int, dict[str, Any]] = field(default_factory=dict)  # the arguments of one launch of each
 
-    def other_launches(self, limits: Sequence[int]) -> Iterator[dict[str, Any]]:
-        for changes in self.launches.changes(limits):
-            yield from (_changed(arguments, changes) for arguments in self.variants.values())
+    def launches_with(self, changes: Changes) -> Iterator[dict[str, Any]]:
+        own = {size: value for size, value in changes.items() if size in self.sizes}
+        return (_changed(arguments, own) for arguments in self.variants.values())
 
 
 class CallSites:
     """The launches so far, by kernel and by the line that launched it."""
 
     def __init__(self) -> None:
-        self._sites: dict[object, _Site] = {}
+        self._lines: dict[object, tuple[Any, dict[object, _Site]]] = {}
 
-    def note(self, batch: str, function: Any, arguments: Mapping[str, Any], grid: Any, variant: object) -> None:
+    def note(self, builds: Builds, function: Any, arguments: Mapping[str, Any], grid: Any, variant: object) -> None:
         """`variant` is the object that Triton keeps for these arguments."""
         sizes = dict(_sizes(function, arguments, grid))
-        if (key := (id(function), _caller(), *sizes)) not in self._sites:
-            self._sites[key] = _Site(function, Launches(list(sizes)))
-        site = self._sites[key]
-        site.launches.note(batch, tuple(sizes.values()))
+        _, sites = self._lines.setdefault((id(function), _caller()), (function, {}))
+        if (key := tuple(sizes)) not in sites:
+            sites[key] = _Site(set(sizes), Launches(key))
+        site = sites[key]
+        site.launches.note(builds.batch, tuple(sizes.values()), builds.reach)
         if id(variant) not in site.variants:
             site.variants[id(variant)] = _changed(arguments, {})
 
     def other_launches(self, limits: Sequence[int]) -> Iterator[tuple[Any, Iterator[dict[str, Any]]]]:
-        """For each line, its kernel and the arguments that other batches could give that."""
-        return ((site.function, site.other_launches(limits)) for site in self._sites.values())
+        """For each line, its kernel and the arguments that other batches could give that.
+
+        A size that follows the batch does so whichever optional arguments are given.
+        """
+        for function, sites in self._lines.values():
+            for site in sites.values():
+                others = sorted(sites.values(), key=lambda other: other is not site)
+                changes = chain.from_iterable(other.launches.changes(limits) for other in others)
+                yield function, chain.from_iterable(map(site.launches_with, changes))
 
 
 def _caller() -> tuple[Any, int]:

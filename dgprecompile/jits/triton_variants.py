@@ -31,9 +31,12 @@ class Launches:
     def __init__(self, sizes: Sequence[Size]) -> None:
         self._sizes = sizes
         self._batches: dict[tuple[int, ...], set[str]] = defaultdict(set)
+        self._reach = 0
 
-    def note(self, batch: str, values: tuple[int, ...]) -> None:
+    def note(self, batch: str, values: tuple[int, ...], reach: int = 0) -> None:
+        """A size that stays far below a batch's `reach` is one beyond which the engine launches something else."""
         self._batches[values].add(batch)
+        self._reach = max(self._reach, reach)
 
     def changes(self, limits: Sequence[int]) -> Iterator[Changes]:
         """Every way in which another batch could change a launch. Those that change fewer sizes come first.
@@ -64,7 +67,7 @@ class Launches:
             constants = {size: values for size, values in constants.items() if size not in powers}
             arguments = [size for size in sizes if size.kind != "extent"]
             if arguments or powers:
-                choices.append(_values(column, arguments, powers, limits))
+                choices.append(_values(column, arguments, powers, () if 2 * max(column) < self._reach else limits))
         return choices
 
     def _follows_the_batch(self, column: tuple[int, ...]) -> bool:
@@ -98,6 +101,7 @@ def _values(
     values = [unit, 3 * unit, 16 * unit]
     if powers:
         limit = min((limit for limit in limits if limit >= largest), default=largest)
+        values = [value for value in values if value <= _next_power(limit)]
         for power in (1 << exponent for exponent in range(_next_power(limit).bit_length())):
             values += [value for value in (power // unit * unit, (power // unit - 1) * unit) if value > 0]
     distinct = {}

@@ -91,9 +91,9 @@ class GemmModule(Nothing):
         (scratch := Path(tempfile.gettempdir(), f"trtllm-{os.getpid()}")).mkdir(exist_ok=True)
         (script := scratch / "nvcc.sh").write_text(_STAND_IN)
         nvcc = os.environ.get(_COMPILER) or f"{os.environ['CUDA_HOME']}/bin/nvcc"
-        (module := self._load()).set_deepgemm_jit_include_dirs(self._includes)
         os.putenv(_COMPILER, f"sh {script}")
-        os.putenv(Trtllm.variable, str(scratch))
+        os.putenv(Trtllm.variable, str(scratch))  # before it loads, or it finds the baked kernels and asks for none
+        (module := self._load()).set_deepgemm_jit_include_dirs(self._includes)
         runner, most = module.init(), self._largest_m[gemm]
         runner.configure_workspace(like.new_empty(runner.get_workspace_size(most, gemm.n, gemm.k) + 1))
         x, out = like.new_empty(most, gemm.k), like.new_empty(most, gemm.n).bfloat16()
@@ -104,7 +104,9 @@ class GemmModule(Nothing):
             except RuntimeError as error:
                 if "fp8_gemm_kernel" not in str(error):  # which the stand-in's file lacks
                     raise
-        return [_compiled(nvcc, asked, root / asked.name) for asked in scratch.glob(f"asked/*_{gemm.n}_{gemm.k}_*")]
+        if not (kernels := sorted(scratch.glob(f"asked/*_{gemm.n}_{gemm.k}_*"))):
+            raise RuntimeError("the module asked for no kernel")
+        return [_compiled(nvcc, asked, root / asked.name) for asked in kernels]
 
 
 def _compiled(nvcc: str, asked: Path, folder: Path) -> Path:

@@ -29,9 +29,9 @@ def functions(tmp_path_factory):
         yield SimpleNamespace(run=run, home=home, **baked)
 
 
-def test_a_static_and_a_dynamic_graph_are_hit_in_another_home(functions, tmp_path):
+def test_graphs_are_hit_in_another_home_whatever_order_traffic_has(functions, tmp_path):
     home = shutil.copytree(functions.home, tmp_path / "home")
-    assert functions.run("serve", 1, home=home, workers=2) == {"hits": 2, "misses": 0, "kernels": 0}
+    assert functions.run("serve", 1, home=home, workers=2) == {"hits": 4, "misses": 0, "kernels": 0}
     files = [file for file in functions.home.rglob("*") if file.suffix != ".so" and file.is_file()]
     assert not [file for file in files if functions.scratch.encode() in file.read_bytes()]
 
@@ -42,10 +42,11 @@ def test_a_graph_derived_for_another_gpu_is_its_own_compile_and_a_damaged_one_is
     sources = sources_in(baked)
     for entry in baked.rglob("entry"):
         entry.write_bytes(entry.read_bytes().replace(b"2.5", b"3.5") + b" ")
-    assert functions.run("serve", 1, home=home) == {"hits": 0, "misses": 2, "kernels": 0}
+    assert functions.run("serve", 1, home=home) == {"hits": 0, "misses": 4, "kernels": 0}
     shutil.rmtree(baked)
     own = sources_in(baked.parent)
-    assert len(sources) == 4 and own.keys() == {source for source in sources if "set_device(1)" in source}
+    at_start = [{source for source in found if "_sum_" in source} for found in (sources, own)]
+    assert len(at_start[0]) == 4 and at_start[1] == {source for source in at_start[0] if "set_device(1)" in source}
 
 
 def test_what_needs_a_timing_or_a_stub_is_left_to_the_server(functions):

@@ -54,10 +54,19 @@ def test_a_size_that_follows_something_else_is_left_alone(batches):
     assert derived([COUNT], [[(count,) for count in batch] for batch in batches]) == []
 
 
+@pytest.mark.quick
+@pytest.mark.parametrize(("reach", "largest"), [(64, 1024), (528, 64)], ids=["it kept up", "it stopped short"])
+def test_a_kernel_that_only_small_batches_launch_gets_no_larger_constant(reach, largest):
+    launches = Launches([COUNT, BLOCK])
+    for count, block in ((9, 16), (27, 32), (63, 64)):
+        launches.note(str(count), (count, block), reach)
+    assert max(change[BLOCK] for change in launches.changes([LIMIT])) == largest
+
+
 @pytest.mark.stack
 def test_triton_asks_for_nothing_after_four_batches():
     with ChildProcesses() as children:
         asked = program("triton_variants", env=engine_environment(children, find_stack("sglang", gpus.parse("h200"))))
-    assert Counter(asked["traffic"]) == {"cuda_utils": 1, "scatter": 4, "per_layer": 1}
-    assert set(asked["derived"]) == {"scatter"} and len(asked["derived"]) < 80
+    assert Counter(asked["traffic"]) == {"cuda_utils": 1, "scatter": 4, "per_layer": 1, "mask": 2}
+    assert set(asked["derived"]) == {"scatter", "mask"} and len(asked["derived"]) < 80
     assert asked["serving"] == []

@@ -50,6 +50,16 @@ def start_up(device, rows):
         compiled(torch.empty(count, 4, 64, device=device), torch.empty(count, 64, device=device), 2.5)
 
 
+def scaled(logits, penalties):
+    logits[:] = logits * penalties
+
+
+def traffic(device, rows):
+    compiled, buffer = torch.compile(scaled, dynamic=True), torch.empty(64, 1000, device=device)
+    for count in rows:
+        compiled(buffer[:count], torch.empty(count, 1000, device=device))
+
+
 def bake(devices):
     from dgprecompile.rehearsal.stage import values
 
@@ -67,6 +77,8 @@ def bake(devices):
         builds.lifts.append(values.lifted)
         start_up("cuda", [32, 24, 16, 8])
         builds.batch, square = "traffic", torch.empty(512, 512, device="cuda")
+        start_up("cuda", [3])
+        traffic("cuda", [17, 16, 1])
         torch.compile(product, mode="max-autotune-no-cudagraphs")(square[:16, :16])
         torch.compile(apart, options={"combo_kernels": True, "benchmark_combo_kernel": True})(square, square[0])
         torch.compile(stubbed)(square)
@@ -94,6 +106,7 @@ def serve(device):
     before = set(Path.home().rglob("*.cubin"))
     with torch.cuda.device(device):
         start_up(f"cuda:{device}", [32, 24, 5])
+        traffic(f"cuda:{device}", [1, 5])
     kernels = set(Path.home().rglob("*.cubin")) - before
     counted = torch._dynamo.utils.counters["inductor"]
     return {"hits": counted["fxgraph_cache_hit"], "misses": counted["fxgraph_cache_miss"], "kernels": len(kernels)}

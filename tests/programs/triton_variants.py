@@ -1,4 +1,4 @@
-"""Launches two Triton kernels in a few batches, as a rehearsal does, and then with every size. Nothing is compiled.
+"""Launches three Triton kernels in a few batches, as a rehearsal does, and then with every size. Nothing is compiled.
 
 Prints the kernels that each of the three phases asked for.
 """
@@ -28,10 +28,16 @@ def per_layer(slots, layer):
     tl.store(slots, layer)
 
 
+@triton.jit
+def mask(slots, rows, count):
+    tl.store(slots, count)
+
+
 def step(requests, tokens, first_slot):
     scatter[(requests,)](SLOTS[first_slot:], requests, tokens, 4096, triton.next_power_of_2(requests))
     for layer in (2, 3, 5):
         per_layer[(1,)](SLOTS, layer)
+    mask[(1,)](SLOTS, SLOTS if requests % 17 == 0 or tokens == TOKENS else None, requests)
 
 
 events, phases, SLOTS = [], {}, torch.empty(4096, dtype=torch.int64, device="cuda")

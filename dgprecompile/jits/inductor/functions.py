@@ -1,25 +1,24 @@
 """Stands in for torch.compile, for the functions that an engine gives to Inductor.
 
-Dynamo traces each call in the engine's process, so its own guards say when a server would compile again, and with which
-sizes dynamic. A fork then makes that same call under the real torch.compile.
+At start-up, Dynamo traces each call in the engine's process, so its own guards say when a server would compile again,
+and with which sizes dynamic. A fork then makes that same call under the real torch.compile. A call in traffic that none
+of those graphs fits is kept, and is compiled when the traffic is over.
 """
 
 import sys
 import traceback
-from collections.abc import Callable
-from dataclasses import replace
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import cache, partial, wraps
-from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
-from dgprecompile.jits.inductor import entries, untimed
+from dgprecompile.jits.inductor import replay, untimed
+from dgprecompile.jits.inductor.replay import Call
 from dgprecompile.jits.protocol import TORCH_COMPILE, Builds
 
-_OURS = str(Path(__file__).parents[2])
 _BYTES = 1 << 30
-# A server stops at 8 graphs of a function, but its traffic may bring any 8.
-_MOST_GRAPHS = 64
+_MOST_KEPT = 12
 
 
 def in_one_graph(model: Any, *args: Any, **kwargs: Any) -> Any:
@@ -38,19 +37,21 @@ def _is_inlined() -> bool:
 
 class Functions:
     def __init__(self, builds: Builds) -> None:
-        self._builds, self._tracing = builds, False
-        self._graphs: list[tuple[list[Any], list[Any]]] = []  # of the last call: the code traced, and the inputs
-        self._seen: set[str] = set()
-        self._left: set[str] = set()
+        self._builds, self._tracing, self._graphs = builds, False, 0
+        self._untraceable: set[str] = set()
+        # For each function, and each outline of its arguments, the calls by their sizes.
+        self._kept: dict[str, dict[Any, dict[Any, Call]]] = defaultdict(lambda: defaultdict(dict))
 
     def in_place_of(self, original: Any) -> Any:
         self._original = original
+        self._builds.after_traffic(TORCH_COMPILE, self._compile_kept)
         return self._compile
 
     def _compile(self, function: Any = None, **options: Any) -> Any:
         if function is None:
             return partial(self._compile, **options)
-        backend, name = options.get("backend") or "inductor", getattr(function, "__name__", type(function).__name__)
+        backend = options.get("backend") or "inductor"
+        name = getattr(function, "__qualname__", type(function).__name__)
         if options.get("disable"):
             return function
         if backend != "inductor" and self._builds.building == TORCH_COMPILE:  # the engine's own, for its model
@@ -59,74 +60,71 @@ class Functions:
             if backend != "eager":
                 self._builds.leave(TORCH_COMPILE, f"{name}, since it is not a function that goes straight to Inductor")
             return function
-        shapes = {name: options[name] for name in ("dynamic", "fullgraph") if name in options}
-        traced = cache(lambda: self._original(function, backend=self._note, **shapes))
+        shapes = {option: options[option] for option in ("dynamic", "fullgraph") if option in options}
+        traced = cache(lambda: self._original(function, backend=self._count, **shapes))
+        compiled = partial(self._original, function, **options)
 
         @wraps(function)
         def call(*args: Any, **kwargs: Any) -> Any:
-            if self._builds.takes(TORCH_COMPILE) and not (self._tracing or name in self._left or _is_inlined()):
-                self._request(name, lambda: traced()(*args, **kwargs), partial(compiled, args, kwargs), options)
+            if self._builds.takes(TORCH_COMPILE) and not (self._tracing or name in self._untraceable or _is_inlined()):
+                self._request(name, traced, Call.made_now(compiled, args, kwargs), options.get("dynamic"))
             return function(*args, **kwargs)
-
-        def compiled(args: Any, kwargs: Any) -> None:
-            self._original(function, **options)(*args, **kwargs)
 
         vars(call)["_torchdynamo_inline"] = function  # as the real wrapper has, so that Dynamo sees through it
         return call
 
-    def _note(self, graph: Any, inputs: list[Any]) -> Any:
-        self._graphs.append((list(sys.modules["torch"]._guards.TracingContext.get_traced_code() or ()), inputs))
+    def _count(self, graph: Any, inputs: list[Any]) -> Any:
+        self._graphs += 1
         return graph.forward
 
-    def _request(self, name: str, trace: Callable[[], None], compile_it: Callable[[], None], options: Any) -> None:
-        builds, torch = self._builds, sys.modules["torch"]
-        if builds.graphs.withheld:
-            builds.leave(TORCH_COMPILE, builds.graphs.withheld)
+    def _request(self, name: str, traced: Callable[[], Any], call: Call, dynamic: bool | None) -> None:
+        if withheld := self._builds.graphs.withheld:
+            self._builds.leave(TORCH_COMPILE, withheld)
             return
-        self._graphs, self._tracing = [], True
-        with builds.unstubbed():
-            try:
-                torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, _MOST_GRAPHS)
-                trace()
-            except Exception as error:
-                traceback.print_exc()
-                self._leave(name, f"Dynamo cannot trace it on the dry device ({untimed.first_line(error)})")
-            if any(code.co_filename.startswith(_OURS) for codes, _ in self._graphs for code in codes):
-                self._leave(name, "it calls what a rehearsal has to replace")
-            if self._graphs and name not in self._left:
-                is_dynamic = any(isinstance(own, torch.SymInt) for _, inputs in self._graphs for own in inputs)
-                if builds.batch and name not in self._seen and not (is_dynamic or options.get("dynamic")):
-                    builds.leave(TORCH_COMPILE, f"{name}, for the sizes of the first request that reaches it")
-                self._seen.add(name)
-                work = partial(untimed.build, builds, name, partial(self._on_each_device, compile_it))
-                builds.now(TORCH_COMPILE, name, work, memory=_BYTES)
-        self._graphs, self._tracing = [], False
+        self._tracing = True
+        with self._builds.unstubbed():
+            if not self._builds.batch:
+                self._at_start(name, traced(), call)
+            elif not _fits_a_graph(traced(), call):
+                self._keep(name, call, dynamic)
+        self._tracing = False
 
-    def _leave(self, name: str, why: str) -> None:
-        self._left.add(name)
-        self._builds.leave(TORCH_COMPILE, f"{name}, since {why}")
+    def _at_start(self, name: str, traced: Any, call: Call) -> None:
+        earlier = self._graphs
+        try:
+            traced(*call.args, **call.kwargs)
+        except Exception as error:
+            traceback.print_exc()
+            self._untraceable.add(name)
+            why = f"Dynamo cannot trace it on the dry device ({untimed.first_line(error)})"
+            self._builds.leave(TORCH_COMPILE, f"{name}, since {why}")
+        else:
+            if self._graphs > earlier:
+                self._build(name, [[call]], in_traffic=False)
 
-    def _on_each_device(self, compile_it: Callable[[], None]) -> list[Path]:
-        """Compile for each GPU of a node, since the generated code names its own. They share Triton's kernels."""
-        torch, root, keys = sys.modules["torch"], self._builds.root(TORCH_COMPILE), set[Path]()
-        entries.take_baked_first(root, keys.add)
-        for index in range(self._builds.graphs.devices):
-            with patch("torch._dynamo.reset_code_state"):  # it would forget which sizes have become dynamic
-                torch._dynamo.reset_code_caches()
-            with torch.cuda.device(index), _tensors_seen_on(torch.device("cuda", index)):
-                compile_it()
-        if torch._dynamo.utils.counters["inductor"]["fxgraph_cache_bypass"]:
-            raise untimed.NotStored("Inductor keeps no such graph in its cache")
-        return [folder for key in sorted(keys) for folder in entries.keep(root, key)]
+    def _keep(self, name: str, call: Call, dynamic: bool | None) -> None:
+        """Keep the first call of each outline. Unless all sizes are dynamic at once, a second makes some so."""
+        kept = self._kept[name]
+        outline, sizes = call.outline()
+        if sizes not in kept[outline] and len(kept[outline]) < (1 if dynamic else 2):
+            if sum(map(len, kept.values())) < _MOST_KEPT:
+                kept[outline][sizes] = call
+            else:
+                self._builds.leave(TORCH_COMPILE, f"{name}, beyond the first {_MOST_KEPT} ways that traffic calls it")
+
+    def _compile_kept(self, limits: Sequence[int]) -> None:
+        with self._builds.unstubbed():
+            for name, kept in self._kept.items():
+                calls = [call for by_sizes in kept.values() for call in by_sizes.values()]
+                self._build(name, replay.orders_of(calls), in_traffic=True)
+
+    def _build(self, name: str, orders: Sequence[Sequence[Call]], in_traffic: bool) -> None:
+        work = partial(replay.compile_each, self._builds, name, orders, in_traffic)
+        self._builds.now(TORCH_COMPILE, name, partial(untimed.build, self._builds, name, work), memory=_BYTES)
 
 
-def _tensors_seen_on(device: Any) -> Any:
-    """Have Dynamo take each tensor of this rank's GPU to be on another."""
-    describer = sys.modules["torch._subclasses.meta_utils"].MetaTensorDescriber
-    describe = describer.describe_tensor
-
-    def described(*args: Any, **kwargs: Any) -> Any:
-        found = describe(*args, **kwargs)
-        return replace(found, device=device) if found.device.type == device.type else found
-
-    return patch.object(describer, "describe_tensor", described)
+def _fits_a_graph(traced: Any, call: Call) -> bool:
+    with suppress(RuntimeError), sys.modules["torch"].compiler.set_stance("fail_on_recompile"):
+        traced(*call.args, **call.kwargs)
+        return True
+    return False

@@ -88,14 +88,15 @@ class Stage:
         for what in rank.hidden_from_jits():
             self.builds.leave(*what)
         for batch in self._requests(limits, watcher):
-            self._serve(batch)
+            self._serve(batch, limits)
         for rerun in rank.reruns():
             self.report(rerun=rerun)
         self.step("done")
 
-    def _serve(self, batch: Batch) -> None:
+    def _serve(self, batch: Batch, limits: Limits) -> None:
         self.step(f"serving {batch.name}")
         self.builds.batch = batch.name
+        self.builds.reach = len(batch.prompts) if len(batch.prompts) < limits.requests else limits.tokens
         try:
             self.rank.serve(batch)
         except Exception as error:  # the other batches can still show their kernels

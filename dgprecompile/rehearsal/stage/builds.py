@@ -43,7 +43,7 @@ class Forks:
         self.lifts: list[Callable[[], AbstractContextManager[Any]]] = []  # each undoes a change to torch for a while
         self._skipped: set[str] = set() if settings else set(OTHER_JITS)
         self._left: set[tuple[str, str]] = set()
-        self._numbers, self.batch = count(), ""
+        self._numbers, self.batch, self.reach = count(), "", 0
         self._after_traffic: list[tuple[str, Callable[[Sequence[int]], None]]] = []
         self._waiting: list[_Job] = []
         self._running: list[Callable[[], bool]] = []
