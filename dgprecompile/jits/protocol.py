@@ -65,7 +65,7 @@ class Builds(Protocol):
     building: str | None  # in such a fork, the JIT whose build it runs
     graphs: Graphs
     batch: str  # the name of the requests that are being served
-    reach: int  # their number; or the tokens of a step, if they are as many as the engine takes
+    reach: int  # the size to which the traffic drives requests of their kind
 
     def takes(self, jit: str) -> bool:
         """False in a rehearsal that only wants DeepGEMM's calls, and for a JIT that has been skipped."""

@@ -79,7 +79,7 @@ def bake(devices):
         builds.batch, square = "traffic", torch.empty(512, 512, device="cuda")
         start_up("cuda", [3])
         traffic("cuda", [17, 16, 1])
-        torch.compile(product, mode="max-autotune-no-cudagraphs")(square[:16, :16])
+        torch.compile(product, options={"max_autotune": True})(square[:16, :16])
         torch.compile(apart, options={"combo_kernels": True, "benchmark_combo_kernel": True})(square, square[0])
         torch.compile(stubbed)(square)
         builds.finish()

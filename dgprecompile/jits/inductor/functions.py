@@ -8,7 +8,7 @@ of those graphs fits is kept, and is compiled when the traffic is over.
 import sys
 import traceback
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import cache, partial, wraps
 from typing import Any
@@ -67,7 +67,7 @@ class Functions:
         @wraps(function)
         def call(*args: Any, **kwargs: Any) -> Any:
             if self._builds.takes(TORCH_COMPILE) and not (self._tracing or name in self._untraceable or _is_inlined()):
-                self._request(name, traced, Call.made_now(compiled, args, kwargs), options.get("dynamic"))
+                self._request(name, traced, Call.made_now(compiled, args, kwargs), options)
             return function(*args, **kwargs)
 
         vars(call)["_torchdynamo_inline"] = function  # as the real wrapper has, so that Dynamo sees through it
@@ -77,8 +77,11 @@ class Functions:
         self._graphs += 1
         return graph.forward
 
-    def _request(self, name: str, traced: Callable[[], Any], call: Call, dynamic: bool | None) -> None:
-        if withheld := self._builds.graphs.withheld:
+    def _request(self, name: str, traced: Callable[[], Any], call: Call, options: Mapping[str, Any]) -> None:
+        withheld = self._builds.graphs.withheld
+        if str(options.get("mode")).startswith("max-autotune"):  # and tracing a whole model would be for nothing
+            withheld = withheld or f"{name}, since {untimed.why_timed(self._builds)}"
+        if withheld:
             self._builds.leave(TORCH_COMPILE, withheld)
             return
         self._tracing = True
@@ -86,7 +89,7 @@ class Functions:
             if not self._builds.batch:
                 self._at_start(name, traced(), call)
             elif not _fits_a_graph(traced(), call):
-                self._keep(name, call, dynamic)
+                self._keep(name, call, options.get("dynamic"))
         self._tracing = False
 
     def _at_start(self, name: str, traced: Any, call: Call) -> None:

@@ -65,6 +65,10 @@ def build(builds: Builds, name: str, work: Callable[[], Iterable[Path]]) -> list
     return []
 
 
+def why_timed(builds: Builds) -> str:
+    return f"Inductor chooses some of its code by timing it. {builds.graphs.without_timings}"
+
+
 def first_line(error: Exception) -> str:
     return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"
 
@@ -115,8 +119,7 @@ class _Inductor:
         if self._merging:  # a second timing is of copying the inputs, which Inductor subtracts
             taken, self._trial_ms = self._trial_ms, 0.0
             return taken
-        remedy = self._builds.graphs.without_timings
-        raise NotStored(f"Inductor chooses some of its code by timing it. {remedy}".strip())
+        raise NotStored(why_timed(self._builds))
 
     def _untimed(self, is_worth_merging: Any) -> Any:
         def decide(scheduler: Any, nodes: list[Any]) -> bool:

@@ -95,8 +95,7 @@ class Stage:
 
     def _serve(self, batch: Batch, limits: Limits) -> None:
         self.step(f"serving {batch.name}")
-        self.builds.batch = batch.name
-        self.builds.reach = len(batch.prompts) if len(batch.prompts) < limits.requests else limits.tokens
+        self.builds.batch, self.builds.reach = batch.name, traffic.reach(batch, limits)
         try:
             self.rank.serve(batch)
         except Exception as error:  # the other batches can still show their kernels

@@ -97,6 +97,13 @@ def varied(limits: Limits) -> Iterator[Batch]:
             yield Batch(f"prompts with {name}, outside any graph", prompts)
 
 
+def reach(batch: Batch, limits: Limits) -> int:
+    """The size to which the traffic drives batches of this kind. Once that is every request, it is a step's tokens."""
+    is_plain = not any(prompt.options.keys() - {"adapter"} or prompt.image for prompt in batch.prompts)
+    requests = _MOST_REQUESTS if is_plain else len(batch.prompts)
+    return requests if requests < limits.requests else limits.tokens
+
+
 def _sizes(limits: Limits, options: Mapping[str, Any], note: str) -> Iterator[Batch]:
     def batch(name: str, prompts: list[list[int]]) -> Batch:
         return Batch(name + note, [Prompt(tokens, 2, options) for tokens in prompts], live=True)
