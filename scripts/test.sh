@@ -1,13 +1,17 @@
 #!/usr/bin/env bash
-# Runs ruff, import-linter, mypy and all the tests, and prints their coverage. Other arguments go to pytest.
+# Runs ruff, import-linter, mypy and all the tests. Other arguments go to pytest.
+#   --coverage  the same, followed by their coverage, which slows every engine's import
 #   --quick  about a minute: ruff, import-linter and the tests that need no nvcc, torch or engine
 #   --older  the tests that call DeepGEMM, on the older stack and its engines
 set -euo pipefail
 source "$(dirname "$0")/environments.sh"
 cd "$ROOT"
 
-stack=default
-case ${1:-} in --older | --quick) stack=${1#--} && shift ;; esac
+stack=default coverage=
+case ${1:-} in
+    --older | --quick) stack=${1#--} && shift ;;
+    --coverage) coverage=1 && shift ;;
+esac
 environment "$stack"
 bin=$ENVS/$stack/bin
 has_nvcc || export CUDA_HOME=$(site_packages "$stack")/nvidia/cu13
@@ -35,6 +39,8 @@ environment sglang
 environment vllm
 seaweedfs
 "$bin/mypy" --cache-dir "$ENVS/mypy-cache"
+[[ $coverage ]] || exec "$bin/python" -m pytest "${two_at_once[@]}" "$@"
+
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 # A rehearsal writes to no folder but its own, and those of this name.

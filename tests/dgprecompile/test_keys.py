@@ -229,10 +229,34 @@ def test_what_is_switched_off_is_no_gap():
     assert "TRITON_ALWAYS_COMPILE" in planned("vllm", TRITON_ALWAYS_COMPILE=1).not_covered[0]
 
 
-def test_torch_compile_is_left_to_the_server():
-    made = planned("sglang", "--enable-torch-compile --torch-compile-max-bs 8")
-    [line] = set(made.left_to_server) - set(planned("sglang").left_to_server)
-    assert line.startswith("torch_compile: ") and made.gaps == () and request_for(made).key == request("sglang").key
+@pytest.mark.parametrize(("engine", "flags"), [("sglang", "--base-gpu-id 2"), ("vllm", "--device-ids 2")])
+def test_graphs_for_a_gpu_of_another_index_are_left_to_the_server(engine, flags):
+    made = planned(engine, flags)
+    [line] = set(made.left_to_server) - set(planned(engine).left_to_server)
+    assert line.startswith("torch_compile: ") and made.gaps == () and request_for(made).key == request(engine).key
+
+
+@pytest.mark.parametrize(
+    ("engine", "flags", "gpu", "devices"),
+    [
+        ("sglang", "--tp 4 --dp 4 --enable-dp-attention", "h200", 4),
+        ("sglang", "--tp 2 --dp 2", "h200", 4),
+        ("vllm", "-tp 8 -pp 2", "h200", 8),
+        ("vllm", "-dp 8", "gb200", 4),
+    ],
+)
+def test_graphs_of_several_gpus_are_stored_only_when_asked_for(engine, flags, gpu, devices):
+    usual, asked = (
+        request(engine, flags, gpu),
+        request_for(plan(QWEN, flags, engine=engine, gpu=gpu, multi_gpu_graphs=True)),
+    )
+    assert "--multi-gpu-graphs" in usual.graphs.withheld and asked.graphs[:2] == (None, devices)
+    assert usual.key == asked.key and usual.key_for_other_jits != asked.key_for_other_jits
+    assert request(engine, gpu=gpu).graphs[:2] == (None, 1)
+
+
+def test_no_graph_is_stored_for_a_gpu_with_no_known_name():
+    assert "name" in request("vllm", gpu="sm90:100").graphs.withheld
 
 
 @pytest.mark.parametrize("engine", ENGINES)

@@ -1,4 +1,4 @@
-"""Starts vLLM on the dry device with its real torch.compile, as far as its first run. Usage: graph_server serve ...
+"""Starts vLLM on the dry device with its real torch.compile, until its first run. Usage: graph_server MODEL FLAG...
 
 Its flags are left as they are, and the plugin comes through vLLM's own loader. Last, it prints what vLLM counted.
 """
@@ -45,7 +45,7 @@ def serve(words):
 
 if "DGPRECOMPILE_DRY_NAME" in os.environ:
     del os.environ["LD_PRELOAD"]
-    serve(["--model", *sys.argv[2:]])
+    serve(["--model", *sys.argv[1:]])
 with ChildProcesses() as children:
     stack = find_stack("vllm", gpus.parse("h200"))
     variables = {**engine_environment(children, stack), "CUDA_HOME": stack.toolchain.home, "PYTHONPATH": python_path()}

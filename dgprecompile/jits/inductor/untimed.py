@@ -19,6 +19,8 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock
+
 from dgprecompile.core.stubs import Nothing, replace, returning
 from dgprecompile.jits import triton
 from dgprecompile.jits.inductor import entries
@@ -93,6 +95,7 @@ class _Inductor:
         replace(f"{_RUNTIME}.triton_heuristics:CachingAutotuner.run", lambda _: lambda own, *_, **__: self._launch(own))
         replace(f"{_RUNTIME}.static_triton_launcher:StaticallyLaunchedTritonKernel.load_kernel", lambda _: _load_static)
         replace("triton.compiler.compiler:CompiledKernel._init_handles", lambda _: _load)
+        replace("triton:compile", _one_rank_at_a_time)
         for timer in _TIMERS:
             replace(timer, lambda _: self._timing)
         replace("torch._inductor.scheduler:Scheduler.speedup_by_combo_kernel", self._untimed)
@@ -132,6 +135,16 @@ class _Inductor:
             return True
 
         return decide
+
+
+def _one_rank_at_a_time(compile_kernel: Any) -> Any:
+    """The ranks' builds reach each kernel together. One compiles it, and the rest then find it."""
+
+    def compiled(source: Any, *args: Any, **kwargs: Any) -> Any:
+        with FileLock(Path(os.environ["TMPDIR"], f"{source.hash()}.lock")):
+            return compile_kernel(source, *args, **kwargs)
+
+    return compiled
 
 
 def _without_comment(define_kernel: Any) -> Any:
