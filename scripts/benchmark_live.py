@@ -137,7 +137,7 @@ class Bench:
 @click.command(help=__doc__)
 @click.argument("results", type=click.Path(dir_okay=False, path_type=Path))
 @click.argument("words", nargs=-1, required=True, metavar="ROW... -- SERVER COMMAND")
-@click.option("--name", help="The deployment's name in the results. Default: the engine's.")
+@click.option("--name", help="The deployment's name in the results, before its GPU's. Default: the engine's.")
 @click.option("--limit", default=1200.0, help="The seconds after which a start is given up.")
 @click.option("--folder", type=click.Path(path_type=Path), help="Keep the homes and logs here.")
 def main(results: Path, words: tuple[str, ...], name: str | None, limit: float, folder: Path | None) -> None:
@@ -146,6 +146,7 @@ def main(results: Path, words: tuple[str, ...], name: str | None, limit: float, 
     engine = read_command(command).engine if command else None
     if not rows or engine is None or gpu is None:
         raise click.UsageError("it needs a GPU, at least one row, and the command of an SGLang or vLLM server")
+    title = f"{name or engine}, {gpu.name.upper()}"
     with tempfile.TemporaryDirectory() as scratch:
         bench = Bench(Path(folder or scratch).absolute(), engine, command, limit)
         for row in rows:
@@ -157,10 +158,9 @@ def main(results: Path, words: tuple[str, ...], name: str | None, limit: float, 
                 else bench.start(row)
             )
             data = json.loads(results.read_text()) if results.exists() else {}
-            data["machine"] = {"gpu": gpu.name, "cores": len(os.sched_getaffinity(0))}
-            data.setdefault("deployments", {}).setdefault(name or engine, {}).setdefault(row, []).append(result)
+            data.setdefault("deployments", {}).setdefault(title, {}).setdefault(row, []).append(result)
             results.write_text(json.dumps(data, indent=1) + "\n")
-            click.echo(f"{name or engine}, {row}: {json.dumps({k: v for k, v in result.items() if k != 'tokens'})}")
+            click.echo(f"{title}, {row}: {json.dumps({k: v for k, v in result.items() if k != 'tokens'})}")
 
 
 if __name__ == "__main__":

@@ -29,7 +29,7 @@ _LABELS = {
     "launch": "at launch: the hook, warm",
 }
 _LIVE_LABELS = {
-    "stock": "stock server, first start",
+    "stock": "stock, first start",
     "first": "dgprecompile, first start",
     "second": "dgprecompile, second start",
 }
@@ -75,29 +75,27 @@ def table(rows: dict[str, dict[str, Any]]) -> str:
     return "\n".join(lines)
 
 
-def _start(runs: list[dict[str, Any]], less: str = "") -> float:
-    return float(median(run["seconds"] - run.get(less, 0) for run in runs))
+def _start(runs: list[dict[str, Any]]) -> float:
+    return float(median(run["seconds"] for run in runs))
 
 
 def live_table(deployments: dict[str, Any]) -> str:
-    lines = [
-        "| | bake | first start | second start | of which torch.compile | first ÷ second, without that | starts |",
-        "|---|--:|--:|--:|--:|--:|--:|",
-    ]
+    lines = ["| | stock | bake | first start | second start | first ÷ second | starts |", "|---" + "|--:" * 6 + "|"]
     for name, rows in ((name, rows) for name, rows in deployments.items() if {"first", "second"} <= rows.keys()):
-        starts = rows["first"], rows["second"]
-        compiling = [median(run["torch_compile_seconds"] for run in runs) for runs in starts]
-        first, second = (_start(runs, "torch_compile_seconds") for runs in starts)
-        cells = [name, *(_seconds(_start(runs)) for runs in (rows["bake"], *starts))]
-        cells += [" and ".join(map(_seconds, compiling)) if any(compiling) else "", f"{first / second:.2f}"]
-        lines.append(f"| {' | '.join(cells)} | {len(rows['first'])} |")
+        times = [_seconds(_start(rows[row])) if row in rows else "" for row in ("stock", "bake", "first", "second")]
+        ratio = _start(rows["first"]) / _start(rows["second"])
+        lines.append(f"| {name} | {' | '.join(times)} | {ratio:.2f} | {len(rows['first'])} |")
     return "\n".join(lines)
 
 
 def _live_bars(deployments: dict[str, Any]) -> dict[str, dict[str, Any]]:
-    """Of the first deployment that has a stock start."""
-    rows = next(rows for rows in deployments.values() if "stock" in rows)
-    return {row: {"label": label, "seconds": _start(rows[row])} for row, label in _LIVE_LABELS.items()}
+    """Of each deployment that has a stock start, under the first word of its name."""
+    return {
+        f"{name}, {row}": {"label": f"{name.split()[0]}: {label}", "seconds": _start(rows[row])}
+        for name, rows in deployments.items()
+        for row, label in _LIVE_LABELS.items()
+        if "stock" in rows
+    }
 
 
 def chart(rows: dict[str, dict[str, Any]]) -> str:

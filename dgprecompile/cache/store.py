@@ -225,6 +225,10 @@ class Store:
         found = self.remote.list(f"v{FORMAT}/{folder}".rstrip("/"), long=not folder)
         return {name: stored for path, stored in found.items() if _OURS.fullmatch(name := path.partition("/")[2])}
 
+    def names_in(self, folder: str) -> list[str]:
+        """The objects in one of our folders, or none if it cannot be listed, which is no failure of the store's."""
+        return [path.partition("/")[2] for path in self.remote.names_in(f"v{FORMAT}/{folder}")]
+
     def uploads(self) -> tuple[dict[str, Upload], dict[str, ValueError]]:
         """The deployments that are on record, and the records that cannot be used. Raises SetupError."""
 

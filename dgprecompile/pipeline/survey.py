@@ -19,7 +19,7 @@ from dgprecompile.rehearsal.request import installed
 
 NOT_INSTALLED = "it is not installed"
 
-# No bake can do these: they time kernels on the GPU. Inventories hold only their words.
+# No bake can do these, or be sure that it did them as the server would. Inventories hold only their words.
 _LEFT_TO_SERVER = re.compile(r"torch_compile: |\w+: timing the ")
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from dgprecompile.cache.archive import Contents
 from dgprecompile.cache.files import write_whole
 from dgprecompile.cache.local import Cache
-from dgprecompile.cache.store import FORMAT, Store
+from dgprecompile.cache.store import Store
 from dgprecompile.cache.tables import TABLES
 from dgprecompile.core.errors import SetupError
 from symm_guard.tables import Table, default_folder, load, name_for
@@ -39,8 +39,7 @@ def exchange(cache: Cache, store: Store) -> None:
         if store.remote.may_write and not table.shared_gpu and not _fetch(store, name):
             _upload(store, table)
     if not store.remote.failure:
-        listed = (name.partition("/")[2] for name in store.remote.names_in(f"v{FORMAT}/{TABLES.folder}"))
-        for fetched in stored(store, names_in(listed) - ours.keys()).values():
+        for fetched in stored(store, names_in(store.names_in(TABLES.folder)) - ours.keys()).values():
             _save(fetched)
 
 

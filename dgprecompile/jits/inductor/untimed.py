@@ -3,8 +3,7 @@
 - Every candidate of a Triton kernel is compiled, and none is chosen. The server times them.
 - Inductor adds candidates by their registers and spills, so those are read from each cubin.
 - Whether to merge kernels is fixed in the generated code. Inductor always merges those that do not spill and that take
-  under 0.3 ms together. It is given a time for each that errs on the slow side, and a merge that it would then not make
-  is in doubt.
+  under 0.3 ms together, so a merge is in doubt unless an estimate that errs on the slow side is under that.
 - Any other graph that needs a timing is not stored.
 """
 
@@ -15,6 +14,7 @@ import subprocess
 import sys
 import tempfile
 import traceback
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
@@ -28,7 +28,7 @@ from dgprecompile.jits.protocol import TORCH_COMPILE, Builds
 
 # A kernel is taken to need this long, and to move its bytes at this share of the peak. See docs/torch-compile.md.
 _LEAST_MS, _SHARE_OF_BANDWIDTH = 0.03, 0.5
-_NEVER_BETTER_MS = 1e6
+_ALWAYS_MERGED_MS = 0.3
 _WITHOUT_TIMED_MERGES = (
     """Give the server and the bake -cc '{"inductor_compile_config":{"combo_kernels":true,"""
     """"benchmark_combo_kernel":false}}'"""
@@ -85,7 +85,7 @@ class _Inductor:
     def __init__(self, builds: Builds, kernels: list[str]) -> None:
         self._builds, self._kernels, self._merging = builds, kernels, False
         self.trials: list[str] = []  # the kernels that Inductor compiles only to time a merge
-        self.doubt, self._trial_ms = "", 0.0
+        self.doubt = ""
 
     def patch(self) -> None:
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = tempfile.mkdtemp()
@@ -110,24 +110,24 @@ class _Inductor:
         if not tuner.launchers:
             tuner.precompile()
         if self._merging:  # any candidate could win, so the one that spills most decides
-            tuner.launchers, about = [max(tuner.launchers, key=lambda launcher: launcher.n_spills)], tuner.inductor_meta
-            self._trial_ms = _NEVER_BETTER_MS
-            if "combo_grid_meta" not in about:
-                bytes_a_ms = self._builds.graphs.bandwidth * _SHARE_OF_BANDWIDTH / 1e3
-                self._trial_ms = _LEAST_MS + about["kernel_num_gb"] * 1e9 / bytes_a_ms
+            tuner.launchers = [max(tuner.launchers, key=lambda launcher: launcher.n_spills)]
         elif len(tuner.launchers) > 1 or tuner.inductor_meta.get("coordinate_descent_tuning"):
             self._builds.leave(TORCH_COMPILE, "timing the candidates of its kernels")
 
     def _timing(self, *args: Any, **kwargs: Any) -> float:
-        if self._merging:  # a second timing is of copying the inputs, which Inductor subtracts
-            taken, self._trial_ms = self._trial_ms, 0.0
-            return taken
+        if self._merging:  # so only a spill can stop the merge
+            return 1e-3
         raise NotStored(why_timed(self._builds))
 
     def _untimed(self, is_worth_merging: Any) -> Any:
         def decide(scheduler: Any, nodes: list[Any]) -> bool:
+            if not sys.modules["torch._inductor.config"].benchmark_combo_kernel:
+                return bool(is_worth_merging(scheduler, nodes))
+            bytes_a_ms = self._builds.graphs.bandwidth * _SHARE_OF_BANDWIDTH / 1e3
+            slowest = sum(_LEAST_MS + _bytes_moved(node) / bytes_a_ms for node in nodes)
+            print(f"dgprecompile: {len(nodes)} kernels to merge are taken to need {slowest:.3f} ms")
             self._merging, needed = True, len(self._kernels)
-            if not is_worth_merging(scheduler, nodes):
+            if not is_worth_merging(scheduler, nodes) or slowest >= _ALWAYS_MERGED_MS:
                 self.doubt = f"only a timing can tell whether to merge {len(nodes)} of its kernels"
             self._merging = False
             self.trials += self._kernels[needed:]
@@ -135,6 +135,17 @@ class _Inductor:
             return True
 
         return decide
+
+
+def _bytes_moved(node: Any) -> int:
+    """What a kernel reads and writes. Its accesses to one buffer count at most twice, since more hit the L2 cache.
+
+    Inductor's own counts will not do: one takes a whole buffer for a slice, and the other drops a reduction's rows.
+    """
+    whole, accesses = sys.modules["torch._inductor.dependencies"].StarDep, defaultdict(list)
+    for access in node.read_writes.reads_and_writes():
+        accesses[access.name].append(access.numbytes_hint())
+    return int(sum(min(sum(own), 2 * max(own), whole(name).numbytes_hint()) for name, own in accesses.items()))
 
 
 def _one_rank_at_a_time(compile_kernel: Any) -> Any:

@@ -23,7 +23,7 @@ from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from dgprecompile.core.stubs import Stub
-from dgprecompile.rehearsal.stage.likeness import SCALARS, difference, is_a_place, outline
+from dgprecompile.rehearsal.stage.likeness import SCALARS, are_alike, is_a_place, outline
 from dgprecompile.rehearsal.stage.tracer import Function, Trace, traced
 
 
@@ -89,7 +89,7 @@ class _Stack:
         """For each inner layer that is built like another, the first of those."""
         firsts: dict[int, list[int]] = {}
         for index in sorted(self.layers)[1:-1]:
-            alike = (first for first in firsts if not difference(self.layers[first], self.layers[index]))
+            alike = (first for first in firsts if are_alike(self.layers[first], self.layers[index]))
             firsts.setdefault(next(alike, index), []).append(index)
         return {index: first for first, indices in firsts.items() if len(indices) > 1 for index in indices}
 

@@ -63,12 +63,12 @@ def outline(value: Any, key_of: Callable[[Any], Any], depth: int = 0) -> Any:
     return type(value), *[(name, outline(part, key_of, depth + 1)) for name, part in parts.items()]
 
 
-def difference(one: Any, other: Any) -> str | None:
-    """The path of an attribute in which two layers differ, or may differ. None if they are alike."""
+def are_alike(one: Any, other: Any) -> bool:
+    """Whether two layers are built alike. False where that cannot be told."""
     try:
         return _Comparison(one).of(one, other, "")
-    except (RecursionError, RuntimeError, TypeError, ValueError) as error:  # such as `==` of two arrays
-        return f"what cannot be compared ({error})"
+    except (RecursionError, RuntimeError, TypeError, ValueError):  # such as `==` of two arrays
+        return False
 
 
 class _Comparison:
@@ -77,28 +77,25 @@ class _Comparison:
         self._inside: set[int] = set()
         self._seen: dict[tuple[int, int], Any] = {}
 
-    def of(self, one: Any, other: Any, name: Any) -> str | None:
+    def of(self, one: Any, other: Any, name: Any) -> bool:
         if type(one) is not type(other):
-            return str(name)
+            return False
         if one is other or (id(one), id(other)) in self._seen:
-            return None
+            return True
         if isinstance(one, SCALARS):
-            return None if one == other or _differ_by_place(one, other, name) else str(name)
+            return one == other or _differ_by_place(one, other, name)
         self._seen[id(one), id(other)] = one, other  # kept, so that no other pair gets their ids
         if isinstance(one, self._torch.Tensor) and _layout_of(one) != _layout_of(other):
-            return str(name)
+            return False
         if isinstance(one, self._torch.nn.Module) and self._is_a_neighbour(one):
             # A layer may hold the next one's norm. To follow that would compare the whole stack with itself.
             one, other = ([_layout_of(weight) for weight in module.parameters()] for module in (one, other))
         ours, theirs = _parts_of(one), _parts_of(other)
         if ours is None or theirs is None:
-            return None if one == other else str(name)
-        if ours.keys() != theirs.keys():
-            return str(name)
-        for key, part in ours.items():
-            if part is not theirs[key] and (found := self.of(part, theirs[key], key)):
-                return f"{name}.{found}"
-        return None
+            return bool(one == other)
+        return ours.keys() == theirs.keys() and all(
+            part is theirs[key] or self.of(part, theirs[key], key) for key, part in ours.items()
+        )
 
     def _is_a_neighbour(self, module: Any) -> bool:
         self._inside = self._inside or set(map(id, self._layer.modules()))
