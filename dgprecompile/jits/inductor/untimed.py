@@ -140,11 +140,14 @@ class _Inductor:
 def _bytes_moved(node: Any) -> int:
     """What a kernel reads and writes. Its accesses to one buffer count at most twice, since more hit the L2 cache.
 
-    Inductor's own counts will not do: one takes a whole buffer for a slice, and the other drops a reduction's rows.
+    Inductor's own counts will not do: one takes a whole buffer for a slice, and the other misses what was written
+    in place.
     """
     whole, accesses = sys.modules["torch._inductor.dependencies"].StarDep, defaultdict(list)
     for access in node.read_writes.reads_and_writes():
-        accesses[access.name].append(access.numbytes_hint())
+        # What an operator has written in place goes by another name, which has no size.
+        name = node.scheduler.mutation_real_name.get(access.name, access.name)
+        accesses[name].append(access.rename({access.name: name}).numbytes_hint())
     return int(sum(min(sum(own), 2 * max(own), whole(name).numbytes_hint()) for name, own in accesses.items()))
 
 
