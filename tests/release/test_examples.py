@@ -50,7 +50,8 @@ def test_every_command_is_understood(page, words, tmp_path, monkeypatch):
     parsed = command_line.commands[name].make_context(name, list(words)).params
     if name not in (*PLANNERS, "run"):
         return
-    words = without(words, ["--all-jits", "--from-engine", "--on-gpu", "--remote-read-only"], ["--remote", "--only"])
+    switches = ["--all-jits", "--multi-gpu-graphs", "--from-engine", "--on-gpu", "--compare-graphs"]
+    words = without(words, [*switches, "--remote-read-only"], ["--remote", "--only"])
     described = ["run", "--dry-run"] if name == "run" else ["plan"]
     done = CliRunner().invoke(command_line, [*described, "--json", *words], catch_exceptions=False)
     report = json.loads(done.stdout)
