@@ -1,5 +1,6 @@
 """FlashInfer's modules: CUDA that it builds with ninja, and the CuTe DSL kernels that it keeps on disk."""
 
+import inspect
 import re
 import sys
 import traceback
@@ -135,9 +136,14 @@ class _Requests:
         return Nothing()
 
     def fallback(self, choose_one: Any) -> Any:
-        def choose(tuner: Any, custom_op: str, runners: Any, *args: Any, **kwargs: Any) -> tuple[Any, int]:
-            self._builds.leave("flashinfer", f"timing the tactics of {custom_op}, and any kernel that only they need")
-            return runners[0], -1
+        signature = inspect.signature(choose_one)
+
+        # It compiles nothing, and its arguments hold each layer's own state.
+        def choose(*_args: Any, **_kwargs: Any) -> tuple[Any, int]:
+            given = signature.bind(*_args, **_kwargs).arguments
+            what = f"timing the tactics of {given['custom_op']}, and any kernel that only they need"
+            self._builds.leave("flashinfer", what)
+            return given["runners"][0], -1
 
         return choose
 

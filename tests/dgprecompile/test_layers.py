@@ -2,9 +2,11 @@
 
 import random
 import textwrap
+from types import SimpleNamespace
 
 import pytest
 
+from dgprecompile.jits import flashinfer
 from dgprecompile.rehearsal.stage.layers import Layers
 
 torch = pytest.importorskip("torch")
@@ -20,7 +22,7 @@ def skipping(monkeypatch):
         monkeypatch.setattr(owner, name, stub.make(getattr(owner, name)))
 
 
-def model(body="pass", windows=None):
+def model(body="pass", windows=None, **given):
     """A stack whose layers run `body`. Gives a function that makes a pass, and says which ran and what they asked."""
     ran, asked = [], set()
     source = f"""
@@ -37,7 +39,7 @@ class Layer(torch.nn.Module):
 {textwrap.indent(body, " " * 8)}
         return x * self.weight
 """
-    exec(compile(source, "engine.py", "exec"), names := {"torch": torch, "ran": ran, "asked": asked})
+    exec(compile(source, "engine.py", "exec"), names := {"torch": torch, "ran": ran, "asked": asked, **given})
     layers = torch.nn.ModuleList(names["Layer"](index, (windows or {}).get(index)) for index in range(DEPTH))
 
     def forward(tokens, direct=False):
@@ -80,3 +82,13 @@ def test_a_pass_asks_for_all_that_every_layer_would(seed):
     forward = model(f"if len(x) > {least}: (rare if self.layer_id in {odd} else plain)(x)", windows)
     for tokens in choose.sample(range(1, 100), 12):
         assert forward(tokens)[1] == forward(tokens, direct=True)[1]
+
+
+def test_the_state_that_a_layer_gives_flashinfers_autotuner_does_not_set_it_apart():
+    def choose_one(self, custom_op, runners, tuning_config):
+        raise AssertionError
+
+    left = []
+    choose = flashinfer._Requests(SimpleNamespace(leave=lambda *what: left.append(what))).fallback(choose_one)
+    forward = model("choose(None, 'moe', runners=[self.layer_id], tuning_config=None)", choose=choose)
+    assert forward(7)[0] == [0, 1, DEPTH - 1] and "the tactics of moe" in left[0][1]

@@ -3,6 +3,7 @@
 import json
 import socket
 import sys
+from types import SimpleNamespace
 
 import pytest
 
@@ -10,7 +11,9 @@ from dgprecompile.core import gpus
 from dgprecompile.core.stubs import Nothing
 from dgprecompile.dry_device.engine import engine_environment
 from dgprecompile.engines import find_stack
+from dgprecompile.engines.rank import Batch, Limits
 from dgprecompile.host.processes import ChildProcesses
+from dgprecompile.rehearsal.stage.__main__ import Stage
 from tests.support import program, run
 
 PATCHING = """
@@ -98,3 +101,19 @@ def test_small_tensors_have_the_shapes_and_values_that_the_cpu_gives():
     with ChildProcesses() as children:
         device = engine_environment(children, find_stack("sglang", gpus.parse("h200")))
         assert program("values", 0, env=device) == {"cases": 346, "differ": []}
+
+
+@pytest.mark.quick
+def test_a_batch_that_fails_does_not_cost_the_next(tmp_path):
+    done = []
+
+    def serve(batch):
+        done.append(batch.name)
+        assert batch.name != "first", "it broke"
+
+    stage = Stage({"engine": "sglang", "events": tmp_path / "events", "builds": None})
+    stage.rank = SimpleNamespace(serve=serve, drop_requests=lambda: done.append("dropped"))
+    for name in ("first", "second"):
+        stage._serve(Batch(name, []), Limits(*[1] * 8))
+    events = [json.loads(line) for line in (tmp_path / "events").read_text().splitlines()]
+    assert done == ["first", "dropped", "second"] and "it broke" in events[1]["failed"]

@@ -50,9 +50,10 @@ def _of_a_kernel(value: Any) -> Any:
 
 
 def _request(frame: FrameType) -> Any:
+    """A stand-in's call. It marks an argument that chooses no kernel by a leading underscore."""
     code, values = frame.f_code, frame.f_locals
     count = code.co_argcount + code.co_kwonlyargcount + (code.co_flags & (CO_VARARGS | CO_VARKEYWORDS)).bit_count()
-    arguments = [values.get(name) for name in code.co_varnames[:count]]
+    arguments = [values.get(name) for name in code.co_varnames[:count] if not name.startswith("_")]
     return code.co_filename, code.co_firstlineno, outline(arguments, _of_a_kernel)
 
 
