@@ -48,7 +48,7 @@ def made_at_import(engine: Engine[Any], variables: Mapping[str, str]) -> Path | 
     """Inductor's folder, where the engine keeps it beside the caches. torch makes it before any plugin is loaded."""
     name = "TORCHINDUCTOR_CACHE_DIR"
     default = engine.jit_defaults(Variables(variables)).get(name)
-    is_used = default and not (variables.get(name) or variables.get(ROOT_VARIABLE))
+    is_used = engine.sets_jit_defaults and not (variables.get(name) or variables.get(ROOT_VARIABLE))
     return Path(_whole(default, variables)) if default and is_used else None
 
 

@@ -104,6 +104,7 @@ class Engine(Protocol[F]):
     own_deep_gemm: str | None = None  # the module of its own copy
     model_flag: str | None = None  # a spelling that gives away a user's own launcher for it
     sweep_overshoots: bool = False
+    sets_jit_defaults: bool = True  # by itself, as it is imported. Otherwise `run` and the plugin do
     ready_line: str  # a part of what its server logs once it takes requests
     without_timings: str  # how to keep Inductor from choosing code by timing it
 
@@ -128,7 +129,7 @@ class Engine(Protocol[F]):
         """The default folder of each release, with who reads it."""
 
     def jit_defaults(self, variables: Variables) -> Mapping[str, str]:
-        """The variables with which it moves the caches of other JITs, unless they are set."""
+        """The variables that move the caches of other JITs into its own, unless they are set."""
         return {}
 
     def load_baked_graphs(self, root: Path) -> None:

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from dgprecompile.cache.artifacts import files_in, seal_for
+from dgprecompile.core.switches import MEND_VARIABLE
 from dgprecompile.jits import vllm_registry
 from dgprecompile.jits.inductor.generated import sources_in
 from dgprecompile.jits.sources import checksum
@@ -164,7 +165,7 @@ def models(home):
 def test_another_user_loads_the_graph_from_a_moved_and_read_only_cache(vllm, home, tmp_path):
     assert len(models(home)) == vllm.ranks
     home.rename(moved := tmp_path / "moved")
-    own = {"TMPDIR": open_to_all(tmp_path / "tmp"), "VLLM_LOG_STATS_INTERVAL": 3}
+    own = {"TMPDIR": open_to_all(tmp_path / "tmp"), MEND_VARIABLE: 1, "VLLM_LOG_STATS_INTERVAL": 3}
     harmless = ["--seed=3", "--generation-config=vllm", "--revision=abc"]
     assert vllm.serve(moved, *harmless, before=other_user(moved), **own).last_json == HIT
 

@@ -25,6 +25,7 @@ class Vllm(Engine[VllmFlags]):
     name, title, flags = "vllm", "vLLM", VllmFlags
     cache_variable = "DG_JIT_CACHE_DIR"
     own_deep_gemm = "vllm.third_party.deep_gemm"
+    sets_jit_defaults = False
     ready_line = "startup complete"
     without_timings = "Set VLLM_ENABLE_INDUCTOR_MAX_AUTOTUNE=0 for the server and the bake."
 

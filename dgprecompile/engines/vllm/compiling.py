@@ -17,7 +17,7 @@ from unittest.mock import patch
 from dgprecompile.core.fingerprint import digest
 from dgprecompile.core.stubs import replace
 from dgprecompile.engines.vllm import graphs, readings
-from dgprecompile.jits.inductor import TRACED
+from dgprecompile.jits.inductor import MODEL, TRACED
 from dgprecompile.jits.inductor.generated import write_sources
 from dgprecompile.jits.inductor.untimed import NotStored
 from dgprecompile.jits.protocol import TORCH_COMPILE, Builds
@@ -104,7 +104,7 @@ class Models:
         folder = graphs.key_folder(self._root, self._factors) / digest([read, traced])[:16]
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir(parents=True)
-        graph.save_compiled_function(str(folder / graphs.MODEL))
+        graph.save_compiled_function(str(folder / MODEL))
         pieces = Path(model.vllm_config.compilation_config.local_cache_dir)
         for file in pieces.glob("artifact_*"):
             shutil.copyfile(file, folder / file.name)

@@ -23,15 +23,15 @@ from dgprecompile.core.fingerprint import digest
 from dgprecompile.core.imports import AfterImport
 from dgprecompile.engines.vllm import readings
 from dgprecompile.engines.vllm.settings import TABLE
-from dgprecompile.jits.inductor import Inductor
+from dgprecompile.jits.inductor import MODEL, Inductor
 from dgprecompile.jits.inductor.entries import FORMAT
 from dgprecompile.jits.protocol import SEAL
 from dgprecompile.jits.sources import is_whole
 
 log = logging.getLogger("vllm.dgprecompile")
 
-# An artifact's files. Where vLLM keeps each piece of the graph apart, those and their index are there too.
-MODEL, NOTE, READINGS = "model", "graph.json", "readings.json"
+# Files beside the model's. Where vLLM keeps each piece of the graph apart, those and their index are there too.
+NOTE, READINGS = "graph.json", "readings.json"
 
 DECORATORS = "vllm.compilation.decorators"
 _PLACES = ("model", "model_weights", "model_tag")

@@ -15,7 +15,8 @@ from dgprecompile.jits.inductor import entries
 from dgprecompile.jits.protocol import TORCH_COMPILE, Builds, OtherJit
 from dgprecompile.jits.sources import first_change
 
-# In a model's artifact, the files that Dynamo traced: each one's package, its path in there, and its SHA-256.
+MODEL = "model"  # an engine's own file of a whole model's graph
+# Beside it, the files that Dynamo traced: each one's package, its path in there, and its SHA-256.
 TRACED = "traced.json"
 
 
@@ -30,6 +31,10 @@ class Inductor(OtherJit):
     def sets_by_itself(self, setting: str) -> bool:
         """torch sets its default as it is imported, and vLLM sets a folder for each model."""
         return Path(setting).name.startswith("torchinductor_") or Path(setting).match("torch_aot_compile/*/*")
+
+    def is_input(self, name: str) -> bool:
+        """A bake compiles a model again only if the engine could not load the one that is there."""
+        return name == MODEL
 
     def why_missed(self, folder: Path) -> str | None:
         with suppress(FileNotFoundError):
