@@ -24,6 +24,7 @@ def serve(words):
     rank, idle, number = rehearsal.Rank(), Forks(None, print), int(os.environ.get("SERVED_RANK", 0))
     idle.building = "torch_compile"  # so that FlashInfer's all-reduce has a workspace
     Patches(print).add([*rank.stubs(False), *peers.STUBS, *(s for jit in OTHER_JITS.values() for s in jit.stubs(idle))])
+    os.environ["VLLM_NCCL_SO_PATH"] = "libcuda.so.1"  # its whole path would change vLLM's own key at each start
     rank.import_engine(words)
     from torch._dynamo.utils import counters
     from vllm.compilation.counter import compilation_counter as counted
