@@ -7,6 +7,9 @@ ARG IMAGE=lmsysorg/sglang:v0.5.23
 FROM ${IMAGE} AS base
 COPY . /opt/dgprecompile
 RUN python3 -m pip install --no-cache-dir /opt/dgprecompile
+# Many images lack Python's bytecode, and each new container's imports then take twice as long. Some packages ship
+# files that do not compile, such as templates.
+RUN python3 -m compileall -qq -j0 $(python3 -c 'import site; print(*site.getsitepackages())') || true
 # The plugin leads every JIT to that folder, even for a user who cannot write there, and replaces SGLang's warm-up.
 ENV DGPRECOMPILE_CACHE_ROOT=/opt/kernels DGPRECOMPILE=1
 

@@ -20,6 +20,7 @@ from typing import Any, BinaryIO, cast
 from dgprecompile.cache.artifacts import INNER_PATH, OURS, Artifact, Health, examine, seal_for
 from dgprecompile.cache.files import explained
 from dgprecompile.cache.inventories import INVENTORIES
+from dgprecompile.cache.learned import LEARNED
 from dgprecompile.cache.local import RECORDS, Cache
 from dgprecompile.cache.manifests import MANIFESTS, sources_of
 from dgprecompile.cache.records import Kind, R
@@ -30,7 +31,8 @@ from dgprecompile.core.kernels import ENTRY_NAME
 from dgprecompile.jits import JITS, OTHER_JITS
 from dgprecompile.jits.protocol import SEAL
 
-FORMAT = 4  # which adds tuning tables. An archive with none is of format 3, so that earlier releases read it
+# 4 adds tuning tables, and 5 what servers learned. An archive has the lowest that it can, for earlier releases.
+FORMAT = 5
 MAX_BYTES = 2 << 30  # unpacked
 
 _INDEX = "dgprecompile-archive.json"
@@ -87,7 +89,7 @@ def pack(contents: Contents, target: BinaryIO) -> tuple[int, str]:
     if (total := sum(sizes.values())) > MAX_BYTES:
         raise BakeError(f"the archive would unpack to {total:,} bytes, over the limit of {MAX_BYTES:,}. Prune first.")
     sums = {name: checksum for name, (_, checksum) in members.items()}
-    version = FORMAT if contents.of(TABLES) else 3
+    version = FORMAT if contents.of(LEARNED) else 4 if contents.of(TABLES) else 3
     index = json.dumps({"format": version, "bytes": total, "sha256": sums}, sort_keys=True, indent=1).encode()
     written = _Hashing(target)
     with (
@@ -225,7 +227,7 @@ def _records(kind: Kind[R], index: Mapping[str, Any], unpacked: Cache) -> Iterat
 
 
 def _of_other_jits(contents: Contents, members: Iterable[str], roots: Mapping[str, Path]) -> list[Artifact]:
-    inventories = (inventory for inventory in contents.of(INVENTORIES) if not inventory.objects)
+    inventories = (found for found in (*contents.of(INVENTORIES), *contents.of(LEARNED)) if not found.objects)
     if listed := [artifact for inventory in inventories for artifact in inventory.artifacts(roots)]:
         return listed
     # An object of a store holds one artifact, and no inventory.

@@ -6,6 +6,7 @@ from typing import TypeVar
 
 from dgprecompile.cache.artifacts import Artifact
 from dgprecompile.cache.inventories import INVENTORIES, Inventory
+from dgprecompile.cache.learned import LEARNED, Learned
 from dgprecompile.cache.local import Cache
 from dgprecompile.cache.manifests import MANIFESTS, Manifest
 from dgprecompile.cache.outcomes import OUTCOMES, Outcome
@@ -21,6 +22,7 @@ class Holdings:
         files: dict[Path, Record | Exception] = {
             **cache.files(MANIFESTS),
             **cache.files(INVENTORIES),
+            **cache.files(LEARNED),
             **cache.files(OUTCOMES),
         }
         self.cache = cache
@@ -40,13 +42,15 @@ class Holdings:
                 needed |= {self.cache.locate(entry): {"kernel.cu": source} for entry, source in record.sources.items()}
             elif isinstance(record, Inventory):
                 needed |= {artifact: {} for artifact in record.artifacts()}
+            if isinstance(record, Learned):
+                needed |= {self.cache.locate(entry): {"kernel.cu": source} for entry, source in record.entries.items()}
         return needed
 
     def unused_rehearsals(self, retired: Container[Path]) -> list[Path]:
         """The rehearsals that no remaining deployment uses; none if one of those has no bake on record to say so."""
         left = [record for path, record in self.records.items() if path not in retired]
         outcomes = [record for record in left if isinstance(record, Outcome)]
-        for record in left:
+        for record in (record for record in left if not isinstance(record, Learned)):
             baked = [o.manifest for o in outcomes if o.deployment == record.deployment and o.state != "failed"]
             if not baked or (isinstance(record, Manifest) and record.key not in baked):
                 return []

@@ -5,13 +5,15 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from dgprecompile.cache.artifacts import INNER_PATH, OURS, Artifact
 from dgprecompile.cache.records import Kind, per_deployment, require_text
 from dgprecompile.cache.roots import roots_for
 from dgprecompile.engines import ENGINES
 from dgprecompile.jits import OTHER_JITS
+
+_I = TypeVar("_I", bound="Inventory")
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,7 @@ class Inventory:
         roots = roots or self.roots
         return [Artifact(jit, roots[jit], key) for jit, listing in self.jits.items() for key in listing.keys]
 
-    def moved_to(self, roots: Mapping[str, Path]) -> "Inventory":
+    def moved_to(self: _I, roots: Mapping[str, Path]) -> _I:
         """A copy that names other caches. Only this user's own variables and commands choose a folder to write to."""
         usual = roots_for(ENGINES[self.engine], os.environ)
         jits = {

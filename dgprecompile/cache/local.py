@@ -3,6 +3,7 @@
 cache/ENTRY/                DeepGEMM's own layout: only finished entries
 dgprecompile/manifests/     each deployment's DeepGEMM kernels
 dgprecompile/jits/          each deployment's artifacts of the other JITs
+dgprecompile/learned/       what each deployment's live servers have compiled or tuned besides
 dgprecompile/bakes/         how each deployment's last bake ended
 dgprecompile/rehearsals/    what the engine called in each rehearsal, and the log of one that failed
 dgprecompile/index/         pointers to entries, by what decides their machine code
@@ -23,6 +24,7 @@ from typing import Any
 from dgprecompile.cache.artifacts import OURS, Artifact, Health, examine
 from dgprecompile.cache.files import list_folder
 from dgprecompile.cache.inventories import INVENTORIES
+from dgprecompile.cache.learned import LEARNED
 from dgprecompile.cache.manifests import MANIFESTS, key_for
 from dgprecompile.cache.outcomes import OUTCOMES
 from dgprecompile.cache.records import Kind, R
@@ -33,7 +35,7 @@ from dgprecompile.core.kernels import ENTRY_NAME, KernelMap
 from dgprecompile.core.warmup import MSet, Shape
 
 # In the order in which they are saved: an outcome says that the others are there.
-RECORDS: tuple[Kind[Any], ...] = (REHEARSALS, INVENTORIES, MANIFESTS, TABLES, OUTCOMES)
+RECORDS: tuple[Kind[Any], ...] = (REHEARSALS, INVENTORIES, LEARNED, MANIFESTS, TABLES, OUTCOMES)
 
 
 class Cache:

@@ -5,6 +5,7 @@ artifacts/DIGEST      one artifact of another JIT
 shapes/KEY            a manifest of one shape, so that deployments share what they have in common
 rehearsals/KEY        a rehearsal, under its own key and under that of the live server
 jits/KEY              an inventory, which names the objects of its artifacts
+learned/KEY-NEW       what live servers have compiled or tuned besides; learned/KEY is a copy of the latest
 tables/NAME           a tuning table, which belongs to no deployment
 index/KEY             a pointer to an entry, by what decides its machine code; not an archive
 deployments/KEY       which objects a deployment needs, and on which stack; not an archive
@@ -46,7 +47,7 @@ PRUNE_SECONDS = 600  # the longest that a writer waits for a prune, which does n
 _T = TypeVar("_T")
 _R = TypeVar("_R")
 _AT_ONCE = 16
-_OURS = re.compile("(entries|artifacts|shapes|rehearsals|jits|tables|index|deployments|pruning)/[^/]+")
+_OURS = re.compile("(entries|artifacts|shapes|rehearsals|jits|learned|tables|index|deployments|pruning)/[^/]+")
 _PART_BYTES = 4 << 20  # in format 1
 
 Maker = Callable[[], Contents | bytes | None]  # of an object; None where this node lacks it

@@ -1,4 +1,4 @@
-"""Changes a cache. Every change is one rename, so the cache is whole with or without locks."""
+"""Changes a cache. Every change is one rename or ends with a seal, so the cache is whole with or without locks."""
 
 from __future__ import annotations
 
@@ -15,8 +15,8 @@ from pathlib import Path
 from typing import Any, cast
 
 from dgprecompile.cache import placing, staging, users
-from dgprecompile.cache.artifacts import OURS, Artifact, Health, copy_and_hash, examine, seal_for
-from dgprecompile.cache.files import explained, make_folder, new_file, sync_folder, write_whole
+from dgprecompile.cache.artifacts import OURS, Artifact, Health, copy_and_hash, examine, files_in, seal_for
+from dgprecompile.cache.files import can_write, explained, make_folder, new_file, sync_folder, write_whole
 from dgprecompile.cache.inventories import Inventory
 from dgprecompile.cache.local import Cache
 from dgprecompile.cache.manifests import MANIFESTS, Manifest
@@ -85,7 +85,7 @@ class Writer:
 
     def seal(self, artifact: Artifact, sums: Mapping[str, str], build: str) -> None:
         """Add checksums to checked files where they are, so that a running server never finds them gone."""
-        self.write(artifact.folder / SEAL, seal_for(artifact.name, sums, build))
+        self.write(artifact.folder / SEAL, seal_for(artifact.name, sums, build), root=artifact.root)
 
     def copy(self, source: Artifact, health: Health, target: Artifact) -> bool:
         """Publish an artifact from another cache, which has been examined.
@@ -114,6 +114,8 @@ class Writer:
     def _move_in(self, staged: Path, artifact: Artifact, present: Health) -> bool:
         """Rename a staged folder into an artifact's place. False if another writer has just taken that."""
         with suppress(FileNotFoundError):  # another bake got there first
+            if present.usable and artifact.jit != "deep_gemm" and can_write(artifact.folder):
+                return _fill(staged, artifact, present)
             if present.state == "corrupt":
                 quarantine = make_folder(artifact.root / OURS / "quarantine", artifact.root)
                 artifact.folder.rename(quarantine / f"{artifact.name}.{uuid.uuid4().hex[:8]}")
@@ -148,11 +150,12 @@ class Writer:
                     with explained(self.cache.root):
                         path.unlink(missing_ok=True)
 
-    def write(self, target: Path, data: bytes, public: bool = True) -> None:
-        with explained(self.cache.root):
-            with new_file(staged := self.folder / uuid.uuid4().hex, public) as stream:
+    def write(self, target: Path, data: bytes, public: bool = True, root: Path | None = None) -> None:
+        """`root` is the cache that holds `target`, if that is another JIT's."""
+        with explained(root := root or self.cache.root):
+            with new_file(staged := self.staging(root) / uuid.uuid4().hex, public) as stream:
                 stream.write(data)
-            staged.replace(make_folder(target.parent, self.cache.root) / target.name)
+            staged.replace(make_folder(target.parent, root) / target.name)
 
     def remove_withheld_values(self) -> None:
         """Replace each manifest that holds another program's variables by one that does not."""
@@ -162,3 +165,14 @@ class Writer:
                 if path.name != MANIFESTS.file_name(found):
                     with suppress(OSError):  # another bake got there first
                         path.unlink()
+
+
+def _fill(staged: Path, artifact: Artifact, present: Health) -> bool:
+    """Replace a folder's files one by one, and its seal last. A running server may be working in that folder."""
+    names = sorted(files_in(artifact.jit, staged))
+    for name in present.sums.keys() - set(names):
+        (artifact.folder / name).unlink(missing_ok=True)
+    for name in (*names, SEAL):
+        shutil.copy(staged / name, copy := staged.with_name(uuid.uuid4().hex))
+        copy.replace(make_folder((artifact.folder / name).parent, artifact.root) / Path(name).name)
+    return examine(artifact).state == "sound"  # or another writer's files are among ours

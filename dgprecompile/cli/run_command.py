@@ -6,6 +6,7 @@ import os
 import shlex
 import shutil
 import sys
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
@@ -22,18 +23,21 @@ from dgprecompile.cli.plan_commands import notes, run_bake, summary
 from dgprecompile.core.errors import DgprecompileError, InputError
 from dgprecompile.core.plan import Plan
 from dgprecompile.core.secrets import hide
-from dgprecompile.core.switches import MEND_VARIABLE, plugin_is_on, store_is_read_only
+from dgprecompile.core.switches import MEND_VARIABLE, STARTED_VARIABLE, plugin_is_on, store_is_read_only
 from dgprecompile.core.variables import server_variables
 from dgprecompile.engines import choose_engine, installed_engines
 from dgprecompile.engines.command import ServerCommand, read_command
 from dgprecompile.engines.entry_points import LLM_CLASS
 from dgprecompile.engines.secrets import hide_in_command
 from dgprecompile.engines.shell import ASSIGNMENT, UNKNOWN_VALUE
+from dgprecompile.host.toolchain import find_toolchain
 from dgprecompile.models.families import UnknownArchitectureError
+from dgprecompile.monitor import starting
 from dgprecompile.pipeline import run as serving
 from dgprecompile.pipeline.bake import Bake, BakeResult
 from dgprecompile.pipeline.options import Options, store_named
 from dgprecompile.pipeline.plugin_setup import left_out, plugin_variables
+from dgprecompile.pipeline.refusals import refused_jits
 from dgprecompile.pipeline.rehearsing import answered, looked_up
 from dgprecompile.pipeline.server_folders import nvcc_variables, place_other_jits, with_safe_name, writable
 from dgprecompile.planning.server import RemoteModelError, read_servers
@@ -84,7 +88,7 @@ def run(command: Sequence[str], keep_going: bool | None, dry_run: bool, as_json:
             added |= serving.recording_variables(Path(record))
     recording = bool(added)
 
-    caches, server, baked, whole = None, ServerCommand(), False, False
+    caches, server, plans, baked, whole = None, ServerCommand(), list[Plan](), False, False
     with _survived(going, report):
         server = _read(command, engine)
         if recording and not server.engine:
@@ -125,7 +129,10 @@ def run(command: Sequence[str], keep_going: bool | None, dry_run: bool, as_json:
         log.warning("--on-miss error acts as warn, since the cache is not known to be whole")
     if on_miss:
         with _survived(going, report, "its compiles are not monitored"):
-            added |= (monitor := serving.start_monitor(refuse, server_variables(known)))
+            refused = refused_jits((plan, caches.of(plan)) for plan in plans if caches) if refuse else []
+            added |= starting.start(find_toolchain(server_variables(known)), names_all=True, refused=refused)
+            added |= serving.site_variables()
+            monitor = {name: value for name, value in added.items() if name == "DG_JIT_NVCC_COMPILER"}
             command = serving.with_values(command, server, monitor)
             theirs = read_command(command, server.engine, monitor).variables if server.variables else monitor
             if not monitor.items() <= theirs.items():
@@ -141,7 +148,7 @@ def run(command: Sequence[str], keep_going: bool | None, dry_run: bool, as_json:
     if as_json:
         with _survived(going, report, "this result is lost"):
             output.print_json(report)
-    _become(program, command, added)
+    _become(program, command, added | {STARTED_VARIABLE: f"{os.getpid()} {time.time()}"})
 
 
 def _bake(

@@ -38,6 +38,7 @@ def status(remote: str | None, cache_dir: str | None, engine: str | None, as_jso
     if found.manifests:
         output.say(f"\n{picture.LEGEND}")
     output.bullets("The other JITs are baked for", list(map(_line_for, report["inventories"])))
+    output.bullets("Compiled or tuned by live servers", list(map(_line_for, report["learned"])))
     _show_tables(report)
     output.bullets("To be repaired by a bake", report["problems"], most=8)
     output.bullets("Accepted with --allow-partial", report["partial"])

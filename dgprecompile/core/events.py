@@ -1,13 +1,12 @@
-"""Appends a JSON line for each bake, load, miss and fall-back to the file that DGPRECOMPILE_EVENTS names.
-
-It needs only the standard library, since the miss monitor's relay runs it by its path.
-"""
+"""Appends a JSON line for each bake, load, miss, start and fall-back to the file that DGPRECOMPILE_EVENTS names."""
 
 import json
 import logging
 import os
 import time
 from typing import Any
+
+from dgprecompile.core.secrets import hide_in_values
 
 log = logging.getLogger(__name__)
 
@@ -22,12 +21,8 @@ def emit(event: str, **details: Any) -> None:
     if not (path := os.environ.get("DGPRECOMPILE_EVENTS")):
         return
     try:
-        if __package__:  # the relay's events hold only kernels' names
-            from dgprecompile.core.secrets import hide_in_values
-
-            details = hide_in_values(details)
         common = {"time": round(time.time(), 3), "host": os.uname().nodename, "pid": os.getpid()}
-        line = json.dumps({"format": FORMAT, "event": event, **common, **details}, default=str) + "\n"
+        line = json.dumps({"format": FORMAT, "event": event, **common, **hide_in_values(details)}, default=str) + "\n"
         file = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NONBLOCK | os.O_NOCTTY, 0o666)
         try:
             os.write(file, line.encode())  # in one piece, since every rank appends to this file

@@ -7,6 +7,7 @@ from functools import cache
 # `run` sets it where a script names the cache, and so only the plugin's entry point can make that folder usable.
 MEND_VARIABLE = "DGPRECOMPILE_MEND_CACHE"
 ROOT_VARIABLE = "DGPRECOMPILE_CACHE_ROOT"
+STARTED_VARIABLE = "DGPRECOMPILE_STARTED"  # the process of `run`, and when it became the server
 
 
 def parse_switch(text: str) -> bool | None:
@@ -39,6 +40,12 @@ def plugin_is_on(variables: Mapping[str, str]) -> bool | None:
 def plugin_is_refused(variables: Mapping[str, str]) -> bool:
     """Whether DGPRECOMPILE turns the plugin off explicitly. It then does not even point a server at what was baked."""
     return bool(variables.get("DGPRECOMPILE", "").strip()) and plugin_is_on(variables) is False
+
+
+def covers_all_jits() -> bool:
+    """Whether the plugin goes beyond DeepGEMM, which it does unless it is told otherwise."""
+    name = "DGPRECOMPILE_ALL_JITS"
+    return not os.environ.get(name, "").strip() or server_switch(name, safe=False)
 
 
 def is_strict() -> bool:

@@ -6,8 +6,9 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from enum import IntEnum
+from functools import wraps
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple, Protocol, TypeVar
 
 from dgprecompile.core.gpus import Gpu
 from dgprecompile.core.variables import Variables
@@ -56,6 +57,18 @@ class Patch(NamedTuple):
     optional: bool = False  # the loading of kernels does not depend on it
 
 
+def run_inside(owner: Any, name: str, context: Callable[[], AbstractContextManager[None]]) -> None:
+    """Patch a function of the engine's to run inside a context."""
+    own = getattr(owner, name)
+
+    @wraps(own)
+    def patched(*args: Any, **kwargs: Any) -> Any:
+        with context():
+            return own(*args, **kwargs)
+
+    setattr(owner, name, patched)
+
+
 class Launcher(Protocol):
     """What an engine's plugin calls, in each rank of a server."""
 
@@ -82,8 +95,14 @@ class Launcher(Protocol):
     def first_use(self, kernel_type: IntEnum, n: int, k: int, groups: int) -> bool:
         """Bake and load a shape that turns up while serving. False if that is left to the engine."""
 
-    def serving(self) -> None:
-        """Mark the end of start-up. Compiles are counted from now on."""
+    def capturing(self) -> AbstractContextManager[None]:
+        """Goes around the capture of CUDA graphs."""
+
+    def serving(self, uncounted: str | None) -> None:
+        """Mark the end of this rank's start. `uncounted` says where the metric of late compiles does not reach."""
+
+    def front_end(self, state: Literal["starting", "warming up", "ready"]) -> None:
+        """Follow a front end that warms the ranks up itself. The server is ready only when that is."""
 
     def expose(self, registry: Any) -> None:
         """Add the node's count of late compiles to a Prometheus registry that serves one process alone."""

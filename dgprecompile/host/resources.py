@@ -20,14 +20,26 @@ _NO_PROCESS = re.compile(r"(?i)Resource temporarily unavailable|can't start new 
 
 
 def default_jobs(cgroups: Path = _CGROUPS, membership: Path = _MEMBERSHIP) -> int:
-    cores = within_max_jobs(len(os.sched_getaffinity(0)))
+    cores = within_max_jobs(min(_quotas(cgroups, membership)))
+    return max(1, min(cores, memory_for_jobs(cgroups, membership) // BYTES_PER_JOB))
+
+
+def cores_beside_a_server(cgroups: Path = _CGROUPS, membership: Path = _MEMBERSHIP) -> int:
+    """Idle cores are free at a low priority. A quota is not, since whoever spends it stops the whole container."""
+    cores = len(os.sched_getaffinity(0))
+    quota = min(_quotas(cgroups, membership))
+    return within_max_jobs(cores if quota >= cores else max(1, (quota - 1) // 2))
+
+
+def _quotas(cgroups: Path, membership: Path) -> Iterator[int]:
+    """The cores that each limit allows."""
+    yield len(os.sched_getaffinity(0))
     for folder in _cgroup_folders(cgroups, membership):
         quota = _numbers(folder / "cpu.max") or (
             _numbers(folder / "cpu.cfs_quota_us") + _numbers(folder / "cpu.cfs_period_us")
         )
         if len(quota) == 2 and min(quota) > 0:
-            cores = min(cores, math.ceil(quota[0] / quota[1]))
-    return max(1, min(cores, memory_for_jobs(cgroups, membership) // BYTES_PER_JOB))
+            yield math.ceil(quota[0] / quota[1])
 
 
 def within_max_jobs(jobs: int) -> int:

@@ -5,6 +5,8 @@ from pathlib import Path
 
 ARGUMENTS_FILE = "nvcc.arguments"
 MONITOR_NAME = "dgprecompile-monitor"
+MONITORED_NVCC = "DGPRECOMPILE_MONITORED_NVCC"  # the compiler behind the monitor's stand-in
+REFUSED = "DGPRECOMPILE_REFUSED"  # the JITs whose compiles the monitor refuses
 
 # DeepGEMM asks for the version on every start, hit or miss, and keys its cache by the answer.
 _PROLOGUE = """\
@@ -20,35 +22,19 @@ done
 """
 
 
-def _write(path: Path, nvcc: str, body: str) -> Path:
+def write(path: Path, nvcc: str, body: str) -> Path:
     path.write_text(_PROLOGUE.format(nvcc=shlex.quote(nvcc)) + body)
     path.chmod(0o755)
     return path
+
+
+def forbidding(folder: Path, nvcc: str) -> Path:
+    """Write an nvcc that compiles nothing."""
+    return write(folder / "forbid-nvcc", nvcc, 'echo "dgprecompile: refused to compile $source" && exit 1\n')
 
 
 def recorder(folder: Path, nvcc: str, placeholder: Path | None = None) -> Path:
     """Write an nvcc that notes its arguments beside the source, and gives a placeholder. For private caches only."""
     fill = f"cat {shlex.quote(str(placeholder))}" if placeholder else 'echo "placeholder for $source"'
     body = f"""printf '%s\\0' "$@" >"${{source%/*}}/{ARGUMENTS_FILE}" && {fill} >"$output"\n"""
-    return _write(folder / "record-nvcc", nvcc, body)
-
-
-def monitor(folder: Path, nvcc: str, log: Path, refuse: bool) -> Path:
-    """Write an nvcc that logs the kernel's name and template arguments, if it can, then compiles it or refuses to."""
-    body = f"""\
-kernel=$(tr -d ' \\n' <"$source" | sed -e 's/.*(&//' -e 's/);.*//' | cut -c 1-2000)
-note() {{ printf '%s\\n' "$1" 2>/dev/null 1<>{shlex.quote(str(log))}; }}
-"""
-    if refuse:
-        body += """\
-message="dgprecompile: refused to compile $kernel, which is not in the cache"
-note "$message"
-printf '%s\\n' "$message"
-exit 1
-"""
-    else:
-        body += """\
-note "dgprecompile: compiling $kernel, which is not in the cache"
-exec "$nvcc" "$@"
-"""
-    return _write(folder / MONITOR_NAME, nvcc, body)
+    return write(folder / "record-nvcc", nvcc, body)

@@ -14,7 +14,7 @@ from dgprecompile.core.deep_gemm_layouts import Layout
 from dgprecompile.core.errors import SetupError
 from dgprecompile.core.gpus import Gpu
 from dgprecompile.host.processes import ChildProcesses
-from dgprecompile.host.stand_ins import MONITOR_NAME
+from dgprecompile.host.stand_ins import MONITOR_NAME, MONITORED_NVCC, REFUSED
 
 _GET_NVCC = (
     "Set CUDA_HOME to a CUDA toolkit of 12.9 or later, or take nvcc from PyPI with pip install '.[nvcc]'. "
@@ -32,7 +32,7 @@ class Toolchain:
 
     @property
     def monitored(self) -> bool:
-        """Whether this is the stand-in that `dgprecompile run --on-miss` puts in front of nvcc."""
+        """Whether this is the stand-in with which `dgprecompile run --on-miss error` refuses compiles."""
         return os.path.basename(self.nvcc) == MONITOR_NAME
 
     def require(self, gpu: Gpu, jit: Layout) -> None:
@@ -68,6 +68,8 @@ def find_toolchain(variables: Mapping[str, str] = os.environ) -> Toolchain:
         from_pypi = None if os.path.isdir(home) else _toolkit_from_pypi()
         home = from_pypi or home
     chosen = variables.get("DG_JIT_NVCC_COMPILER") or variables.get("DJ_JIT_NVCC_COMPILER")
+    if os.path.basename(chosen or "") == MONITOR_NAME and not variables.get(REFUSED):
+        chosen = variables.get(MONITORED_NVCC)  # a bake reports its own compiles
     nvcc = os.path.abspath(chosen or os.path.join(home, "bin", "nvcc"))
     if not (os.path.isfile(nvcc) and os.access(nvcc, os.X_OK)):
         raise SetupError(f"found no nvcc at {nvcc}, where DeepGEMM looks for it. {_GET_NVCC}")

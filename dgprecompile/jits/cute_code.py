@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 FORMAT = 1
 _CODE = "lowered.mlirbc"
-_NO_PASSES = "builtin.module()"
+NO_PASSES = "builtin.module()"
 
 
 @cache
@@ -38,13 +38,18 @@ def _bytes_of(module: Any) -> bytes:
     return stream.getvalue()
 
 
-def _place(root: Path, module: Any, pipeline: str) -> Path | None:
+def place(root: Path, module: Any, pipeline: str) -> Path | None:
     """The folder of this module's code. None if the passes also write files, which their caller may go on to read."""
     if re.search(r"dump-\w+-path=", pipeline):
         return None
     linked = [checksum(path) for path in re.findall(r"/[^\s,'\"}]+", pipeline)]
     traced = hashlib.sha256(_bytes_of(module)).hexdigest()
     return root / f"code-{digest([FORMAT, compiler(), pipeline, linked, traced])[:40]}"
+
+
+def keep(folder: Path, module: Any) -> None:
+    """Write the code of a module that the passes have run on."""
+    write(folder / _CODE, lambda path: path.write_bytes(_bytes_of(module)))
 
 
 def _replace(module: Any, other: Any) -> None:
@@ -67,7 +72,7 @@ def baked_first(root: Path, compile_module: Any, on_kept: Callable[[Path], None]
     def compiled(own: Any, module: Any, pipeline: str, *args: Any, **kwargs: Any) -> Any:
         folder = baked = None
         try:
-            if (folder := _place(root, module, pipeline)) and is_whole(folder / _CODE):
+            if (folder := place(root, module, pipeline)) and is_whole(folder / _CODE):
                 baked = type(module).parse((folder / _CODE).read_bytes(), module.context)
         except Exception as error:
             log.warning("CuTe DSL compiles a kernel, since the baked one does not load: %s", error)
@@ -84,9 +89,9 @@ def baked_first(root: Path, compile_module: Any, on_kept: Callable[[Path], None]
                 compile_module(own, module, pipeline, *args, **kwargs)
             finally:
                 own._post_compile_hook = hook
-            write(folder / _CODE, lambda path: path.write_bytes(_bytes_of(module)))
+            keep(folder, module)
         if on_kept and folder:
             on_kept(folder)
-        return compile_module(own, module, _NO_PASSES, *args, **kwargs)
+        return compile_module(own, module, NO_PASSES, *args, **kwargs)
 
     return compiled

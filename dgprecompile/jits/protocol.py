@@ -22,6 +22,7 @@ class Jit(Protocol):
 
     name: str
     required: tuple[str, ...] = ()  # the files that every seal covers
+    compiles: bool = True  # false for a cache that only saves other work
 
     def is_sealed(self, name: str) -> bool:
         """Whether a file is part of the artifact, and so is checked and shipped."""

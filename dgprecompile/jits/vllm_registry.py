@@ -21,6 +21,7 @@ class VllmRegistry(OtherJit):
 
     name, package = "vllm_registry", "vllm"
     variable, below = "VLLM_CACHE_ROOT", "modelinfos"
+    compiles = False
 
     def default(self, variables: Mapping[str, str]) -> str:
         return f"{variables.get('XDG_CACHE_HOME') or '~/.cache'}/vllm"

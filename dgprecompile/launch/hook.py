@@ -16,7 +16,7 @@ from dgprecompile.core import events
 from dgprecompile.core.errors import BakeError, InputError
 from dgprecompile.core.plan import Plan
 from dgprecompile.host.gpu import current_gpu
-from dgprecompile.launch import loader, misses, report
+from dgprecompile.launch import loader, report
 from dgprecompile.launch.baking import complete_in_child
 from dgprecompile.launch.loader import LoadResult
 from dgprecompile.pipeline.folders import CacheDir
@@ -174,7 +174,7 @@ class Launch:
             kernels = sum(len(inspection.sources) for inspection in baked.inspections)
             counts = {"kernels": kernels, "compiled": compiled, "cached": kernels - compiled}
             events.emit("bake", **counts, seconds=seconds, cache_dir=self._cache.root)
-            misses.note_baked(baked.compiled)
+            report.baked(baked.compiled, seconds)
             report.claim_line(self._plan)  # before the first rank does, which may have compiled nothing
         return baked.inspections
 

@@ -5,7 +5,7 @@ import os
 import sys
 import traceback
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from enum import IntEnum
 from typing import Any
 
@@ -17,16 +17,16 @@ from dgprecompile.core.secrets import hide
 from dgprecompile.core.sizes import parse_size
 from dgprecompile.core.switches import is_strict
 from dgprecompile.core.variables import Variables
-from dgprecompile.core.warmup import MAX_M, Shape
+from dgprecompile.core.warmup import Shape
 from dgprecompile.engines.engine import Engine
 from dgprecompile.engines.flags import Flags
 from dgprecompile.host.gpu import current_gpu
-from dgprecompile.launch import first_use, loader, misses, once, report
+from dgprecompile.launch import first_use, loader, once, report
 from dgprecompile.launch.hook import Launch, decline, warm_up
+from dgprecompile.monitor import journal, metric, start_up
 from dgprecompile.pipeline import tables
-from dgprecompile.pipeline.folders import open_cache
 from dgprecompile.pipeline.options import store_of_server
-from dgprecompile.pipeline.plugin_setup import read_additions
+from dgprecompile.pipeline.plugin_setup import read_additions, read_coverage
 from symm_guard.attempts import attempt_name
 from symm_guard.tables import Table
 
@@ -98,8 +98,10 @@ class Launcher:
     def loading(self) -> Iterator[None]:
         if self._cause is not None:  # it may have come before there was a process group
             self._tell_others(self._cause)
+        journal.send("loading")
         try:
-            yield
+            with journal.timed(start_up.WEIGHTS):
+                yield
         except Exception as error:
             if self._launch is not None:
                 self._tell_others(error)
@@ -109,11 +111,8 @@ class Launcher:
         if self.active:
             variables, budget = Variables(os.environ), launch_options()["memory_budget"]
             is_strict()  # warns of a misspelt value now, and not only after a failure
-            usual = self._engine.sweep_mode(variables)
-            mode = variables.choice("DGPRECOMPILE_MODE", usual, "fast" if usual == "full" else "full")
-            if (max_m := variables.number("DGPRECOMPILE_MAX_M", 0)) > MAX_M:
-                raise InputError(f"DGPRECOMPILE_MAX_M is {max_m}; expected at most {MAX_M}.")
-            first_use.settings = first_use.Settings(self._engine, flags, mode, max_m or None, None, budget)
+            coverage = read_coverage(self._engine, variables)
+            first_use.settings = first_use.Settings(self._engine, flags, **coverage, memory_budget=budget)
 
     def start(self, meet: bool) -> None:
         self._awaited &= meet
@@ -146,44 +145,46 @@ class Launcher:
         # The plan may have a weight under another kind.
         new = [s for s in dict.fromkeys(shapes) if not ((s.n, s.k, s.groups) in self._planned or loader.is_covered(s))]
         more = first_use.settings.plan_for(shapes=new) if new else None
-        if self._launch is not None:
-            self._launch.finish(more)
-        elif more is not None:
-            self._follow_others()
-            warm_up(more, meet=False, **launch_options())
+        with journal.timed("deep_gemm"):
+            if self._launch is not None:
+                self._launch.finish(more)
+            elif more is not None:
+                self._follow_others()
+                warm_up(more, meet=False, **launch_options())
         self._launch, self._launched = None, True
-        self._watch()
 
     def first_use(self, kernel_type: IntEnum, n: int, k: int, groups: int) -> bool:
         if self.active:
             try:
                 if first_use.is_new(kernel_type, n, k, groups):
                     self._follow_others()
-                    first_use.deep_gemm_execution_hook(1, n, k, groups, kernel_type)
+                    with journal.timed("deep_gemm"):
+                        first_use.deep_gemm_execution_hook(1, n, k, groups, kernel_type)
                 return True
             except Exception as error:
                 self._fall_back(error)
         return (n, k, groups) in self._spared
 
-    def serving(self) -> None:
-        self._watch()
-        with self.counting():
-            misses.start_counting(warns=self.active)
+    def capturing(self) -> AbstractContextManager[None]:
+        return journal.timed(start_up.GRAPHS)
+
+    def serving(self, uncounted: str | None) -> None:
+        if uncounted:
+            advice = "Alert on the log's lines, or on the `miss` events of DGPRECOMPILE_EVENTS"
+            journal.send("note", text=f"{metric.NAME}_total {uncounted}. {advice}")
+        journal.send("serving")
+
+    def front_end(self, state: str) -> None:
+        journal.send("front end", state=state)
 
     def expose(self, registry: Any) -> None:
-        with self.counting():
-            misses.expose(registry)
+        metric.add_to(registry)
 
     def find_table(self, key: Mapping[str, Any]) -> Table | None:
         return tables.find(key, store_of_server(None, False))
 
     def keep_table(self, table: Table, upload: bool) -> None:
         tables.keep(table, store_of_server(None, False) if upload else None)
-
-    def _watch(self) -> None:
-        with self.counting():
-            if folder := os.environ.get("DG_JIT_CACHE_DIR"):  # or else DeepGEMM is not in use
-                misses.watch(open_cache(folder, self._engine.name))
 
     def _fall_back(self, error: Exception) -> None:
         self._tell_others(error)

@@ -1,4 +1,4 @@
-"""A list that a server's processes on one node share, so that each thing is said and counted once.
+"""A list that a server's processes on one node share, so that each thing is said once.
 
 It is a file with no name, in the first process that loads the plugin. Its descendants open it through /proc. So it
 needs no room on any disk, and nothing is left behind when a server is killed.
@@ -53,7 +53,3 @@ def claim(topic: str, name: str = "") -> bool:
             finally:
                 fcntl.lockf(_file, fcntl.LOCK_UN)
     return True
-
-
-def count(topic: str) -> int:
-    return 0 if _file is None else _read(_file).count(os.fsencode(f"\n{topic}: "))

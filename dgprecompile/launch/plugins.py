@@ -1,7 +1,9 @@
 """Turns the engines' plugins on. Every process of a server imports this, so it imports little."""
 
 import os
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
 
 from dgprecompile.core.switches import MEND_VARIABLE, ROOT_VARIABLE, is_strict, plugin_is_on, plugin_is_refused
 
@@ -16,10 +18,10 @@ def register_vllm() -> None:
     _register("vllm")
 
 
-def _find_caches(engine: str, asked: bool) -> None:
+def _find_caches(engine: str, asked: bool, expecting: bool) -> None:
     """Point the server at the baked caches. Errors are ignored, since planning meets them too and reports them.
 
-    DeepGEMM's cache goes first, since vLLM's may hold it.
+    DeepGEMM's cache goes first, since vLLM's may hold it. With `expecting`, a sidecar may add to them.
     """
     with suppress(Exception):
         from dgprecompile.pipeline import server_folders
@@ -27,14 +29,38 @@ def _find_caches(engine: str, asked: bool) -> None:
         with suppress(Exception):
             if asked:
                 server_folders.mend_environment(engine)
-        server_folders.lead_to_other_jits(engine, asked)
+        server_folders.lead_to_other_jits(engine, asked, expecting)
+
+
+@contextmanager
+def _monitoring(engine: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        import logging
+
+        cause = f"{type(error).__name__}: {error}"
+        logging.getLogger(f"{engine}.dgprecompile").warning("dgprecompile: compiles may not be seen or kept. %s", cause)
+
+
+@cache  # engines load their plugins more than once
+def _set_up(engine: str, on: bool | None) -> None:
+    """The monitor's hooks come before the patches that find baked kernels, and the sidecar needs the folders."""
+    asked, monitoring = on is not False or bool(os.environ.get(MEND_VARIABLE)), None
+    if on or os.environ.get("DGPRECOMPILE_MONITOR"):
+        with _monitoring(engine):
+            from dgprecompile.launch.monitoring import Monitoring
+
+            monitoring = Monitoring(engine, bool(on))
+    if asked or not plugin_is_refused(os.environ):
+        _find_caches(engine, asked or bool(os.environ.get(ROOT_VARIABLE)), bool(monitoring and monitoring.has_sidecar))
+    if monitoring:
+        with _monitoring(engine):
+            monitoring.use_caches()
 
 
 def _register(engine: str) -> None:
-    on = plugin_is_on(os.environ)
-    asked = on is not False or bool(os.environ.get(MEND_VARIABLE))
-    if asked or not plugin_is_refused(os.environ):
-        _find_caches(engine, asked or bool(os.environ.get(ROOT_VARIABLE)))
+    _set_up(engine, on := plugin_is_on(os.environ))
     if on is False:
         return
     try:

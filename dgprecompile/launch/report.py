@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections.abc import Collection
 from dataclasses import asdict
 
 from dgprecompile.core import events
@@ -11,6 +12,7 @@ from dgprecompile.core.secrets import as_message
 from dgprecompile.core.switches import is_debugging
 from dgprecompile.launch import once
 from dgprecompile.launch.loader import LoadResult
+from dgprecompile.monitor import journal
 
 log = logging.getLogger(__name__)
 
@@ -56,6 +58,13 @@ def rank() -> int:
     import torch.distributed as dist
 
     return int(dist.get_rank()) if dist.is_available() and dist.is_initialized() else 0
+
+
+def baked(entries: Collection[str], seconds: float) -> None:
+    """Tell the monitor of kernels that the server had to wait for. They share the bake's time."""
+    began = time.time() - seconds / len(entries)
+    for entry in sorted(entries):
+        journal.send("compiled", jit="deep_gemm", kernel=entry, key=entry, began=began, source="plugin")
 
 
 def claim_line(plan: Plan) -> bool:

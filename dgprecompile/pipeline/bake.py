@@ -23,6 +23,7 @@ from dgprecompile.pipeline.bake_record import BakeRecord
 from dgprecompile.pipeline.builders import deep_gemm, rehearsed
 from dgprecompile.pipeline.builders.entries import Baked
 from dgprecompile.pipeline.folders import CacheDir, cache_for
+from dgprecompile.pipeline.learning import Learning
 from dgprecompile.pipeline.options import Options, store_named
 from dgprecompile.pipeline.rehearsing import EngineRun, is_open, looked_up
 from dgprecompile.pipeline.survey import Survey, roots_of, survey
@@ -107,7 +108,8 @@ class Bake:
                     plan = self.plans[at] = looked_up(plan, cache.setting, None)
                 if plan.all_jits and options.shard[0] == 1:  # the first shard has all of the other JITs
                     others[at] = rehearsed.look_up(cache, plan, roots_of(plan), options.store)
-                builds = at in others and others[at].needs_a_bake
+                # A server does not pay at every start for a build that has failed.
+                builds = at in others and bool(others[at].problems if options.beside else others[at].needs_a_bake)
                 if builds or is_open(plan):
                     record.begin()
                     if builds and others[at].unbaked:
@@ -125,6 +127,8 @@ class Bake:
         self._save(REHEARSALS, [found for plan in self.plans for found in plan.rehearsals if not found.failure])
 
         uploaded = self._push(others)
+        for plan in (self.plans[at] for at in others if not options.beside):  # the sidecar does this itself
+            self._keep_learned(plan)
         for at, plan in enumerate(() if options.for_server else self.plans):
             # These are not recorded, since they do not travel with an export.
             gaps[at] += cautions.of_the_folders(plan, cache, others.get(at))
@@ -226,6 +230,16 @@ class Bake:
 
             tables.exchange(self._cache, store)
         return len(uploaded)
+
+    def _keep_learned(self, plan: Plan) -> None:
+        """Share what the plan's servers have learned, and forget what has been lost of that."""
+        learning, store = Learning(self._cache, plan), self._options.store
+        with suppress(SetupError):  # a read-only cache works without
+            if store:
+                learning.fetch(store)
+            record = learning.save()
+            if store:
+                learning.upload(store, record)
 
     def _result(self, others: Survey, gaps: list[list[str]], uploaded: int) -> BakeResult:
         baked, budget = self._baked, self._memory_budget

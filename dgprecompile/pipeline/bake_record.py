@@ -80,7 +80,9 @@ class BakeRecord:
         return outcome not in earlier and bool(earlier or outcome.causes or outcome.rehearsals)
 
     def _fail(self, cause: str) -> None:
-        self._write([replace(outcome, state="failed", causes=[cause]) for outcome in self._begun])
+        # A server may be stopped at any time, which says nothing of the bakes that filled its cache.
+        if not self._options.beside:
+            self._write([replace(outcome, state="failed", causes=[cause]) for outcome in self._begun])
 
     def _write(self, changed: Sequence[Outcome]) -> None:
         if changed:

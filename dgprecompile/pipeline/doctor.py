@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterator
 from importlib.metadata import entry_points
 from typing import Literal, NamedTuple
 
+import psutil
+
 from dgprecompile.cache.files import can_write
 from dgprecompile.cache.local import Cache
 from dgprecompile.compiler.builder import Builder
@@ -17,6 +19,7 @@ from dgprecompile.core.warmup import MSet, Shape
 from dgprecompile.discovery.driver import discover
 from dgprecompile.engines import ENGINES, find_library, find_stack
 from dgprecompile.engines.tested import is_newer, newest_tested
+from dgprecompile.host.bytecode import compileall_command
 from dgprecompile.host.gpu import present_gpu
 from dgprecompile.host.library import engine_version, package_folder, torch_version
 from dgprecompile.host.processes import ChildProcesses, shell_safe
@@ -94,6 +97,8 @@ def diagnose(engine: str, gpu: Gpu, cache: Cache) -> Iterator[Check]:
     if version := engine_version(engine):
         yield _release(engine, version)
     yield _plugin(engine)
+    if "torch" not in failed:
+        yield _bytecode(engine)
 
 
 def _libraries() -> Check:
@@ -134,6 +139,14 @@ def _plugin(engine: str) -> Check:
         return Check("plugin", "warning", f"{title} will not load it, and will run its own sweep: {problem}")
     when = "" if plugin_is_on(variables) else "; it is on under `dgprecompile run`, or with DGPRECOMPILE=1"
     return Check("plugin", "ok", f"{title} {engine_version(engine) or '(version unknown)'} will load it{when}")
+
+
+def _bytecode(engine: str) -> Check:
+    if command := compileall_command(["torch", engine], since=psutil.Process().create_time()):
+        return Check(
+            "bytecode", "warning", f"there is none, so a new container's imports take twice as long: {command}"
+        )
+    return Check("bytecode", "ok", "Python does not have to compile torch or the engine as it imports them")
 
 
 def _gpu(wanted: Gpu) -> Check:

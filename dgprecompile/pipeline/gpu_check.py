@@ -27,7 +27,7 @@ def errors_on_gpu(children: ChildProcesses, cache: Cache, baked: Inspection) -> 
     stack, job, answers = baked.target.stack, children.folder / "check.json", children.folder / "errors.json"
     listed = [(shape.to_json(), m, form) for shape, m, form in calls]
     job.write_text(json.dumps({"library": [stack.library.module, stack.library.folder], "calls": listed}))
-    monitor = stand_ins.monitor(children.folder, stack.toolchain.nvcc, children.folder / "refused", refuse=True)
+    monitor = stand_ins.forbidding(children.folder, stack.toolchain.nvcc)
     environment = {
         "CUDA_HOME": stack.toolchain.home,
         "DG_JIT_CACHE_DIR": str(links.parent),

@@ -3,16 +3,28 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from dgprecompile.core.progress import Progress
 from dgprecompile.core.switches import store_is_read_only
 from dgprecompile.host.slots import Slots
 
 if TYPE_CHECKING:
+    from dgprecompile.cache.artifacts import Artifact
     from dgprecompile.cache.store import Store
+    from dgprecompile.monitor.turns import Turns
+
+
+class Beside(NamedTuple):
+    """What a bake needs in order to run beside the server that it is for."""
+
+    turns: Turns
+    memory: int  # the bytes that it may use
+    built_by_server: Callable[[], list[Artifact]]  # all so far, in order, and sealed
+    on_published: Callable[[Artifact], None]
 
 
 @dataclass(frozen=True)
@@ -26,6 +38,7 @@ class Options:
     allow_partial: bool = False
     # A server is waiting. So what DeepGEMM compiled itself is trusted, and a store is used only for what is missing.
     for_server: bool = False
+    beside: Beside | None = None
 
     def owns(self, source_digest: str) -> bool:
         """Whether a kernel is in this shard.

@@ -9,7 +9,9 @@ from typing import Any
 from dgprecompile.core.errors import InputError
 from dgprecompile.core.plan import Plan
 from dgprecompile.core.variables import Variables
+from dgprecompile.core.warmup import MAX_M
 from dgprecompile.engines import ENGINES
+from dgprecompile.engines.engine import Engine
 from dgprecompile.host.library import engine_version
 from dgprecompile.pipeline.folders import open_cache
 from dgprecompile.pipeline.targets import group
@@ -31,6 +33,7 @@ def plugin_variables(options: Mapping[str, Any]) -> dict[str, str]:
         "NUM_SMS": shlex.join(map(str, options.get("num_sms") or ())),
         "SHAPES": shlex.join(options.get("shapes") or ()),
         "REPLAY": shlex.join(map(os.path.abspath, options.get("replay") or ())),
+        "ALL_JITS": "0" if options.get("from_engine") is False else None,
         "MEMORY_BUDGET": options.get("memory_budget"),
     }
     given = {name: value for name, value in values.items() if value not in (None, "")}
@@ -53,6 +56,15 @@ def read_additions(variables: Variables) -> dict[str, Any]:
         "shapes": listed("DGPRECOMPILE_SHAPES", parse_shape),
         "replay": listed("DGPRECOMPILE_REPLAY", str),
     }
+
+
+def read_coverage(engine: Engine[Any], variables: Variables) -> dict[str, Any]:
+    """The planner's options for the Ms that the plugin covers."""
+    usual = engine.sweep_mode(variables)
+    mode = variables.choice("DGPRECOMPILE_MODE", usual, "fast" if usual == "full" else "full")
+    if (max_m := variables.number("DGPRECOMPILE_MAX_M", 0)) > MAX_M:
+        raise InputError(f"DGPRECOMPILE_MAX_M is {max_m}; expected at most {MAX_M}.")
+    return {"mode": mode, "max_m": max_m or None}
 
 
 def left_out(engine: str, variables: Variables) -> str | None:
@@ -78,7 +90,7 @@ def say_how_to_start(plans: Sequence[Plan], cache_dir: str | None, options: Mapp
             log.info("the server will still run its own sweep: %s", problem)
             return
     # The server names its own model, and covers every M unless it is told otherwise.
-    variables = {"DGPRECOMPILE": "1", **plugin_variables({**options, "model": None})}
+    variables = {"DGPRECOMPILE": "1", **plugin_variables({**options, "model": None, "from_engine": None})}
     if options.get("mode") == "full":
         del variables["DGPRECOMPILE_MODE"]
     if cache_dir is not None:

@@ -11,6 +11,7 @@ from dgprecompile.cache.files import explained, size_of
 from dgprecompile.cache.holdings import Holdings
 from dgprecompile.cache.index import Pointer
 from dgprecompile.cache.inventories import INVENTORIES, Inventory
+from dgprecompile.cache.learned import LEARNED
 from dgprecompile.cache.local import Cache
 from dgprecompile.cache.manifests import Manifest
 from dgprecompile.cache.outcomes import Outcome
@@ -45,7 +46,8 @@ def prune_cache(
         return retired
 
     engine = retirement.engine
-    roots = [roots_for(ENGINES[engine], os.environ), *(found.roots for found in cache.kept(INVENTORIES))]
+    listing = [*cache.kept(INVENTORIES), *cache.kept(LEARNED)]
+    roots = [roots_for(ENGINES[engine], os.environ), *(found.roots for found in listing)]
     # An inventory of format 1 left no note in the folders that it lists.
     usual = [open_cache(None, engine).root]
     pruner = Pruner(cache, {place for each in roots for place in each.items()}, usual)
@@ -89,7 +91,7 @@ class _Records:
 
     def _why_inventory_goes(self, found: Inventory) -> str:
         retirement, name = self._retirement, found.deployment
-        on_record = {(each.deployment, each.key) for each in self._held.each(Inventory)}
+        on_record = {(each.deployment, each.key) for each in self._held.cache.kept(INVENTORIES)}
         is_replaced = False
         for wanted in retirement.wanted:
             has_own = any((own, key) in on_record for own in wanted.names for key in wanted.inventories)
@@ -200,6 +202,7 @@ def _uploaded(upload: Upload) -> Deployed:
         upload.build,
         upload.packages,
         [name.removeprefix("jits/") for name in upload.objects if name.startswith("jits/")],
+        next((name.partition("/")[2][:32] for name in upload.objects if name.startswith(f"{LEARNED.folder}/")), ""),
     )
 
 

@@ -29,7 +29,7 @@ NOT_IN_THE_FILE = "is not among the deployments"
 
 
 class Deployed(NamedTuple):
-    """A deployment as a manifest or a store has it on record. A manifest does not know the last three."""
+    """A deployment as a manifest or a store has it on record. A manifest does not know the last four."""
 
     name: str
     engine: str
@@ -39,6 +39,7 @@ class Deployed(NamedTuple):
     build: str = ""
     packages: Mapping[str, str] = {}
     inventories: Collection[str] = ()
+    learned_for: str = ""  # the key of an inventory, if this is only what its servers have learned
 
 
 class Wanted(NamedTuple):
@@ -104,7 +105,10 @@ class Retirement:
         return ""
 
     def needed(self, deployed: Mapping[_K, Deployed]) -> set[_K]:
-        return {key for wanted in self.wanted for key in _needed_by(wanted, deployed)}
+        baked = {key: found for key, found in deployed.items() if not found.learned_for}
+        inventories = {key for wanted in self.wanted for key in wanted.inventories}
+        learned = {key for key, found in deployed.items() if found.learned_for in inventories}
+        return learned | {key for wanted in self.wanted for key in _needed_by(wanted, baked)}
 
     def choose(self, deployed: Mapping[_K, Deployed]) -> dict[_K, str]:
         """The deployments to retire, each with the reason."""

@@ -1,38 +1,27 @@
 """`run`: chooses the cache and the variables that a server is given."""
 
-import ctypes
 import logging
 import os
-import shlex
-import shutil
-import subprocess
-import sys
 from collections.abc import Mapping, Sequence
 from itertools import zip_longest
 from pathlib import Path
 from typing import NamedTuple
 
 from dgprecompile.cache.local import Cache
-from dgprecompile.core.errors import SetupError
 from dgprecompile.core.plan import Plan
 from dgprecompile.core.switches import MEND_VARIABLE
 from dgprecompile.core.variables import Changes
 from dgprecompile.engines import DEEP_GEMM_MODULES, ENGINES
 from dgprecompile.engines.command import ServerCommand, read_command
 from dgprecompile.engines.shell import UNKNOWN_VALUE
-from dgprecompile.host import stand_ins
-from dgprecompile.host.processes import make_scratch_folder
-from dgprecompile.host.toolchain import find_toolchain
 from dgprecompile.pipeline.folders import open_cache
 from dgprecompile.pipeline.server_folders import CACHE_VARIABLES, OLD_SGLANG_VARIABLE
 from dgprecompile.planning.given_variables import for_the_cache
 
 log = logging.getLogger(__name__)
 
-_HERE = Path(__file__).resolve().parent
-_SITE = _HERE.parent / "tracing" / "site"
+_SITE = Path(__file__).resolve().parents[1] / "tracing" / "site"
 _ANY_FOLDER = "/dgprecompile/any-folder"
-_STACK_BYTES = 1 << 18
 
 
 class ServerCaches(NamedTuple):
@@ -98,48 +87,11 @@ def _cache_of(server: ServerCommand, engine: str, deciding: set[str], overruled:
     return cache
 
 
+def site_variables() -> dict[str, str]:
+    """They have every Python start the recorder and the monitor's hooks, if those are asked for."""
+    return {"PYTHONPATH": os.pathsep.join(filter(None, [str(_SITE), os.environ.get("PYTHONPATH")]))}
+
+
 def recording_variables(record: Path) -> dict[str, str]:
-    return {
-        "DGPRECOMPILE_RECORD": os.path.abspath(record),
-        "DGPRECOMPILE_RECORD_MODULES": " ".join(DEEP_GEMM_MODULES),
-        "PYTHONPATH": os.pathsep.join(filter(None, [str(_SITE), os.environ.get("PYTHONPATH")])),
-    }
-
-
-def start_monitor(refuse: bool, variables: Mapping[str, str]) -> dict[str, str]:
-    """Put the monitor in front of the nvcc that the server's `variables` choose. Returns the variable that does so.
-
-    DeepGEMM swallows its compiler's output, so a relay carries the monitor's lines to our stderr.
-    """
-    nvcc, folder = find_toolchain(variables).nvcc, make_scratch_folder("dgprecompile-run-")
-    folder.chmod(0o755)  # the server may become another user
-    misses = folder / "misses"
-    os.mkfifo(misses)
-    monitor = stand_ins.monitor(folder, nvcc, misses, refuse)
-    # Opened here, so that no line is lost while the relay starts.
-    pipe = os.open(misses, os.O_RDWR)
-    command = [sys.executable, "-I", "-S", str(_HERE / "relay.py"), str(os.getpid()), str(folder)]
-    try:
-        if os.getpid() == 1:
-            status = _start_unseen(f"exec {shlex.join(command)} <>{misses} >/dev/null")
-        else:
-            status = subprocess.call(command, stdin=pipe, stdout=subprocess.DEVNULL, start_new_session=True)
-    finally:
-        os.close(pipe)
-    if status != 0:
-        shutil.rmtree(folder)
-        raise SetupError(
-            f"the relay of --on-miss did not start (status {status}). Check ulimit -u, or leave --on-miss out."
-        )
-    return {"DG_JIT_NVCC_COMPILER": str(monitor)}
-
-
-def _start_unseen(script: str) -> int:
-    """Run a shell script below a child that `wait` does not count. Returns 0, or the number of the error.
-
-    PID 1 adopts whatever detaches itself, and a server that waits for all its children would then wait for the relay.
-    `wait` passes over a child that was cloned with no exit signal. An exec would undo that, so it calls `system`.
-    """
-    libc, stack = ctypes.CDLL(None, use_errno=True), ctypes.create_string_buffer(_STACK_BYTES)
-    top = ctypes.c_void_p((ctypes.addressof(stack) + _STACK_BYTES) & ~15)
-    return ctypes.get_errno() if libc.clone(libc.system, top, 0, os.fsencode(script)) < 0 else 0
+    modules = " ".join(DEEP_GEMM_MODULES)
+    return {"DGPRECOMPILE_RECORD": os.path.abspath(record), "DGPRECOMPILE_RECORD_MODULES": modules, **site_variables()}

@@ -51,7 +51,7 @@ def writable(cache: Cache) -> Cache:
     """The cache itself if it can be written to, or else a temporary one with a link to each of its files."""
     if _can_fill(cache.root):
         return cache
-    copy = Cache(_private_folder() / f"copy-{_name(cache.root)}", [other.root for other in cache.others])
+    copy = Cache(private_folder() / f"copy-{_name(cache.root)}", [other.root for other in cache.others])
     records = (cache.folder_of(kind) for kind in RECORDS if not kind.home)
     with explained(copy.root):
         for folder in (cache.entries_folder, cache.index_folder, *records):
@@ -74,11 +74,12 @@ def _baked_in(name: str, setting: str, thorough: bool) -> list[Artifact]:
 
 
 def place_other_jits(
-    engine: str, variables: Mapping[str, str], thorough: bool = True
+    engine: str, variables: Mapping[str, str], thorough: bool = True, expecting: bool = False
 ) -> tuple[dict[str, str], list[Artifact]]:
     """Make the other JITs' baked caches work where they are. Returns the variables for that, and the artifacts.
 
     A cache that this user cannot write to is replaced by a temporary one, with a link to each compiled file.
+    With `expecting`, artifacts may still arrive in any of them.
     """
     rooted, every = under_one_root(ENGINES[engine], variables), []
     added, settings = dict(rooted), settings_for(ENGINES[engine], variables)
@@ -86,16 +87,16 @@ def place_other_jits(
     for name, setting in settings.items():
         jit, artifacts = OTHER_JITS[name], baked[name]
         # One that has nothing baked still compiles, and its folder is often on the same mount as the rest.
-        if not jit.variable or not (any(baked.values()) or jit.variable in rooted):
+        if not jit.variable or not (expecting or any(baked.values()) or jit.variable in rooted):
             continue
         if not is_writable(Path(setting, jit.writes_below), artifacts):
             # An earlier start's folder is not used again once another cache is mounted there.
             seals = sorted(checksum(found.folder / SEAL) or "" for found in artifacts)
-            copy = _private_folder() / f"copy-{digest([setting, seals])[:16]}"
+            copy = private_folder() / f"copy-{digest([setting, seals])[:16]}"
             mirror(Path(setting, jit.writes_below), make_folder(copy / jit.writes_below, copy))
             artifacts = [artifact._replace(root=copy / jit.below) for artifact in artifacts]
             added[jit.variable] = str(copy)
-        elif artifacts and jit.must_be_named and variables.get(jit.variable) != setting:
+        elif (artifacts or expecting) and jit.must_be_named and variables.get(jit.variable) != setting:
             added[jit.variable] = setting
         for artifact in artifacts:
             with suppress(OSError, ValueError):  # it is then compiled again
@@ -105,17 +106,23 @@ def place_other_jits(
 
 
 @cache  # engines load their plugins more than once
-def lead_to_other_jits(engine: str, thorough: bool) -> None:
-    """In a server: make the other JITs find what was baked for them. Where nothing was, this changes nothing."""
-    added, artifacts = place_other_jits(engine, os.environ, thorough)
+def lead_to_other_jits(engine: str, thorough: bool, expecting: bool) -> None:
+    """In a server: make the other JITs find what was or will be baked. Where nothing is, this changes nothing."""
+    added, artifacts = place_other_jits(engine, os.environ, thorough, expecting)
     os.environ.update(added)
     for jit in OTHER_JITS.values():  # an engine may import one before it loads its plugins
         if jit.variable in added:
             jit.follow(added[jit.variable])
-    for name in {found.jit for found in artifacts if OTHER_JITS[found.jit].needs_plugin(found.folder)}:
+    needy = {found.jit for found in artifacts if OTHER_JITS[found.jit].needs_plugin(found.folder)}
+    for name in OTHER_JITS if expecting else needy:
         OTHER_JITS[name].patch_server()
         if name == TORCH_COMPILE:
             ENGINES[engine].load_baked_graphs(OTHER_JITS[name].root_here())
+
+
+def is_a_copy(setting: str) -> bool:
+    """Whether a cache variable names our stand-in for a folder that is read-only."""
+    return f"/{_private_name()}/copy-" in os.path.realpath(setting.partition(":")[0])
 
 
 def real_root(cache: Cache) -> Path:
@@ -155,7 +162,7 @@ def _name(root: Path) -> str:
 
 
 def _link_to(root: Path) -> Path:
-    link = _private_folder() / f"link-{_name(root)}"
+    link = private_folder() / f"link-{_name(root)}"
     with suppress(OSError):  # DeepGEMM cannot make a folder through a link; a bake says why we could not
         make_folder(root)
     with explained(link.parent), suppress(FileExistsError):
@@ -177,7 +184,7 @@ def _private_name() -> str:
     return f"dgprecompile-user-{os.geteuid()}"
 
 
-def _private_folder() -> Path:
+def private_folder() -> Path:
     """A temporary folder that only this user can change. Others may pass through, as a server may change user."""
     for folder in (Path(parent, _private_name()) for parent in scratch_parents()):
         with suppress(OSError):

@@ -124,33 +124,41 @@ def _object_of(artifact: Artifact, health: Health) -> str:
 def fetch_inventory(store: Store, writer: Writer, key: str, roots: Mapping[str, Path]) -> Inventory | None:
     """An inventory, once those of its artifacts that are lacking here have been fetched too."""
 
-    def publish(artifact: Artifact, contents: Contents) -> None:
-        writer.publish(artifact, _files(contents, artifact.jit, artifact.key))
-
     def take(contents: Contents) -> Inventory:
         inventory = _only(found for found in contents.of(INVENTORIES) if found.key == key)
         for artifact in inventory.artifacts(roots) if not inventory.objects else ():  # format 1 holds them itself
-            publish(artifact, contents)
+            _publish(writer, artifact, contents)
         return inventory
 
-    def fetch(artifact: Artifact) -> None:
-        name, size = objects[f"{artifact.jit}/{artifact.key}"]
-        if name != _object_of(artifact, examine(artifact)):
-            store.fetch(name, partial(publish, artifact), size + size // 100 + (1 << 20), older=None)
-
-    inventory = store.fetch(f"jits/{key}", take)
-    if inventory and (objects := inventory.objects):
-        store.each(fetch, inventory.artifacts(roots))
+    if inventory := store.fetch(f"jits/{key}", take):
+        fetch_artifacts(store, writer, inventory, roots)
     return inventory
 
 
-def _record(kind: Kind[Any], record: object) -> Contents:
+def fetch_artifacts(
+    store: Store, writer: Writer, inventory: Inventory, roots: Mapping[str, Path], only_lacking: bool = False
+) -> None:
+    """Fetch those of a stored inventory's artifacts that are lacking here, or that differ."""
+
+    def fetch(artifact: Artifact) -> None:
+        (name, size), health = inventory.objects[f"{artifact.jit}/{artifact.key}"], examine(artifact)
+        if name != _object_of(artifact, health) and not (only_lacking and health.state == "sound"):
+            store.fetch(name, partial(_publish, writer, artifact), size + size // 100 + (1 << 20), older=None)
+
+    store.each(fetch, inventory.artifacts(roots) if inventory.objects else ())
+
+
+def _publish(writer: Writer, artifact: Artifact, contents: Contents) -> None:
+    writer.publish(artifact, _files(contents, artifact.jit, artifact.key))
+
+
+def as_contents(kind: Kind[Any], record: object) -> Contents:
     from dgprecompile.cache.archive import Contents
 
     return Contents(records=[(kind, record)])
 
 
-def _artifact(artifact: Artifact, accepts: Callable[[Health], bool]) -> Contents | None:
+def packed(artifact: Artifact, accepts: Callable[[Health], bool]) -> Contents | None:
     from dgprecompile.cache.archive import Contents
 
     return Contents({artifact: health}) if accepts(health := examine(artifact)) else None
@@ -179,7 +187,7 @@ def push(
     maps = [known[shape].within(ms) for shape, ms in plan.requests.items() if shape in known]
     sources = sources_of([*maps, *plan.fixed.values()])
     objects: dict[str, Maker] = {
-        shared.name(entry): partial(_artifact, cache.locate(entry), shared.accepts)
+        shared.name(entry): partial(packed, cache.locate(entry), shared.accepts)
         for entry, source in sources.items()
         if options.owns(source)
     }
@@ -200,7 +208,7 @@ def push(
 
 def _shapes(stack: Stack, engine: str, maps: Iterable[KernelMap]) -> dict[str, Maker]:
     manifests = (Manifest(stack.fingerprint, "", engine, (kernels,)) for kernels in maps if kernels.exact)
-    return {f"shapes/{manifest.key}": partial(_record, MANIFESTS, manifest) for manifest in manifests}
+    return {f"shapes/{manifest.key}": partial(as_contents, MANIFESTS, manifest) for manifest in manifests}
 
 
 def _rehearsals(store: Store, plan: Plan) -> dict[str, Maker]:
@@ -209,7 +217,7 @@ def _rehearsals(store: Store, plan: Plan) -> dict[str, Maker]:
     for rehearsal in plan.rehearsals:
         if not rehearsal.failure:
             own, servers = f"rehearsals/{rehearsal.key}", f"rehearsals/{rehearsal.server}"
-            objects[own] = objects[servers] = partial(_record, REHEARSALS, rehearsal)
+            objects[own] = objects[servers] = partial(as_contents, REHEARSALS, rehearsal)
             if store.missed(own):
                 store.distrust(servers)
     return objects
@@ -219,15 +227,21 @@ def stored_inventory(store: Store, name: str) -> Inventory | None:
     return store.fetch(name, lambda contents: _only(contents.of(INVENTORIES)), older=None)
 
 
-def _add_inventory(store: Store, inventory: Inventory, objects: dict[str, Maker]) -> set[str]:
-    """Add our inventory and its artifacts, unless the store's is whole. Returns the objects of the one that stays."""
-    name, listed = f"jits/{inventory.key}", dict[str, list[Any]]()
-    ours: dict[str, Maker] = {}
+def objects_of(inventory: Inventory) -> tuple[dict[str, Maker], dict[str, list[Any]]]:
+    """The objects of an inventory's artifacts, and the `objects` with which it names them in a store."""
+    makers: dict[str, Maker] = {}
+    listed = {}
     for artifact in inventory.artifacts():
         health = examine(artifact)
         own, size = _object_of(artifact, health), sum(size_of(artifact.folder / file) for file in health.sums)
         listed[f"{artifact.jit}/{artifact.key}"] = [own, size]
-        ours[own] = partial(_artifact, artifact, lambda health: health.state == "sound")
+        makers[own] = partial(packed, artifact, lambda health: health.state == "sound")
+    return makers, listed
+
+
+def _add_inventory(store: Store, inventory: Inventory, objects: dict[str, Maker]) -> set[str]:
+    """Add our inventory and its artifacts, unless the store's is whole. Returns the objects of the one that stays."""
+    name, (ours, listed) = f"jits/{inventory.key}", objects_of(inventory)
     stored = None if store.missed(name) else stored_inventory(store, name)
     theirs = [each for each, _ in stored.objects.values()] if stored else []
     if stored and all(store.each(store.has, theirs)):
@@ -236,5 +250,5 @@ def _add_inventory(store: Store, inventory: Inventory, objects: dict[str, Maker]
     else:
         stored = replace(inventory, objects=listed)
         store.distrust(name)
-    objects |= {**ours, name: partial(_record, INVENTORIES, stored)}
+    objects |= {**ours, name: partial(as_contents, INVENTORIES, stored)}
     return {name, *ours}

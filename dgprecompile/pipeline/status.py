@@ -5,10 +5,11 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from dgprecompile.cache.artifacts import examine
+from dgprecompile.cache.artifacts import Artifact, examine
 from dgprecompile.cache.files import size_of
 from dgprecompile.cache.holdings import Holdings
 from dgprecompile.cache.inventories import Inventory
+from dgprecompile.cache.learned import LEARNED, Learned
 from dgprecompile.cache.local import Cache
 from dgprecompile.cache.manifests import MANIFESTS, Manifest, sources_of
 from dgprecompile.cache.outcomes import Outcome, set_by_command
@@ -33,6 +34,7 @@ class Status:
         self._cache, self._engine, self._held = cache, engine, Holdings(cache)
         self.manifests, self._outcomes = self._held.each(Manifest), self._held.each(Outcome)
         claimed = sources_of(self.manifests)
+        claimed |= {entry: sha for found in cache.kept(LEARNED) for entry, sha in found.entries.items()}
         self._unclaimed = [entry for entry in cache.reachable_names() if entry not in claimed]
         self.health = {entry: examine(cache.locate(entry)) for entry in self._unclaimed} | cache.inspect(claimed)
         self._inventories = [(inventory, differences(inventory)) for inventory in self._held.each(Inventory)]
@@ -67,10 +69,9 @@ class Status:
             "bytes": sum(sizes.values()),
             "bakes": bakes,
             "inventories": [
-                {"deployment": found.deployment, "engine": found.engine, "differences": why}
-                | {"kernels": len(own := found.artifacts()), "bytes": sum(sizes[artifact] for artifact in own)}
-                for found, why in self._inventories
+                _sized(found, why, held, sizes) for found, why in self._inventories if type(found) is Inventory
             ],
+            "learned": [_sized(found, why, held, sizes) for found, why in self._inventories if type(found) is Learned],
             "tables": list(map(describe, cache.kept(TABLES))),
             # A damaged table does not fail the cache: it costs one tuning.
             "damaged_tables": [
@@ -103,6 +104,11 @@ class Status:
             "corrupt": states.count("corrupt"),
             "shapes": [each.to_json() for each in manifest.maps],
         }
+
+
+def _sized(found: Inventory, why: list[str], held: Holdings, sizes: Mapping[Artifact, int]) -> dict[str, Any]:
+    counts = {"kernels": len(own := held.needs(found)), "bytes": sum(sizes[artifact] for artifact in own)}
+    return {"deployment": found.deployment, "engine": found.engine, "differences": why, **counts}
 
 
 def _has_failed(record: object) -> bool:

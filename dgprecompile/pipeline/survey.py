@@ -20,7 +20,8 @@ from dgprecompile.rehearsal.request import installed
 NOT_INSTALLED = "it is not installed"
 
 # No bake can do these, or be sure that it did them as the server would. Inventories hold only their words.
-_LEFT_TO_SERVER = re.compile(r"torch_compile: |\w+: timing the ")
+_TUNING = r"\w+: timing the "
+_LEFT_TO_SERVER = re.compile(f"torch_compile: |{_TUNING}")
 
 
 class Survey(NamedTuple):
@@ -88,6 +89,13 @@ class Survey(NamedTuple):
                 if not health.usable
             ),
         ]
+
+    @property
+    def whole_jits(self) -> set[str]:
+        """The JITs that have nothing left to do in the server but to tune."""
+        whole = {jit for jit, own in self._listings if not (own.failed or own.skipped)}
+        untimed = {line.partition(":")[0] for line in self._left_out if not re.match(_TUNING, line)}
+        return whole - untimed - {artifact.jit for artifact, health in self.health.items() if not health.usable}
 
     @property
     def needs_a_bake(self) -> bool:

@@ -9,6 +9,7 @@ from dgprecompile.cache.archive import Contents, may_be_packed, roots_in
 from dgprecompile.cache.artifacts import Artifact, examine
 from dgprecompile.cache.holdings import Holdings
 from dgprecompile.cache.inventories import INVENTORIES, Inventory
+from dgprecompile.cache.learned import LEARNED
 from dgprecompile.cache.local import RECORDS, Cache
 from dgprecompile.cache.manifests import MANIFESTS, sources_of
 from dgprecompile.cache.outcomes import OUTCOMES, set_by_command
@@ -35,7 +36,7 @@ def collect(cache: Cache, named: bool = True) -> Contents:
     stale = [found for found in held.each(Inventory) if differences(found) and not _is_whole(found)]
     contents.records = [(kind, record) for kind in RECORDS for record in cache.kept(kind) if record not in stale]
     contents.records = [(kind, found) for kind, found in contents.records if not (kind is TABLES and found.shared_gpu)]
-    optional = held.needs(*stale).keys() - held.needs(*contents.of(INVENTORIES)).keys()
+    optional = held.needs(*stale).keys() - held.needs(*contents.of(INVENTORIES), *contents.of(LEARNED)).keys()
     for artifact, expected in held.everything().items():
         health = examine(artifact, expected)
         if artifact in optional or (health.state == "missing" and artifact.jit == "deep_gemm"):
@@ -109,9 +110,9 @@ def publish(cache: Cache, archives: Sequence[tuple[Contents, Path]]) -> dict[str
         for contents, unpacked in archives:
             pairs = [(found, cache.own(found.name)) for found in contents.artifacts if found.jit == "deep_gemm"]
             for kind, record in contents.records:
-                if kind is INVENTORIES and record.objects:  # from a store, which keeps its artifacts apart
+                if isinstance(record, Inventory) and record.objects:  # from a store, which keeps its artifacts apart
                     continue
-                if kind is INVENTORIES:
+                if isinstance(record, Inventory):
                     inventories.append(record := record.moved_to(roots_for(ENGINES[record.engine], os.environ)))
                     pairs += zip(record.artifacts(roots_in(unpacked)), record.artifacts(), strict=True)
                 records.append((kind, record))

@@ -25,6 +25,7 @@ from dgprecompile.pipeline.builders.entries import Baked, Entries
 from dgprecompile.pipeline.folders import CacheDir, cache_for, caches_elsewhere
 from dgprecompile.pipeline.gpu_check import errors_on_gpu
 from dgprecompile.pipeline.graph_check import compare_graphs
+from dgprecompile.pipeline.learning import Learning
 from dgprecompile.pipeline.nearest import differences, nearest_inventory
 from dgprecompile.pipeline.options import Options
 from dgprecompile.pipeline.rehearsing import answered, is_open, looked_up, request_for
@@ -109,6 +110,9 @@ class Verification:
                 gaps += [*cautions.of_the_machine(plan), *(own.gaps if own else ())]
                 gaps += [] if store else cautions.of_the_folders(plan, cache, own)
                 others += own or Survey([], {}, [])
+                if own and not store:
+                    learned = Learning(cache, plan).survey()
+                    others += learned if cautions.is_mended(plan) else learned.as_it_lies()
             if server and not (self._problems or others.problems):
                 compared, differing = compare_graphs(server, self.plans[0].inputs.engine, cache, others.health)
         if store and (self._problems or others.problems):

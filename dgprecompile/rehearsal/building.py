@@ -10,6 +10,7 @@ from typing import Any
 from dgprecompile.core.progress import Progress
 from dgprecompile.core.secrets import hide
 from dgprecompile.host.slots import Slots
+from dgprecompile.monitor.turns import Turns
 
 log = logging.getLogger(__name__)
 
@@ -28,12 +29,39 @@ class JitOutcome:
 
 
 @dataclass
+class Gate:
+    """Holds a build back while a server compiles a kernel of its name. It begins once its file is in `folder`."""
+
+    folder: Path
+    turns: Turns
+    before_build: Callable[[], None]
+    _waiting: dict[int, tuple[str, str]] = field(default_factory=dict)
+    _running: dict[int, tuple[str, str]] = field(default_factory=dict)
+
+    def add(self, number: int, jit: str, name: str) -> None:
+        self._waiting[number] = jit, name
+
+    def admit(self) -> None:
+        for number in [number for number, job in self._waiting.items() if self.turns.take(*job)]:
+            self._running[number] = self._waiting.pop(number)
+            self.before_build()
+            (self.folder / str(number)).touch()
+
+    def end(self, number: int) -> None:
+        """Call it once the build's artifacts are published, since the server looks for them at once."""
+        self._waiting.pop(number, None)
+        if job := self._running.pop(number, None):
+            self.turns.release(*job)
+
+
+@dataclass
 class BuildTracker:
     roots: Mapping[str, Path]  # each JIT's cache in the rehearsal's own home
     slots: Slots
     on_built: Callable[[str, str], None]  # is given a JIT and a key, as soon as that artifact is whole
     progress: Progress | None = None
     seconds: int | None = None  # after which a build is stopped
+    gate: Gate | None = None  # beside a server
     outcomes: dict[str, JitOutcome] = field(default_factory=dict)
     _open: dict[int, tuple[str, str]] = field(default_factory=dict)
     _began: dict[int, float] = field(default_factory=dict)
@@ -43,7 +71,12 @@ class BuildTracker:
     def settings(self) -> dict[str, Any]:
         """What the engine's process needs in order to build."""
         roots = {jit: str(root) for jit, root in self.roots.items()}
-        return {"roots": roots, "slots": self.slots, "seconds": self.seconds}
+        return {
+            "roots": roots,
+            "slots": self.slots,
+            "seconds": self.seconds,
+            "gate": self.gate and str(self.gate.folder),
+        }
 
     @property
     def doing(self) -> str:
@@ -64,6 +97,8 @@ class BuildTracker:
                 outcome.not_covered.append(left)
         elif "began" in event:
             self._began[event["began"]] = time.monotonic()
+            if self.gate:
+                self.gate.add(event["began"], *self._open[event["began"]])
         elif "ended" in event:
             self._began.pop(event["ended"], None)
             jit, name = self._open.pop(event["ended"])
@@ -74,12 +109,19 @@ class BuildTracker:
                 self.outcomes.setdefault(owner, JitOutcome()).keys.add(key)
             outcome.failed += [f"{name}: {hide(' '.join(event['broke'].split()))}"] if "broke" in event else []
             self._ended += 1
+            if self.gate:
+                self.gate.end(event["ended"])
             if self.progress:
                 self.progress("other JITs", self._ended, self._ended + len(self._open))
+        if self.gate:
+            self.gate.admit()
 
     def close(self) -> None:
         """Mark the builds that had not ended with the process as failed."""
-        self._began.clear()
+        while self._began:
+            number = self._began.popitem()[0]
+            if self.gate:
+                self.gate.end(number)
         while self._open:
             jit, name = self._open.popitem()[1]
             self.outcomes[jit].failed.append(f"{name}: its process was killed; if memory ran out, lower --jobs")

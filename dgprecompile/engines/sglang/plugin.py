@@ -1,16 +1,19 @@
 """SGLang's plugin: bakes while the weights load, loads the kernels after, and replaces SGLang's sweep."""
 
 import logging
+import os
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial, wraps
 from typing import Any
 
 from dgprecompile.core.errors import InputError
+from dgprecompile.core.switches import parse_switch
 from dgprecompile.core.text_files import parse_json_or_file
 from dgprecompile.core.variables import Variables
 from dgprecompile.core.warmup import Shape
-from dgprecompile.engines.engine import Launcher, Patch, before
+from dgprecompile.engines.engine import Launcher, Patch, before, run_inside
 from dgprecompile.engines.sglang import mscclpp
 from dgprecompile.engines.sglang.flags import SglangFlags
 
@@ -18,6 +21,7 @@ log = logging.getLogger(__name__)
 
 ENTRY_POINTS = "sglang.srt.plugins"
 
+_RUNNER = "sglang.srt.model_executor.model_runner"
 _SWEEP = "_maybe_compile_deep_gemm_one_type_all"  # the function below it runs on the first rank only
 
 # By name, since SGLang's own enumeration is numbered differently from release to release.
@@ -51,8 +55,10 @@ def patches(launcher: Launcher) -> list[Patch]:
         Patch(
             "sglang.srt.layers.deep_gemm_wrapper.compile_utils", (_SWEEP, "update_deep_gemm_config"), plugin.patch_sweep
         ),
-        Patch("sglang.srt.model_executor.model_runner", ("ModelRunner.load_model",), plugin.patch_runner),
+        Patch(_RUNNER, ("ModelRunner.load_model",), plugin.patch_runner),
         Patch("sglang.srt.managers.scheduler", ("Scheduler.run_event_loop",), plugin.patch_scheduler, optional=True),
+        Patch(_RUNNER, ("ModelRunner.init_cuda_graphs",), plugin.patch_capture, optional=True),
+        Patch("sglang.srt.entrypoints.http_server", ("_wait_and_warmup",), plugin.patch_front_end, optional=True),
         Patch(mscclpp.MODULE, (), partial(mscclpp.patch, launcher), optional=True),
     ]
 
@@ -106,11 +112,33 @@ class _Plugin:
         own_loop = module.Scheduler.run_event_loop
 
         @wraps(own_loop)
-        def run_event_loop(*args: Any, **kwargs: Any) -> Any:
-            self.launcher.serving()
-            return own_loop(*args, **kwargs)
+        def run_event_loop(scheduler: Any, *args: Any, **kwargs: Any) -> Any:
+            self.launcher.serving(_uncounted(getattr(scheduler, "server_args", None)))
+            return own_loop(scheduler, *args, **kwargs)
 
         module.Scheduler.run_event_loop = run_event_loop
+
+    def patch_capture(self, module: Any) -> None:
+        run_inside(module.ModelRunner, "init_cuda_graphs", self.launcher.capturing)
+
+    def patch_front_end(self, module: Any) -> None:
+        @contextmanager
+        def warming_up() -> Iterator[None]:
+            self.launcher.front_end("warming up")
+            try:
+                yield
+            finally:
+                self.launcher.front_end("ready")
+
+        run_inside(module, "_wait_and_warmup", warming_up)
+        self.launcher.front_end("starting")
+
+
+def _uncounted(server_args: Any) -> str | None:
+    if parse_switch(os.environ.get("SGLANG_RUST_SERVER", "")):
+        return "is not served by SGLang's Rust server"
+    is_spread = getattr(server_args, "nnodes", 1) > 1 or getattr(server_args, "use_ray", False)
+    return "counts only the node that serves it" if is_spread else None
 
 
 def _resolved(server_args: Any) -> dict[str, Any]:

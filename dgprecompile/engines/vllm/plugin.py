@@ -8,9 +8,10 @@ from collections.abc import Iterator
 from functools import partial, reduce, wraps
 from typing import Any
 
+from dgprecompile.core.switches import parse_switch
 from dgprecompile.core.variables import Variables
 from dgprecompile.core.warmup import Shape
-from dgprecompile.engines.engine import Launcher, Patch
+from dgprecompile.engines.engine import Launcher, Patch, run_inside
 from dgprecompile.engines.vllm.flags import VllmFlags
 from dgprecompile.host.gpu import current_gpu
 
@@ -89,9 +90,11 @@ class _Plugin:
         own_warm_up = module.Worker.compile_or_warm_up_model
 
         @wraps(own_warm_up)
-        def warm_up(*args: Any, **kwargs: Any) -> Any:
-            result = own_warm_up(*args, **kwargs)
-            self.launcher.serving()
+        def warm_up(worker: Any, *args: Any, **kwargs: Any) -> Any:
+            if hasattr(runner := _read(worker, "model_runner"), "capture_model"):  # vLLM has several kinds of runner
+                run_inside(runner, "capture_model", self.launcher.capturing)
+            result = own_warm_up(worker, *args, **kwargs)
+            self.launcher.serving(_uncounted(_read(worker, "vllm_config.parallel_config")))
             return result
 
         module.Worker.compile_or_warm_up_model = warm_up
@@ -116,6 +119,15 @@ class _Plugin:
             data = self.warmup._deep_gemm_linear_data(module)
             return None if data is None else data[0]
         return module.weight if self.warmup._fp8_linear_may_use_deep_gemm(module) else None  # vLLM 0.26
+
+
+def _uncounted(parallel: Any) -> str | None:
+    if parse_switch(os.environ.get("VLLM_USE_RUST_FRONTEND", "")):
+        return "is not served by vLLM's Rust front end"
+    read = partial(_read, parallel)
+    has_ray = "ray" in (read("distributed_executor_backend"), read("data_parallel_backend"))
+    is_spread = (read("nnodes") or 1) > 1 or read("data_parallel_size") != read("data_parallel_size_local")
+    return "counts only the ranks that its API server has started itself" if has_ray or is_spread else None
 
 
 def _may_call_deep_gemm(worker: Any) -> bool:

@@ -21,7 +21,7 @@ from dgprecompile.jits.sources import is_whole, write
 FORMAT = "v1"
 _ENTRY = "entry"
 _CODECACHE = "torch._inductor.codecache"
-_CACHES = {_CODECACHE: "FxGraphCache", "torch._functorch._aot_autograd.autograd_cache": "AOTAutogradCache"}
+CACHES = {_CODECACHE: "FxGraphCache", "torch._functorch._aot_autograd.autograd_cache": "AOTAutogradCache"}
 
 
 def take_baked_first(root: Path, on_key: Callable[[Path], None] | None = None) -> None:
@@ -39,10 +39,10 @@ def take_baked_first(root: Path, on_key: Callable[[Path], None] | None = None) -
 
     def patch(module: Any) -> None:
         with suppress(AttributeError):  # a later release compiles as usual
-            cache = getattr(module, _CACHES[module.__name__])
+            cache = getattr(module, CACHES[module.__name__])
             cache._get_tmp_dir_for_key = staticmethod(partial(filled, cache._get_tmp_dir_for_key))
 
-    AfterImport(_CACHES, patch)
+    AfterImport(CACHES, patch)
 
 
 def settle_tritons_key() -> None:
@@ -75,11 +75,20 @@ def load_kernels_in_process() -> None:
 
 
 def keep(root: Path, key_folder: Path) -> list[Path]:
-    """Make an artifact of each entry that torch has for one key."""
+    """Make an artifact of each entry that torch has for one key, with its generated code for a comparison."""
     folders = []
     for entry in sorted(key_folder.glob("[!.]*")):
-        folders.append(folder := root / FORMAT / key_folder.name / entry.name)
+        folders.append(folder := _place(root, entry))
         if not is_whole(folder / _ENTRY):
-            write(folder / _ENTRY, partial(shutil.copyfile, entry))
+            keep_one(root, entry)
             write_sources(folder, filter(None, [getattr(pickle.loads(entry.read_bytes()), "source_code", None)]))
     return folders
+
+
+def keep_one(root: Path, entry: Path) -> Path:
+    write((folder := _place(root, entry)) / _ENTRY, partial(shutil.copyfile, entry))
+    return folder
+
+
+def _place(root: Path, entry: Path) -> Path:
+    return root / FORMAT / entry.parent.name / entry.name

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 
 from dgprecompile.cache import placing, users
 from dgprecompile.cache.artifacts import Artifact, examine, files_in, inspect, scan
+from dgprecompile.cache.files import make_folder
 from dgprecompile.cache.inventories import INVENTORIES, Inventory, Listing
 from dgprecompile.cache.local import Cache
 from dgprecompile.cache.roots import roots_for
@@ -92,19 +93,32 @@ class Collector:
 
     def __init__(self, writer: Writer, engine: str, home: Path, roots: Mapping[str, Path], options: Options) -> None:
         from dgprecompile.host.resources import default_jobs, memory_for_jobs
-        from dgprecompile.rehearsal.building import BuildTracker
+        from dgprecompile.rehearsal.building import BuildTracker, Gate
 
         self._writer, self._roots = writer, roots
         self._own = roots_for(ENGINES[engine], {"HOME": str(home)})
         self.compiled: set[Artifact] = set()
-        for jit, root in roots.items():
-            for artifact in scan(jit, root):
-                if inspect(artifact).usable:
-                    placing.mirror(artifact.folder, (link := artifact._replace(root=self._own[jit])).folder)
-                    placing.mend(link)
-        slots = Slots(str(home / "slots"), options.jobs or default_jobs(), memory_for_jobs())
+        self._beside, self._linked = options.beside, 0
+        for artifact in (artifact for jit, root in roots.items() for artifact in scan(jit, root)):
+            self._link(artifact)
+        memory = options.beside.memory if options.beside else memory_for_jobs()
+        slots = Slots(str(home / "slots"), options.jobs or default_jobs(), memory)
         seconds = Variables(os.environ).number(_TIMEOUT, 0) if os.environ.get(_TIMEOUT, "").strip() else None
         self.tracker: BuildTracker = BuildTracker(self._own, slots, self._publish, options.progress, seconds)
+        if options.beside:
+            self.tracker.gate = Gate(make_folder(home / "gate"), options.beside.turns, self._link_the_servers)
+
+    def _link(self, artifact: Artifact) -> None:
+        if artifact.jit in self._own and inspect(artifact).usable:
+            placing.mirror(artifact.folder, (link := artifact._replace(root=self._own[artifact.jit])).folder)
+            placing.mend(link)
+
+    def _link_the_servers(self) -> None:
+        """Link what the server has built meanwhile, so that the rehearsal finds it."""
+        built = self._beside.built_by_server() if self._beside else []
+        for artifact in built[self._linked :]:
+            self._link(artifact)
+        self._linked = len(built)
 
     def _publish(self, jit: str, key: str) -> None:
         built, real = Artifact(jit, self._own[jit], key), Artifact(jit, self._roots[jit], key)
@@ -112,6 +126,8 @@ class Collector:
         is_linked = examine(built).state == present.state == "sound" and files.keys() <= present.sums.keys()
         if not is_linked and self._writer.publish(real, files):
             self.compiled.add(real)
+            if self._beside:
+                self._beside.on_published(real)
 
     def save(self, plan: Plan) -> None:
         """Save the inventory of what the rehearsal needed."""

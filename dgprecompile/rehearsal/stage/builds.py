@@ -134,9 +134,14 @@ class Forks:
     def _run(self, job: _Job, slots: Slots) -> bool:
         compilers, taken = slots.fit(job.cores, job.memory)
         self.building, seconds = job.jit, self._settings["seconds"]
+        if (gate := self._settings["gate"]) and job.memory > slots.memory:
+            self._report(ended=job.number, broke="its compiler needs more memory than a server can spare")
+            return False
         try:
             with slots.held(taken):
                 self._report(began=job.number)
+                if gate:
+                    _pass(Path(gate, str(job.number)))
                 folders = _built(job.build, compilers, math.inf if seconds is None else time.monotonic() + seconds)
         except OutOfTime:
             self._report(ended=job.number, broke=f"stopped after {seconds} s, by DGPRECOMPILE_BUILD_TIMEOUT")
@@ -147,6 +152,12 @@ class Forks:
             self._report(ended=job.number, folders=folders)
             return True
         return False
+
+
+def _pass(gate: Path) -> None:
+    while not gate.exists():
+        time.sleep(0.01)
+    gate.unlink()
 
 
 def _built(build: Build, compilers: int, deadline: float) -> list[str]:

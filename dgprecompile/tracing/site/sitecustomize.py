@@ -1,4 +1,4 @@
-"""Starts the recorder in every Python that `dgprecompile run --record` leads to.
+"""Starts the recorder and the monitor's hooks in every Python that `run --record` or `run --on-miss` leads to.
 
 This folder is first on PYTHONPATH, so any other `sitecustomize` is run from here.
 """
@@ -12,14 +12,18 @@ from types import ModuleType
 _HERE = os.path.dirname(os.path.abspath(__file__))
 
 
-def _start_recorder(path: str) -> None:
-    # The server's Python need not be the one that has dgprecompile installed.
+def _import_ours() -> None:
+    """The server's Python need not be the one that has dgprecompile installed."""
     package = os.path.dirname(os.path.dirname(_HERE))
     if "dgprecompile" not in sys.modules:
         spec = importlib.util.spec_from_file_location("dgprecompile", os.path.join(package, "__init__.py"))
         assert spec is not None and spec.loader is not None
         sys.modules["dgprecompile"] = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(sys.modules["dgprecompile"])
+
+
+def _start_recorder(path: str) -> None:
+    _import_ours()
     from dgprecompile.core.imports import AfterImport
 
     def watch(module: ModuleType) -> None:
@@ -40,4 +44,7 @@ def _run_the_next_one() -> None:
 
 if os.environ.get("DGPRECOMPILE_RECORD") and sys.version_info[:2] >= (3, 10):
     _start_recorder(os.environ["DGPRECOMPILE_RECORD"])
+if os.environ.get("DGPRECOMPILE_MONITOR") and sys.version_info[:2] >= (3, 10):
+    _import_ours()
+    importlib.import_module("dgprecompile.monitor.hooks").install()
 _run_the_next_one()

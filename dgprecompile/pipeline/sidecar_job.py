@@ -1,0 +1,15 @@
+"""What a server hands its sidecar. It is apart from the sidecar, so that the server does not import a whole bake."""
+
+from typing import NamedTuple
+
+JOB = "DGPRECOMPILE_SIDECAR_JOB"
+# The empty entry is the server's own folder, whose files could shadow any module.
+PROGRAM = "import sys; sys.path[:] = filter(None, sys.path); from dgprecompile.pipeline.sidecar import main; main()"
+
+
+class Job(NamedTuple):
+    server: int  # its first process
+    engine: str
+    command: list[str]
+    turns: str  # the file of the servers and bakes that share these caches on this node
+    may_bake: bool
