@@ -2,11 +2,18 @@
 
 from __future__ import annotations
 
-import pkgutil
+import importlib
+import inspect
 import sys
 from collections.abc import Callable, Iterator
 from opcode import opmap
+from operator import attrgetter
+from types import ModuleType
 from typing import Any, NamedTuple
+
+
+class MovedError(Exception):
+    """A stub's target is not where it was."""
 
 
 class Stub(NamedTuple):
@@ -18,10 +25,23 @@ class Stub(NamedTuple):
 
 
 def replace(target: str, make: Callable[[Any], Any]) -> None:
-    """Import a stub's target, and replace it for good. It is for a build's own process."""
-    path, _, name = target.rpartition(".") if "." in target.partition(":")[2] else target.rpartition(":")
-    owner = pkgutil.resolve_name(path)
-    setattr(owner, name, make(getattr(owner, name)))
+    """Import `module:attribute`, and replace it with `make(original)` for good. Raises MovedError if it is gone."""
+    name, _, path = target.partition(":")
+    replace_in(importlib.import_module(name), path, make)
+
+
+def replace_in(module: ModuleType, path: str, make: Callable[[Any], Any]) -> tuple[Any, Any]:
+    """Replace the attribute at a dotted `path`, and return it with its replacement. Raises MovedError if it is gone."""
+    parents, _, name = path.rpartition(".")
+    try:
+        owner = attrgetter(parents)(module) if parents else module
+        original = getattr(owner, name)
+    except AttributeError:
+        raise MovedError(f"found no {module.__name__}:{path}") from None
+    replacement = make(original)
+    static = inspect.isclass(owner) and isinstance(inspect.getattr_static(owner, name), staticmethod)
+    setattr(owner, name, staticmethod(replacement) if static else replacement)
+    return original, replacement
 
 
 def returning(value: Any) -> Callable[[Any], Any]:

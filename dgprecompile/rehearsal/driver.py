@@ -89,7 +89,7 @@ def run_engine(children: ChildProcesses, request: Request, thorough: bool, track
         environment |= dict.fromkeys(("TORCHDYNAMO_DISABLE", "TORCH_COMPILE_DISABLE"), "1")
     run_ranks = partial(_run_ranks, children, request, environment, thorough, tracker)
     shown = run_ranks(plain=False)
-    if not shown.limits and not shown.calls and any("trust-remote" in flag.name for flag in request.selection.passed):
+    if not shown.limits and not shown.calls and request.trusts_remote_code:
         # The server would read the config with the model's own class, and transformers may have another or none.
         again = run_ranks(plain=True)
         shown = again if again.calls or again.limits else shown

@@ -66,11 +66,14 @@ class Request:
         return [word for flag in self.selection.passed for word in flag.words]
 
     @property
+    def trusts_remote_code(self) -> bool:
+        return any("trust-remote" in flag.name for flag in self.selection.passed)
+
+    @property
     def has_own_config(self) -> bool:
         """Whether the server may read a config with a checkpoint's own code."""
         configs = (own.config.data.get("auto_map") or () for own in (self.model, self.draft) if own)
-        is_trusted = any("trust-remote" in flag.name for flag in self.selection.passed)
-        return is_trusted and any("AutoConfig" in classes for classes in configs)
+        return self.trusts_remote_code and any("AutoConfig" in classes for classes in configs)
 
     @property
     def graphs(self) -> Graphs:

@@ -11,10 +11,11 @@ from dgprecompile.core.warmup import Shape
 from dgprecompile.engines.engine import Draft, Engine
 from dgprecompile.engines.flags import count_in
 from dgprecompile.engines.vllm.flags import VllmFlags
+from dgprecompile.jits.vllm_registry import VllmRegistry
 
 
 def _root(variables: Variables) -> str:
-    return variables.get("VLLM_CACHE_ROOT") or os.path.join(variables.get("XDG_CACHE_HOME") or "~/.cache", "vllm")
+    return str(VllmRegistry().setting(variables))
 
 
 def _default_folder(variables: Variables) -> str:

@@ -1,20 +1,14 @@
 """Applies stubs as their modules are imported, and names any whose target has moved."""
 
 import importlib.util
-import inspect
 import sys
 from collections.abc import Callable, Iterable
 from functools import partial
-from operator import attrgetter
 from pathlib import Path
 from types import ModuleType
 
 from dgprecompile.core.imports import AfterImport
-from dgprecompile.core.stubs import Stub
-
-
-class MovedError(Exception):
-    """A stub's target is not where it was."""
+from dgprecompile.core.stubs import MovedError, Stub, replace_in
 
 
 class Patches:
@@ -35,17 +29,13 @@ class Patches:
                 AfterImport([module], partial(self._apply, stub))
 
     def _apply(self, stub: Stub, module: ModuleType) -> None:
-        path, _, name = stub.target.partition(":")[2].rpartition(".")
+        name = stub.target.partition(":")[2]
         try:
-            owner = attrgetter(path)(module) if path else module
-            original = getattr(owner, name)
-        except AttributeError:
+            original, replacement = replace_in(module, name, stub.make)
+        except MovedError:
             raise self._moved(stub) from None
-        replacement = stub.make(original)
-        static = inspect.isclass(owner) and isinstance(inspect.getattr_static(owner, name), staticmethod)
-        setattr(owner, name, staticmethod(replacement) if static else replacement)
         # A package's own modules may have taken copies while it was being imported.
-        for other in list(sys.modules.values()) if owner is module and callable(original) else ():
+        for other in list(sys.modules.values()) if "." not in name and callable(original) else ():
             if type(other) is ModuleType and vars(other).get(name) is original:
                 setattr(other, name, replacement)
 
