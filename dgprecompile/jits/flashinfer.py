@@ -1,6 +1,7 @@
 """FlashInfer's modules: CUDA that it builds with ninja, and the CuTe DSL kernels that it keeps on disk."""
 
 import inspect
+import os
 import re
 import sys
 import traceback
@@ -22,6 +23,7 @@ _INSTALLED_AT = "installed-at.txt"
 # What one compiler takes. The modules with these names are made of CUTLASS templates, and one file took 6.8 GiB.
 _LARGE = re.compile(r"moe|gemm|cutlass|fmha|_sm\d")
 _LARGE_BYTES, _USUAL_BYTES = 8 << 30, 3 << 29
+_LAUNCHER = "FLASHINFER_NVCC_LAUNCHER"
 
 
 class FlashInfer(OtherJit):
@@ -92,9 +94,7 @@ class _Requests:
                     self._builds.check_cache("flashinfer", sys.modules["flashinfer.jit.env"].FLASHINFER_CACHE_DIR)
                     if spec.name not in self._asked and not getattr(spec, "is_aot", False):
                         self._asked.add(spec.name)
-                        cores = max(1, len(getattr(spec, "sources", ())) - 1)  # one is the binding, which is quick
-                        memory = _LARGE_BYTES if _LARGE.search(spec.name) else _USUAL_BYTES
-                        self._builds.now("flashinfer", spec.name, partial(_build, build_and_load, spec), cores, memory)
+                        self._start(build_and_load, spec)
                     # These two bring a compiler of their own.
                     if spec.name == "fp8_blockscale_gemm_90":
                         return trtllm.GemmModule(self._builds, partial(_load, build_and_load, spec))
@@ -103,6 +103,16 @@ class _Requests:
             return Nothing()
 
         return request
+
+    def _start(self, build_and_load: Any, spec: Any) -> None:
+        from dgprecompile.host.resources import default_jobs
+
+        cores = max(1, len(getattr(spec, "sources", ())) - 1)  # one is the binding, which is quick
+        is_large, spread = _LARGE.search(spec.name), 2 * cores + 1
+        # Where cores are plenty, each source gets two compilers.
+        overlap = spread if hasattr(spec, "ninja_path") and not is_large and spread <= default_jobs() // 2 else 0
+        build, memory = partial(_build, build_and_load, spec, overlap), _LARGE_BYTES if is_large else _USUAL_BYTES
+        self._builds.now("flashinfer", spec.name, build, overlap or cores, memory)
 
     def no_downloads(self, jit_spec: Any) -> Any:
         """Patch FlashInfer's module generators so that none downloads cubins.
@@ -171,13 +181,18 @@ def _load(build_and_load: Any, spec: Any) -> Any:
     return spec.load(folder / f"{spec.name}.so") if folder else build_and_load(spec)
 
 
-def _build(build_and_load: Any, spec: Any) -> list[Path]:
-    from dgprecompile.jits import flashinfer_modules
+def _build(build_and_load: Any, spec: Any, overlap: int) -> list[Path]:
+    """Build a module. If it has been given `overlap` compilers, its host code and device code compile side by side."""
+    from unittest.mock import patch
+
+    from dgprecompile.jits import flashinfer_modules, overlapped_nvcc
 
     if hasattr(spec, "ninja_path"):
         if folder := flashinfer_modules.find(spec):
             return [folder]
-        build_and_load(spec)
+        has_room = 0 < overlap <= int(os.environ["MAX_JOBS"]) and not os.environ.get(_LAUNCHER)
+        with patch.dict(os.environ, {_LAUNCHER: overlapped_nvcc.launcher()} if has_room else {}):
+            build_and_load(spec)
         return [flashinfer_modules.keep(spec)]
     build_and_load(spec)  # CuTe DSL
     if not spec.object_path.exists():
