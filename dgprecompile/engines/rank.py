@@ -79,7 +79,7 @@ class Rank(Protocol):
     # Whether it reads small tensors back from the GPU, and needs what torch would have computed.
     reads_values: bool
 
-    def stubs(self, thorough: bool) -> list[Stub]:
+    def stubs(self, builds: Builds, thorough: bool) -> list[Stub]:
         """The engine's stubs.
 
         Also sets the variables that must precede its import. `thorough` cuts no warm-up short.
@@ -90,6 +90,9 @@ class Rank(Protocol):
     def resolve(self, words: Sequence[str], served: Served) -> Rerun | None:
         """Have the engine parse its flags; any error is a refusal. A run that is returned replaces this one."""
 
+    def ask_ahead(self) -> None:
+        """Ask the JITs for the long builds that are sure to be needed, so that they start before the model loads."""
+
     def compile_model(self, builds: Builds) -> None:
         """Start the builds of the model's graph, if the engine compiles that whole."""
 
@@ -98,9 +101,6 @@ class Rank(Protocol):
 
     def flags(self) -> Flags:
         """The resolved flags, as the plugin would read them in a live server."""
-
-    def hidden_from_jits(self) -> list[tuple[str, str]]:
-        """What a live server would compile and a rehearsal has turned off, each with the name of its JIT."""
 
     def serve(self, batch: Batch) -> None:
         """Put these requests through the scheduler, and return when they are done."""

@@ -3,6 +3,7 @@
 import argparse
 import importlib
 import os
+import sys
 import tempfile
 from collections import deque
 from collections.abc import Sequence
@@ -14,12 +15,14 @@ from dgprecompile.core.stubs import Stub
 from dgprecompile.engines.engine import before
 from dgprecompile.engines.rank import Batch, Limits, Rerun, Served, most_patches
 from dgprecompile.engines.sglang import all_reduce, stubs
+from dgprecompile.engines.sglang.environment import EarlyReads
 from dgprecompile.engines.sglang.flags import SglangFlags
 from dgprecompile.engines.sglang.plugin import flags_of
 from dgprecompile.engines.sglang.requests import adapter_folders, request_for
 from dgprecompile.engines.sglang.settings import TABLE
 from dgprecompile.host.library import engine_version
 from dgprecompile.jits.protocol import Builds
+from dgprecompile.models.source import load_config
 
 SAME_WHEN_LIVE = ("tp", "dp", "ep", "attn_dp", "attn_cp", "a2a", "runner", "speculative", "chunk", "requests")
 
@@ -41,17 +44,19 @@ class Rank:
         self._recent = not before(engine_version("sglang"), 0, 5, 21)
         self._live = False
 
-    def stubs(self, thorough: bool) -> list[Stub]:
+    def stubs(self, builds: Builds, thorough: bool) -> list[Stub]:
         os.environ.update(TABLE.variables, SGLANG_NCCL_SO_PATH=os.environ["DGPRECOMPILE_DRY_NCCL"])
         os.environ["SGLANG_DG_CACHE_DIR"] = os.environ["DG_JIT_CACHE_DIR"]
         self._thorough = thorough
-        return [*stubs.for_release(engine_version("sglang"), thorough, lambda: self._live), *all_reduce.stubs(thorough)]
+        own = stubs.for_release(engine_version("sglang"), thorough, lambda: self._live)
+        return [*own, *all_reduce.stubs(builds, thorough)]
 
     def import_engine(self, words: Sequence[str]) -> None:
+        self._reads = EarlyReads()
         self._arguments = importlib.import_module("sglang.srt.server_args")
 
     def resolve(self, words: Sequence[str], served: Served) -> Rerun | None:
-        server_args, self._tower = self._arguments.ServerArgs, served.tower
+        server_args, self._model, self._tower = self._arguments.ServerArgs, served.model, served.tower
         own, earlier = server_args.from_cli_args, dict(os.environ)
 
         def from_cli_args(given: argparse.Namespace) -> Any:
@@ -70,13 +75,21 @@ class Rank:
             args.resolve_once()
         args.check_server_args()
         self._values = dict(args.resolved_dict() if self._recent else vars(args))
-        # A real rank is a new process, so its modules see at import the variables that were set just now.
+        self._reads.stop()
         changed = {
             name: value
             for name, value in os.environ.items()
             if TABLE.may_change_kernels(name) and earlier.get(name) != value
         }
-        return Rerun(variables=changed) if changed else None
+        if stale := self._reads.stale(changed):
+            print(f"dgprecompile: {', '.join(stale)} may have been read before SGLang's flags set it")
+        return Rerun(variables=changed) if stale else None
+
+    def ask_ahead(self) -> None:
+        # SGLang's RMS norm is FlashInfer's. Without CuTe DSL that is one CUDA module, often the longest build of all.
+        norm = getattr(sys.modules.get("sgl_kernel.elementwise"), "_flashinfer_norm", None)
+        if getattr(norm, "_USE_CUDA_NORM", False) and load_config(self._model).get("rms_norm_eps"):
+            norm.get_norm_module()  # type: ignore[union-attr]
 
     def compile_model(self, builds: Builds) -> None:
         """Do nothing: SGLang gives torch.compile only functions, even under --enable-torch-compile."""
@@ -133,9 +146,6 @@ class Rank:
 
     def flags(self) -> SglangFlags:
         return flags_of(self._values)
-
-    def hidden_from_jits(self) -> list[tuple[str, str]]:
-        return all_reduce.failures
 
     def serve(self, batch: Batch) -> None:
         self._live = batch.live

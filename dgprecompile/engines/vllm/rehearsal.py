@@ -38,7 +38,7 @@ class Rank:
         self._recent = not before(engine_version("vllm"), 0, 27)
         self._names = count()
 
-    def stubs(self, thorough: bool) -> list[Stub]:
+    def stubs(self, builds: Builds, thorough: bool) -> list[Stub]:
         os.environ.update(TABLE.variables, VLLM_NCCL_SO_PATH=os.environ["DGPRECOMPILE_DRY_NCCL"])
         return [*stubs.for_release(self._recent), *all_reduce.stubs(self._recent)]
 
@@ -76,6 +76,9 @@ class Rank:
             given.speculative_config = {**given.speculative_config, "model": draft, "revision": None}
         # The context decides the default sizes of a step.
         return AsyncEngineArgs.from_cli_args(given).create_engine_config(UsageContext.OPENAI_API_SERVER)
+
+    def ask_ahead(self) -> None:
+        """Do nothing: which of its long builds vLLM needs depends on the backends that the model's layers choose."""
 
     def compile_model(self, builds: Builds) -> None:
         from vllm.config import CompilationMode
@@ -167,9 +170,6 @@ class Rank:
 
     def flags(self) -> VllmFlags:
         return self._flags
-
-    def hidden_from_jits(self) -> list[tuple[str, str]]:
-        return []
 
     def serve(self, batch: Batch) -> None:
         core, prompts = self._core, {str(next(self._names)): prompt for prompt in batch.prompts}

@@ -58,7 +58,7 @@ class Stage:
         watcher = Watcher(self.report)
         jit_stubs = [stub for jit in OTHER_JITS.values() for stub in jit.stubs(self.builds)]
         patches = Patches(lambda problem: self.report(failed=problem))
-        patches.add([*rank.stubs(job["thorough"]), *peers.STUBS, *jit_stubs])
+        patches.add([*rank.stubs(self.builds, job["thorough"]), *peers.STUBS, *jit_stubs])
         deep_ep.install(job["words"])
         rank.import_engine(job["words"])
 
@@ -66,6 +66,7 @@ class Stage:
         if not self._resolve():
             return
         self.step("loading the model and warming up")
+        rank.ask_ahead()
         gc.freeze()
         gc.unfreeze = gc.freeze  # or each of the engine's own collections would go through all its imports again
         gc.enable()
@@ -85,8 +86,6 @@ class Stage:
         limits = rank.start(job["rank"])
         flags, self.sizes = rank.flags(), limits.sizes
         self.report(limits=limits, flags={name: getattr(flags, name) for name in flags.table()})
-        for what in rank.hidden_from_jits():
-            self.builds.leave(*what)
         for batch in self._requests(limits, watcher):
             self._serve(batch, limits)
         for rerun in rank.reruns():
