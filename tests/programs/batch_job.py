@@ -15,9 +15,9 @@ from dgprecompile.rehearsal.stage.patching import Patches
 
 ENGINE, MODEL, KEYWORDS = sys.argv[1:]
 
-rank = ENGINES[ENGINE].part("rehearsal").Rank()
-jit_stubs = [stub for jit in OTHER_JITS.values() for stub in jit.stubs(Forks(None, print))]
-Patches(print).add([*rank.stubs(False), *peers.STUBS, *jit_stubs])
+rank, idle = ENGINES[ENGINE].part("rehearsal").Rank(), Forks(None, print)
+jit_stubs = [stub for jit in OTHER_JITS.values() for stub in jit.stubs(idle)]
+Patches(print).add([*rank.stubs(idle, False), *peers.STUBS, *jit_stubs])
 if rank.reads_values and __name__ != "__main__":
     from dgprecompile.rehearsal.stage.values import compute_small_tensors
 

@@ -23,7 +23,8 @@ from tests.programs.dry_inductor import without_launches
 def serve(words):
     rank, idle, number = rehearsal.Rank(), Forks(None, print), int(os.environ.get("SERVED_RANK", 0))
     idle.building = "torch_compile"  # so that FlashInfer's all-reduce has a workspace
-    Patches(print).add([*rank.stubs(False), *peers.STUBS, *(s for jit in OTHER_JITS.values() for s in jit.stubs(idle))])
+    jit_stubs = [stub for jit in OTHER_JITS.values() for stub in jit.stubs(idle)]
+    Patches(print).add([*rank.stubs(idle, False), *peers.STUBS, *jit_stubs])
     os.environ["VLLM_NCCL_SO_PATH"] = "libcuda.so.1"  # its whole path would change vLLM's own key at each start
     rank.import_engine(words)
     from torch._dynamo.utils import counters

@@ -2,17 +2,16 @@
 
 import importlib
 import sys
+from functools import partial
 from typing import Any
 
 from dgprecompile.core.stubs import Stub, returning
+from dgprecompile.jits.protocol import Builds
 
 _COMMUNICATORS = "sglang.srt.distributed.device_communicators"
 _V2 = f"{_COMMUNICATORS}.custom_all_reduce_v2:CustomAllReduceV2"
 _SYMMETRIC = "torch.distributed._symmetric_memory"
 _GPUS_OF_A_NODE = 8
-
-# What a server would compile after a set-up that failed here. SGLang only logs such a failure.
-failures: list[tuple[str, str]] = []
 
 
 class _SymmetricMemory:
@@ -45,18 +44,20 @@ def _has_nvlink(group: Any, device: Any, supported_world_size: list[int], cls_na
     return (cls_name == "CustomAllReduceV2" and fits) or None
 
 
-def _noting_failure(set_up: Any) -> Any:
+def _noting_failure(builds: Builds, set_up: Any) -> Any:
+    """Wrap the set-up so that a failure, which SGLang only logs, leaves its modules to the server."""
+
     def noted(*args: Any, **kwargs: Any) -> None:
         try:
             set_up(*args, **kwargs)
         except Exception as error:
-            failures.append(("sglang", f"its own all-reduce, whose set-up failed ({type(error).__name__}: {error})"))
+            builds.leave("sglang", f"its own all-reduce, whose set-up failed ({type(error).__name__}: {error})")
             raise
 
     return noted
 
 
-def stubs(thorough: bool) -> list[Stub]:
+def stubs(builds: Builds, thorough: bool) -> list[Stub]:
     fusion, mapped = "sglang.srt.layers.flashinfer_comm_fusion", "it maps the memory of other GPUs"
     if not thorough:  # no call of DeepGEMM's depends on the all-reduce, and SGLang falls back to a plain one
         return [Stub(f"{fusion}:ensure_workspace_initialized", returning(False), mapped)]
@@ -70,6 +71,6 @@ def stubs(thorough: bool) -> list[Stub]:
             asks,
         ),
         Stub(f"{_SYMMETRIC}:_SymmetricMemory", lambda _: _SymmetricMemory, mapped),
-        Stub(f"{_V2}.__init__", _noting_failure, "a failure would leave its modules out"),
+        Stub(f"{_V2}.__init__", partial(_noting_failure, builds), "a failure would leave its modules out"),
         Stub(f"{_V2}._register_graph_inputs", lambda _: lambda own: own._graph_inputs.clear(), mapped),
     ]
