@@ -100,11 +100,11 @@ def main() -> None:
         time.sleep(0.03 if empty_rounds else _POLL_SECONDS)
         family.update()
         empty_rounds = 0 if family.members else empty_rounds + 1
-        if launcher not in family.members:
-            family.follow_stderr()
         now = time.time()
         for message in reader.new():
             with suppress(LookupError, TypeError, OSError):  # the stand-ins for nvcc need this folder all the same
                 relay.hear(message)
         relay.tick(now)
+        if launcher not in family.members:  # only now, since a server's last words go to the stderr that it had
+            family.follow_stderr()
     shutil.rmtree(folder, ignore_errors=True)

@@ -13,6 +13,7 @@ from dataclasses import replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
+from dgprecompile.cache import placing
 from dgprecompile.cache.artifacts import Artifact, Health, examine, inspect
 from dgprecompile.cache.inventories import INVENTORIES, Listing
 from dgprecompile.cache.learned import LEARNED, Learned
@@ -88,6 +89,9 @@ class Learning:
             items -= {(artifact.jit, artifact.key) for artifact in inventory.artifacts(self.roots)}
         health = {item: inspect(self._artifact(item)) for item in sorted(items)}
         record = self._record({item: own for item, own in health.items() if own.state == "sound"})
+        for artifact in record.artifacts(self.roots):
+            with suppress(OSError):  # the plugin mends a copy of a cache that is read-only
+                placing.mend(artifact)
         name = LEARNED.file_name(record) if record.items else None
         outdated = [
             path for path, found in files.items() if found.deployment == record.deployment and path.name != name

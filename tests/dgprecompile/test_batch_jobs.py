@@ -47,6 +47,8 @@ def test_an_engine_that_is_started_from_python_loads_what_was_baked(engine, tmp_
         done = run(
             python, "-m", "tests.programs.batch_job", engine, model, json.dumps(KEYWORDS[engine]), env=env, timeout=400
         ).ok()
-    [event] = map(json.loads, (tmp_path / "events").read_text().splitlines())
+    event, start = map(json.loads, (tmp_path / "events").read_text().splitlines())
+    assert start["event"] == "start" and start["parts"]["imports"] > 0 < start["parts"]["weights"]
+    assert "may not be" not in done.out + done.err
     assert (event["event"], event["compiled"]) == ("load", 0) and 0 < event["loaded"] == len(baked)
     assert '"started"' in done.out and entries(cache) == baked

@@ -67,11 +67,16 @@ def servers(dry, tmp_path_factory):
         folder = folders[engine] / scenario
         texts = {name: (folder / name).read_text() for name in ("log", "events", "metrics") if (folder / name).exists()}
         print(texts["log"])
+        lines = [line for line in texts["log"].splitlines() if "dgprecompile: " in line]
+        events = [json.loads(line) for line in texts.get("events", "").splitlines()]
         return SimpleNamespace(
             ranks=[json.loads((folder / f"rank-{rank}.json").read_text()) for rank in range(2)],
-            lines=[line for line in texts["log"].splitlines() if "dgprecompile: " in line],
-            events=[json.loads(line) for line in texts.get("events", "").splitlines()],
-            late=re.findall(r"^dgprecompile_late_compiles_total (.*)", texts.get("metrics", ""), re.MULTILINE),
+            # The monitor's own lines do not go through the engine's logger, which puts the time first.
+            lines=[line for line in lines if not line.startswith("dgprecompile: ") or "falling back" in line],
+            monitor=[line for line in lines if line.startswith("dgprecompile: ")],
+            events=[event for event in events if event["event"] != "start"],
+            starts=of_kind(events, "start"),
+            late=re.findall(r'^dgprecompile_late_compiles_total{jit="deep_gemm"} (.*)', texts.get("metrics", ""), re.M),
             baked=[entry.name for entry in entries(folders[engine] / "jit")],
             cache=folder / "jit",
         )
@@ -100,6 +105,9 @@ def test_under_run_it_loads_what_was_baked_and_says_so_once(server):
         (1, "load", rank, len(seen.baked)) for rank in range(2)
     ]
     assert seen.late == ["0.0"]
+    [start] = seen.starts
+    assert start["parts"]["deep_gemm"] > 0 and "not started by an engine's command" in start["advice"][-1]
+    assert sum("ready in" in line for line in seen.monitor) == 1 and "may not be" not in "".join(seen.monitor)
 
 
 def test_an_unknown_model_has_its_shapes_read(server):
@@ -118,15 +126,15 @@ def test_unforeseen_shapes_are_baked_and_only_late_ones_counted(servers):
     assert at_launch + late == len(entries(seen.cache)) - len(seen.baked)
     assert re.findall(r"\((\d+) compiled", "".join(seen.lines)) == [str(at_launch), str(late)]
     misses = [(event["source"], event["after_start"]) for event in of_kind(seen.events, "miss")]
-    assert (misses, seen.late) == ([("plugin", True)] * late, [f"{late}.0"])
+    assert (misses, seen.late) == ([("plugin", False)] * at_launch + [("plugin", True)] * late, [f"{late}.0"])
 
 
 @pytest.mark.parametrize(("engine", "scenario"), [("sglang", "miss"), ("vllm", "miss"), ("vllm", "miss_shared")])
 def test_deep_gemms_own_compile_is_counted_and_a_strangers_is_not(engine, scenario, servers):
     seen = servers(engine, scenario)
     [event] = of_kind(seen.events, "miss")
-    assert (event["source"], event["after_start"], seen.late) == ("deep_gemm", True, ["1.0"])
-    assert "transpose" in event["kernel"] and f"compiled {event['kernel']} after start-up" in seen.lines[-1]
+    assert (event["jit"], event["after_start"], seen.late) == ("deep_gemm", True, ["1.0"])
+    assert "transpose" in event["kernel"] and f"compiled {event['kernel']} after start-up" in seen.monitor[-1]
 
 
 @pytest.mark.parametrize(

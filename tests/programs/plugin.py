@@ -22,10 +22,12 @@ import torch.distributed as dist
 
 from dgprecompile.cache.local import Cache
 from dgprecompile.host.toolchain import find_toolchain
+from dgprecompile.monitor import starting
 from tests.programs.in_sglang import launches
 from tests.programs.servers import ENGINES, TOP
 
 RANKS = 2
+WITH_METRICS = ("healthy", "miss", "miss_shared", "unforeseen")
 CLONE_NEWUSER = 0x10000000
 VARIABLES = {
     "bad_max_m": {"DGPRECOMPILE_MAX_M": "many"},
@@ -104,8 +106,8 @@ def be_rank(engine, name, troubled, seen):
         os.environ["CUDA_HOME"] = home
     seen["swept"] = sweeps(engine, 256, k)
     engine.serve()
-    if name in ("first_use", "miss", "miss_shared"):
-        dist.barrier()  # either rank may log the launch, and that line must come first
+    if name in ("first_use", "miss", "miss_shared", "unforeseen"):
+        dist.barrier()  # the node is ready only once both ranks are
     if name == "first_use":
         if troubled:
             break_function("dgprecompile.launch.hook.complete_in_child", ZeroDivisionError("injected"))
@@ -125,12 +127,7 @@ def miss(engine):
     """Another server's kernel appears in the cache. Then rank 0 calls one that is not there."""
     if dist.get_rank() == 0:
         Path(os.environ["DG_JIT_CACHE_DIR"], "cache", "strangers.0123").mkdir()
-        time.sleep(2.5)
         engine.deep_gemm().get_mn_major_tma_aligned_tensor(torch.empty(8, 6, device="cuda"))
-        deadline = time.monotonic() + 20
-        while '"miss"' not in Path(os.environ["DGPRECOMPILE_EVENTS"]).read_text() and time.monotonic() < deadline:
-            time.sleep(0.05)
-        time.sleep(0.2)
 
 
 def forked(function, *arguments):
@@ -190,6 +187,8 @@ def server_main(engine, scenario, folder):
     if scenario == "read_only":
         make_read_only(jit)
     once.join()
+    if scenario in WITH_METRICS:  # as the first process does when it loads the plugin
+        os.environ.update(starting.start(find_toolchain(), names_all=False, refused=[]))
     if scenario in ("importing", "bad_switch"):  # a server's first process loads the plugin before it starts the ranks
         make_trouble(engine, scenario)
         engine.load_plugins()
@@ -200,7 +199,8 @@ def server_main(engine, scenario, folder):
         port = probe.getsockname()[1]
     for pid in [forked(rank_main, engine, scenario, folder, rank, port) for rank in range(RANKS)]:
         os.waitpid(pid, 0)
-    if scenario in ("healthy", "miss", "miss_shared", "unforeseen"):
+    if scenario in WITH_METRICS:
+        time.sleep(0.5)  # the relay looks five times a second
         engine.load_plugins()
         (folder / "metrics").write_text(engine.metrics())
 

@@ -8,7 +8,12 @@ from dgprecompile.core.imports import AfterImport
 
 # The modules that have hooks, and the file here that holds them.
 _HOMES = {
-    "triton": ("triton.compiler.compiler", "triton.runtime.autotuner", "triton.runtime.build"),
+    "triton": (
+        "triton.compiler.compiler",
+        "triton.runtime.autotuner",
+        "triton.runtime.build",
+        "triton.backends.nvidia.driver",
+    ),
     "flashinfer": (
         "flashinfer.jit.core",
         "flashinfer.autotuner",

@@ -82,7 +82,8 @@ def _own_cache(module: Any) -> None:
         yield
 
     target = f"{module.__name__}:ManagedAutotuneCache"
-    around(f"{target}._lookup_record", lambda own, file_key: restored(own._entry_path(file_key)))
+    look_up = "_lookup_record" if hasattr(module.ManagedAutotuneCache, "_lookup_record") else "lookup"
+    around(f"{target}.{look_up}", lambda own, file_key: restored(own._entry_path(file_key)))
     after(f"{target}.publish", lambda _, own, file_key, *args, **kwargs: _keep(own._entry_path(file_key)))
 
 

@@ -57,6 +57,10 @@ def _libraries(module: Any) -> None:
     after(f"{_MANAGER}.put", put)
 
 
+def _driver(module: Any) -> None:
+    around(f"{module.__name__}:CudaUtils.__init__", lambda utils: compiles.turn("triton", "cuda_utils"))
+
+
 def _autotuner(module: Any) -> None:
     """Keep its choices. Triton's own cache of them is off by default, and its key does not hold the GPU's model."""
 
@@ -93,6 +97,7 @@ def _autotuner(module: Any) -> None:
 
 HOOKS = {
     "triton.compiler.compiler": _kernels,
+    "triton.backends.nvidia.driver": _driver,
     "triton.runtime.build": _libraries,
     "triton.runtime.autotuner": _autotuner,
 }
