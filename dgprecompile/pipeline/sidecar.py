@@ -49,7 +49,7 @@ from dgprecompile.planning.planner import plan
 _SHARE, _LEAST_BYTES = 0.4, parse_size("5GiB")
 _RESERVE = 0.1  # the bake is stopped if less than this is left of that memory
 _POLL_SECONDS = 0.2
-_QUIET_SECONDS, _SECONDS_BETWEEN_UPLOADS = 1, 10
+_QUIET_SECONDS, _SECONDS_BETWEEN_UPLOADS = 1, 3
 
 
 def _say(text: str) -> None:
