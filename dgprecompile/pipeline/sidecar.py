@@ -23,7 +23,7 @@ from dgprecompile.cache.rehearsals import REHEARSALS
 from dgprecompile.core.errors import DgprecompileError
 from dgprecompile.core.gpus import KNOWN
 from dgprecompile.core.plan import Plan
-from dgprecompile.core.secrets import hide
+from dgprecompile.core.secrets import HIDDEN, hide
 from dgprecompile.core.sizes import parse_size
 from dgprecompile.core.switches import store_is_read_only
 from dgprecompile.core.variables import Variables
@@ -120,6 +120,7 @@ class Sidecar:
 
     def _describe(self) -> None:
         gpu, command = self._plan.gpu, shlex.join(hide_in_command(self._job.command, [self._plan.model]))
+        command = "SERVER COMMAND" if HIDDEN in command else command  # which could not be pasted
         name = next((name for name, known in KNOWN.items() if known.cuda_name == gpu.cuda_name), gpu.spec)
         uploads = bool(self._store and self._store.remote.may_write)
         journal.send("facts", command=command, gpu=name, is_baked=not self._found.problems, uploads=uploads)

@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from dgprecompile.core.stubs import replace
 from dgprecompile.jits import flashinfer_modules
 from dgprecompile.jits.sources import write
 from dgprecompile.monitor import choices, compiles, journal, nvcc
@@ -73,17 +74,22 @@ def _autotuner(module: Any) -> None:
 
 
 def _own_cache(module: Any) -> None:
-    """The cache with a file for each operator and size."""
+    """The cache with a file for each operator and size. Requests may look one up too, so only the first look costs."""
+    seen: set[tuple[int, str]] = set()
 
-    @contextmanager
-    def restored(file: Path) -> Iterator[None]:
-        with forgiven(module.__name__):
-            _restore(file)
-        yield
+    def restoring(look_up: Any) -> Any:
+        def looked_up(cache: Any, file_key: str) -> Any:
+            if (id(cache), file_key) not in seen:
+                seen.add((id(cache), file_key))
+                with forgiven(module.__name__):
+                    _restore(cache._entry_path(file_key))
+            return look_up(cache, file_key)
+
+        return looked_up
 
     target = f"{module.__name__}:ManagedAutotuneCache"
-    look_up = "_lookup_record" if hasattr(module.ManagedAutotuneCache, "_lookup_record") else "lookup"
-    around(f"{target}.{look_up}", lambda own, file_key: restored(own._entry_path(file_key)))
+    name = "_lookup_record" if hasattr(module.ManagedAutotuneCache, "_lookup_record") else "lookup"
+    replace(f"{target}.{name}", restoring)
     after(f"{target}.publish", lambda _, own, file_key, *args, **kwargs: _keep(own._entry_path(file_key)))
 
 

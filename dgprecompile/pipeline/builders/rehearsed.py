@@ -38,6 +38,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _TIMEOUT = "DGPRECOMPILE_BUILD_TIMEOUT"
+_OF_ANY_MODEL = ("flashinfer", "sglang")
 
 
 def look_up(cache: Cache, plan: Plan, roots: Mapping[str, Path], store: Store | None) -> Survey:
@@ -52,14 +53,20 @@ def look_up(cache: Cache, plan: Plan, roots: Mapping[str, Path], store: Store | 
 
 
 def start_from_nearest(cache: Cache, plan: Plan, roots: Mapping[str, Path], store: Store | None) -> None:
-    """Say what differs from the nearest bake of this model, and fetch its artifacts, since most will be needed."""
+    """Fetch the artifacts of the nearest bake of this model, since most will be needed, and say what differs from it.
+
+    Of another model's, it fetches the modules, which take the longest and seldom depend on the model.
+    """
     inputs = request_for(plan).inputs_for_other_jits
-    found = nearest_inventory(cache, plan, inputs, store)
-    if found and found.inputs.get(MODEL, inputs[MODEL]) == inputs[MODEL]:
+    if not (found := nearest_inventory(cache, plan, inputs, store)):
+        return
+    if found.inputs.get(MODEL, inputs[MODEL]) == inputs[MODEL]:
         log.info("no bake fits. What differs from the nearest: %s", "; ".join(differences(inputs, found)))
-        if store and found.objects and found.installed == installed() and is_same_build(inputs, found):
-            with Writer(cache) as writer:
-                sharing.fetch_inventory(store, writer, found.key, roots)
+    else:
+        found = replace(found, jits={jit: own for jit, own in found.jits.items() if jit in _OF_ANY_MODEL})
+    if store and found.objects and found.installed == installed() and is_same_build(inputs, found):
+        with Writer(cache) as writer:
+            sharing.fetch_artifacts(store, writer, found, roots)
 
 
 def _as_baked_here(inventory: Inventory, plan: Plan) -> Inventory:
