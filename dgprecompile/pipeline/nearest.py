@@ -57,7 +57,8 @@ def nearest_inventory(cache: Cache, plan: Plan, inputs: Mapping[str, str], store
 def _stored_inventories(store: Store | None, plan: Plan) -> list[Inventory]:
     """Some of a store's inventories for the plan's engine, those of its own name and GPU first."""
     with suppress(SetupError):  # whoever needs the store has said so
-        if store and store.remote.readable:
+        # A store that is new, or that this user cannot list, is no failure.
+        if store and store.remote.readable and store.names_in("deployments"):
             uploads = [upload for upload in store.uploads()[0].values() if upload.engine == plan.engine]
             uploads.sort(key=lambda upload: (upload.deployment != plan.title, upload.fingerprint.gpu != plan.gpu.spec))
             names = dict.fromkeys(name for upload in uploads for name in upload.objects if name.startswith("jits/"))
