@@ -57,8 +57,9 @@ def _say(text: str) -> None:
 
 
 def _stop_fetching() -> None:
-    """Let the server go on."""
+    """Let the server go on. It then no longer waits for this thread, which gives way with all that it starts."""
     os.write(0, b".")
+    os.nice(19)
 
 
 class _Warnings(logging.Handler):
@@ -110,7 +111,6 @@ class Sidecar:
                 self._learning.fetch(self._store)
         _stop_fetching()
         self._describe()
-        os.nice(19)  # only now, since the server was waiting
         if here.problems and self._job.may_bake:
             self._baking.start()
         self._learn()
@@ -203,9 +203,9 @@ def _watch(job: Job, variables: dict[str, str], running: list[Sidecar]) -> NoRet
 
 def main() -> None:
     job, running = Job(*json.loads(os.environ.pop(JOB))), list[Sidecar]()
+    threading.Thread(target=_watch, args=(job, dict(os.environ), running), daemon=True).start()
     if not os.environ.get("DGPRECOMPILE_REMOTE", "").strip():
         _stop_fetching()
-    threading.Thread(target=_watch, args=(job, dict(os.environ), running), daemon=True).start()
     logging.getLogger("dgprecompile").addHandler(_Warnings(logging.WARNING))
     with suppress(OSError):  # where the system chooses whom to kill for memory, it takes these processes first
         Path("/proc/self/oom_score_adj").write_text("1000")

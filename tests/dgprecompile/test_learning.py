@@ -169,3 +169,25 @@ def test_a_store_keeps_it_for_as_long_as_its_deployment(fleet, canary, tmp_path)
         assert bool(list(store.glob("v2/learned/*"))) == bool(list(store.glob("v2/artifacts/*"))) == stays
         if stays:
             fleet.cli(tmp_path, "status", "--remote", store).ok()
+
+
+@pytest.mark.parametrize(
+    ("gib", "line", "seen"),
+    [(8, "takes 13.5 GiB of free memory, and 8.0 GiB", {}), (14, "memory is short", {"nice": 19, "variables": []})],
+)
+def test_the_bake_beside_a_server_keeps_within_its_memory(gib, line, seen, fleet, tmp_path):
+    if psutil.virtual_memory().available < (gib + 1) << 30 or run("unshare", "-rm", "true").status:
+        pytest.skip(f"needs {gib} GiB of free memory, and a mount namespace")
+    (scratch := tmp_path / "tmp").mkdir()
+    env = {"HOME": tmp_path, "TMPDIR": scratch, "POD_GIB": gib, "DGPRECOMPILE": 1, "RANK": 3, "CUDA_VISIBLE_DEVICES": 0}
+    words = ["unshare", "-rm", "sh", "-c", 'mount -t tmpfs none /sys/fs/cgroup && exec env "$@"', "sh"]
+    words += [
+        *(f"{name}={value}" for name, value in fleet.device.items()),
+        fleet.python,
+        "-m",
+        "tests.programs.idle_pod",
+    ]
+    done = run(*words, *fleet.flags, env=env, timeout=200)
+    assert done.last_json == {**seen, "children": 0, "has_our_file": False} and line in done.err
+    until(lambda: [folder.name for folder in scratch.iterdir()] == ["dgprecompile-user-0"])
+    assert "did not finish" not in fleet.cli(tmp_path, "status").out

@@ -8,6 +8,7 @@ import pytest
 from dgprecompile.core import events
 from dgprecompile.core.variables import Variables
 from dgprecompile.engines import ENGINES
+from tests.recipes import other_user
 from tests.support import SMALL, cli, engine_python, fake_nvcc
 
 
@@ -51,11 +52,11 @@ def test_a_bake_says_how_to_start_the_server_and_leaves_an_event(baked, tmp_path
     assert [event[key] for key in ("format", "event", "compiled", "cache_dir")] == [1, "bake", 0, str(baked)]
 
 
-def test_the_monitors_misses_are_events(tmp_path):
+def test_the_monitors_misses_are_events_even_from_another_user(tmp_path):
     (tmp_path / "kernel.cu").write_text("auto f = cast(&some_kernel<1, 2>);")
     script = f'"$DG_JIT_NVCC_COMPILER" {tmp_path}/kernel.cu; true'
     env = {**fake_nvcc(tmp_path), "DGPRECOMPILE_EVENTS": tmp_path / "events"}
-    cli("run", "--on-miss=error", "--", "sh", "-c", script, env=env).ok()
+    cli("run", "--on-miss=error", "--", *other_user(), "sh", "-c", script, env=env).ok()
     event = json.loads((tmp_path / "events").read_text())
     assert [event[key] for key in ("event", "kernel", "source", "refused")] == [
         "miss",
