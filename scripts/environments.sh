@@ -70,6 +70,8 @@ environment() {
         esac
         echo "$wanted" >"$stamp"
     fi
+    # The tests spend half of their time on imports, and a fifth of that goes on collections that free nothing.
+    echo 'import gc, os; "PYTEST_VERSION" in os.environ and gc.set_threshold(100_000)' >"$(site_packages "$1")/tests.pth"
 }
 
 # The tests of the store use its S3 server, and are skipped without it.
