@@ -108,7 +108,10 @@ def _unfit(folder: Path, model: Any) -> list[str]:
     if changed := Inductor().why_missed(folder):
         return [changed]
     differences = readings.differences(model, json.loads((folder / READINGS).read_bytes()))
-    return differences or [f"{name} is off here" for name in disabled_passes(model)]
+    # A live server's graph is as good as one from vLLM's own cache, and this check has every rank take part.
+    if differences or json.loads((folder / NOTE).read_bytes()).get("is_live"):
+        return differences
+    return [f"{name} is off here" for name in disabled_passes(model)]
 
 
 def _load(folder: Path, model: Any, load: Callable[[Any, str], Any]) -> Any:

@@ -4,36 +4,68 @@ import os
 from typing import Any
 
 from dgprecompile.core.stubs import replace
-from dgprecompile.engines.vllm import graphs
+from dgprecompile.engines.vllm import graphs, keeping
 from dgprecompile.jits.protocol import TORCH_COMPILE
 from dgprecompile.jits.vllm_registry import VllmRegistry
 from dgprecompile.monitor import compiles
 from dgprecompile.monitor.hooks.wrapping import around, forgiven
 
+_FACTORS = "_dgprecompile_factors"  # on a model that is about to be compiled, if its graph is to be kept
+_guards: list[Any] | None = None  # of such a model, while it is compiled
+
+
+def _turn(model: Any) -> Any:
+    return compiles.turn(TORCH_COMPILE, f"the model, as rank {model.vllm_config.parallel_config.rank}")
+
+
+def _waiting(load: Any) -> Any:
+    """Wrap the loader, so that a server which has no graph of its own waits for one that is being baked."""
+
+    def loaded(model: Any, path: str) -> Any:
+        with forgiven("vLLM"):
+            if not os.path.exists(path) and compiles.is_learning():
+                with _turn(model) as has_waited:
+                    if has_waited and (found := graphs.find(compiles.server.roots[TORCH_COMPILE], model, load)):
+                        return found[0]
+                if not keeping.why_not_kept(model.vllm_config):
+                    vars(model)[_FACTORS] = graphs.factors_of(model)
+        return load(model, path)
+
+    return loaded
+
+
+def _noting(drop: Any) -> Any:
+    def dropped(guards: list[Any]) -> Any:
+        if _guards is not None:
+            _guards.extend(guards)
+        return drop(guards)
+
+    return dropped
+
+
+def _keeping(aot_compile: Any) -> Any:
+    def compiled(model: Any, *args: Any, **kwargs: Any) -> Any:
+        global _guards
+        name, factors, _guards = type(model).__name__, vars(model).pop(_FACTORS, None), []
+        try:
+            with compiles.compiling(TORCH_COMPILE, name, name):
+                graph = aot_compile(model, *args, **kwargs)
+            with forgiven("vLLM"):
+                if factors:
+                    root = compiles.server.roots[TORCH_COMPILE]
+                    compiles.built(TORCH_COMPILE, keeping.keep(root, model, graph, _guards, factors, is_live=True))
+        finally:
+            _guards = None  # they refer to tensors
+        return graph
+
+    return compiled
+
 
 def _model(module: Any) -> None:
-    def compiling(model: Any, *args: Any, **kwargs: Any) -> Any:
-        return compiles.compiling(TORCH_COMPILE, type(model).__name__, type(model).__name__)
-
-    around(f"{module.__name__}:TorchCompileWithNoGuardsWrapper.aot_compile", compiling)
-
-
-def _loader(module: Any) -> None:
-    """A server that has no graph of its own waits for one that is being baked."""
-
-    def waiting(load: Any) -> Any:
-        def loaded(model: Any, path: str) -> Any:
-            with forgiven(module.__name__):
-                rank = model.vllm_config.parallel_config.rank
-                if not os.path.exists(path):
-                    with compiles.turn(TORCH_COMPILE, f"the model, as rank {rank}") as has_waited:
-                        if has_waited and (found := graphs.find(compiles.server.roots[TORCH_COMPILE], model, load)):
-                            return found[0]
-            return load(model, path)
-
-        return loaded
-
-    replace(f"{module.__name__}:_try_load_aot_compiled_fn", waiting)
+    target = f"{module.__name__}:TorchCompileWithNoGuardsWrapper.aot_compile"
+    replace(target, _keeping)
+    around(target, lambda model, *args, **kwargs: _turn(model))
+    replace("torch.compiler:skip_all_guards_unsafe", _noting)
 
 
 def _registry(module: Any) -> None:
@@ -43,6 +75,6 @@ def _registry(module: Any) -> None:
 
 HOOKS = {
     "vllm.compilation.wrapper": _model,
-    graphs.DECORATORS: _loader,
+    graphs.DECORATORS: lambda module: replace(f"{module.__name__}:_try_load_aot_compiled_fn", _waiting),
     "vllm.model_executor.models.registry": _registry,
 }
