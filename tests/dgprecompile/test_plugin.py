@@ -39,6 +39,7 @@ MORE_FAILURES = {
     "loading": "OutOfMemoryError: injected",
 }
 WARNINGS = {**FAILURES, **MORE_FAILURES, "no_nvcc": "found no nvcc"}  # SGLang itself dies with no nvcc
+MONITORS = r"ready in |\d s  |saves|no bytecode|not started by|after start-up|may not be seen|late_compiles"
 COMMON = ["healthy", "unknown_model", "miss", "first_use@1", "engine_error@1", "strict@1", "strict_patch"]
 SCENARIOS = {
     "sglang": [*COMMON, *FAILURES, *MORE_FAILURES, "unforeseen", "lost_events"],
@@ -68,12 +69,12 @@ def servers(dry, tmp_path_factory):
         texts = {name: (folder / name).read_text() for name in ("log", "events", "metrics") if (folder / name).exists()}
         print(texts["log"])
         lines = [line for line in texts["log"].splitlines() if "dgprecompile: " in line]
+        monitor = [line for line in lines if re.search(MONITORS, line)]
         events = [json.loads(line) for line in texts.get("events", "").splitlines()]
         return SimpleNamespace(
             ranks=[json.loads((folder / f"rank-{rank}.json").read_text()) for rank in range(2)],
-            # The monitor's own lines do not go through the engine's logger, which puts the time first.
-            lines=[line for line in lines if not line.startswith("dgprecompile: ") or "falling back" in line],
-            monitor=[line for line in lines if line.startswith("dgprecompile: ")],
+            lines=[line for line in lines if line not in monitor],
+            monitor=monitor,
             events=[event for event in events if event["event"] != "start"],
             starts=of_kind(events, "start"),
             late=re.findall(r'^dgprecompile_late_compiles_total{jit="deep_gemm"} (.*)', texts.get("metrics", ""), re.M),
