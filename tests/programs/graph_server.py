@@ -6,7 +6,9 @@ Its flags are left as they are, and the plugin comes through vLLM's own loader. 
 import json
 import os
 import sys
+import time
 from contextlib import suppress
+from pathlib import Path
 
 from dgprecompile.core import gpus
 from dgprecompile.dry_device.engine import engine_environment
@@ -14,6 +16,7 @@ from dgprecompile.engines import find_stack
 from dgprecompile.engines.vllm import compiling, rehearsal
 from dgprecompile.host.processes import ChildProcesses, python_path
 from dgprecompile.jits import OTHER_JITS
+from dgprecompile.jits.protocol import SEAL
 from dgprecompile.rehearsal.stage import peers
 from dgprecompile.rehearsal.stage.builds import Forks
 from dgprecompile.rehearsal.stage.patching import Patches
@@ -26,6 +29,7 @@ def serve(words):
     jit_stubs = [stub for jit in OTHER_JITS.values() for stub in jit.stubs(idle)]
     Patches(print).add([*rank.stubs(idle, False), *peers.STUBS, *jit_stubs])
     os.environ["VLLM_NCCL_SO_PATH"] = "libcuda.so.1"  # its whole path would change vLLM's own key at each start
+    sys.orig_argv = ["vllm", "serve", *words[1:]]
     rank.import_engine(words)
     from torch._dynamo.utils import counters
     from vllm.compilation.counter import compilation_counter as counted
@@ -42,6 +46,9 @@ def serve(words):
     counts = {"loaded": counted.num_aot_artifacts_loaded, "compiled": counted.num_aot_compiles}
     counts |= {"pieces": counted.num_inductor_compiles, "misses": counters["inductor"]["fxgraph_cache_miss"]}
     print(json.dumps({**counts, "kernels": len(kernels)}), flush=True)
+    if os.environ.get("DGPRECOMPILE"):  # stay until the sidecar has sealed what was compiled
+        while not all(file.with_name(SEAL).exists() for file in Path.home().rglob("baked/*/*/*/model")):
+            time.sleep(0.05)
     os._exit(0)
 
 
