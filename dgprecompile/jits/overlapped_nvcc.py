@@ -91,7 +91,11 @@ class _Compile:
         self._run(self._steps["host_text"], self._steps["cudafe"])
         while not device_has_ended() and not _read(self._file("device.stub.c")).rstrip().endswith(_END_OF_STUBS):
             time.sleep(0.05)
-        if _read(self._file("device.module_id")) != self._file("module_id").read_bytes():
+        if (module_id := self._file("device.module_id").read_bytes()) != self._file("module_id").read_bytes():
+            # In a file with no strong symbol the id holds a process's id, so cudafe++ is given cicc's.
+            self._file("module_id").write_bytes(module_id)
+            self._run(self._steps["cudafe"].replace(" --gen_module_id_file", ""))
+        if module_id not in self._file("cudafe1.cpp").read_bytes():
             raise UnforeseenError
         self._file("cudafe1.stub.c").write_bytes(stubs := self._file("device.stub.c").read_bytes())
         self._run(f'fatbinary -64 --embedded-fatbin="{self._file("fatbin.c")}"')

@@ -1,5 +1,6 @@
 """A file whose host code and device code compile side by side gives the object that nvcc gives."""
 
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -12,7 +13,7 @@ from tests.support import real_nvcc, run
 
 SOURCE = """
 #include "factor.h"
-__constant__ float offset = 1;
+static __constant__ float offset = 1;
 namespace {
 template <typename T> __global__ void scale(T* values) { values[threadIdx.x] = values[threadIdx.x] * FACTOR + offset; }
 }
@@ -48,6 +49,15 @@ def test_the_object_and_its_dependencies_are_nvccs(command, tmp_path):
     target, *read = (tmp_path / "ours.d").read_text().split()
     assert target == f"{tmp_path}/ours.o" and f"{tmp_path}/factor.h" in read
     assert read == (tmp_path / "own.d").read_text().split()[1:]
+
+
+def test_a_file_with_no_strong_symbol_has_one_id_for_host_and_device(command, tmp_path):
+    (tmp_path / "scale.cu").write_text(SOURCE.replace("void launch", "__attribute__((used)) inline void launch"))
+    overlapped_nvcc.compile_object(command("ours", "--no-compress"))
+    ours = contents(tmp_path / "ours.o")
+    [kernel] = set(re.findall(rb"\.text\.(_Z\w+scaleIf\w+)", ours[".nv_fatbin"]))
+    assert re.search(rb"_cu_[0-9a-f]{8}_\d+", kernel)
+    assert any(kernel in data for name, data in ours.items() if name.startswith(".rodata"))  # the host registers it
 
 
 def test_nvcc_itself_takes_other_steps_and_reports_errors(command, tmp_path):
