@@ -92,8 +92,9 @@ def varied(limits: Limits) -> Iterator[Batch]:
             yield Batch(f"prompts with {name}", [*prompts, Prompt(_tokens(3, limits), 2)], live=True)
             # With a draft model, only a prompt's first token is sampled in the usual way.
             yield Batch(f"one prompt with {name}", [Prompt(_tokens(3, limits), 1, options)], live=True)
-            # Outside a graph the logits are no view of a buffer, which torch.compile tells apart.
-            prompts = [Prompt(_tokens(3, limits), new, options) for new in (2, 1)]
+            # Outside a graph the logits are no view of a buffer, which torch.compile tells apart. A step of 3, which
+            # the first batch lacks, shows which of a kernel's arguments follow the batch.
+            prompts = [Prompt(_tokens(3, limits), new, options) for new in (2, 1, 1)]
             yield Batch(f"prompts with {name}, outside any graph", prompts)
 
 
