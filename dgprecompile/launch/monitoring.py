@@ -5,6 +5,7 @@ import json
 import os
 import secrets
 import sys
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -87,7 +88,8 @@ def _start_monitor() -> None:
 
 
 def _describe_the_start(engine: str) -> None:
-    began = psutil.Process().create_time()
+    # The time of the boot is known only to the second.
+    began = psutil.Process().create_time() - psutil.boot_time() + time.time() - time.clock_gettime(time.CLOCK_BOOTTIME)
     pid, _, at = os.environ.get(STARTED_VARIABLE, "").partition(" ")
     if pid == str(os.getpid()):  # `run` has become the server
         journal.send("timed", part=BAKE, began=began, time=float(at))
@@ -117,10 +119,8 @@ def _start_sidecar(engine: str, command: list[str], turns: Path) -> None:
     }
     starting.leave(variables)
     is_read_only = any(map(is_a_copy, (*settings.values(), os.environ.get(ENGINES[engine].cache_variable, ""))))
-    # `run` has baked all that it could before it refuses compiles.
-    may_bake = not (is_read_only or REFUSED in variables)
-    variables.pop(REFUSED, None)
-    job = sidecar_job.Job(os.getpid(), engine, command, str(turns), may_bake)
+    why_not = "`run` refuses compiles" if variables.pop(REFUSED, None) else None  # and has baked all that it could
+    job = sidecar_job.Job(os.getpid(), engine, command, str(turns), "a cache is read-only" if is_read_only else why_not)
     with open(private_folder() / f"sidecar-{secrets.token_hex(8)}", "xb") as note:
         fcntl.flock(note, fcntl.LOCK_EX)
         own = {journal.SIDECAR: str(note.name), sidecar_job.JOB: json.dumps(job), "PYTHONPATH": python_path()}

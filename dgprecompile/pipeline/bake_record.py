@@ -48,7 +48,9 @@ class BakeRecord:
             alike = (each for each in (outcome, *earlier) if each.manifest == outcome.manifest)
             used = sorted({key for each in alike for key in each.rehearsals})
             ended[outcome.key] = replace(outcome, state=state, causes=list(dict.fromkeys(causes)), rehearsals=used)
-        self._write([outcome for outcome in ended.values() if self._is_news(outcome)])
+        # Nobody has accepted the gaps of a bake beside a server, so it leaves an earlier failure on record.
+        news = (outcome for outcome in ended.values() if not (self._options.beside and outcome.causes))
+        self._write(list(filter(self._is_news, news)))
 
     def __exit__(self, _: object, error: BaseException | None, traceback: object) -> None:
         if isinstance(error, InputError):  # a mistyped shape is no deployment, and no later bake would replace it

@@ -111,7 +111,7 @@ class Sidecar:
                 self._learning.fetch(self._store)
         _stop_fetching()
         self._describe()
-        if here.problems and self._job.may_bake:
+        if here.problems:
             self._baking.start()
         self._learn()
 
@@ -147,6 +147,8 @@ class Sidecar:
                 _say(f"the bake beside the server has built {compiled} kernels in {result.seconds:.0f} s{gaps}")
 
     def _why_not(self) -> str | None:
+        if self._job.why_not_bake:
+            return self._job.why_not_bake
         failed = self._cache.folder_of(REHEARSALS) / f"{request_for(self._plan).key}.log"
         if failed.exists() and self._survey().unbaked:
             return f"a rehearsal has failed before. Read {failed}, and delete it to try again"
@@ -194,9 +196,12 @@ def _end() -> NoReturn:
 def _watch(job: Job, variables: dict[str, str], running: list[Sidecar]) -> NoReturn:
     while parent_of(str(job.server)):
         if any(sidecar.is_short_of_memory() for sidecar in running):
-            _say("memory is short, so the bake beside the server is stopped, and the server compiles what it lacks")
             # An exec closes the watchdogs' pipes and frees the bake's locks, as an exit does.
-            os.execve(sys.executable, sys.orig_argv, {**variables, JOB: json.dumps(job._replace(may_bake=False))})
+            os.execve(
+                sys.executable,
+                sys.orig_argv,
+                {**variables, JOB: json.dumps(job._replace(why_not_bake="memory is short"))},
+            )
         time.sleep(_POLL_SECONDS)
     _end()
 

@@ -12,4 +12,4 @@ class Job(NamedTuple):
     engine: str
     command: list[str]
     turns: str  # the file of the servers and bakes that share these caches on this node
-    may_bake: bool
+    why_not_bake: str | None

@@ -173,7 +173,10 @@ def test_a_store_keeps_it_for_as_long_as_its_deployment(fleet, canary, tmp_path)
 
 @pytest.mark.parametrize(
     ("gib", "line", "seen"),
-    [(8, "takes 13.5 GiB of free memory, and 8.0 GiB", {}), (14, "memory is short", {"nice": 19, "variables": []})],
+    [
+        (8, "takes 13.5 GiB of free memory, and 8.0 GiB", {}),
+        (14, "since memory is short", {"nice": 19, "variables": []}),
+    ],
 )
 def test_the_bake_beside_a_server_keeps_within_its_memory(gib, line, seen, fleet, tmp_path):
     if psutil.virtual_memory().available < (gib + 1) << 30 or run("unshare", "-rm", "true").status:
