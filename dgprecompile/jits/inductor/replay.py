@@ -67,22 +67,32 @@ def compile_each(builds: Builds, name: str, orders: Sequence[Sequence[Call]], in
 
     Generated code names its GPU, so each has graphs of its own. They share Triton's kernels.
     """
-    torch, root, keys = sys.modules["torch"], builds.root(TORCH_COMPILE), set[Path]()
-    entries.take_baked_first(root, keys.add)
+    torch, root, keys = sys.modules["torch"], builds.root(TORCH_COMPILE), list[Path]()
+    entries.take_baked_first(root, keys.append)
     replace("torch._inductor.compile_fx:compile_fx", lambda own: _checking(own, builds, name, in_traffic))
     replace("torch._subclasses.meta_utils:MetaTensorDescriber.describe_tensor", _on_the_current_gpu)
     torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, *map(len, orders))
     history = copy.deepcopy(torch._dynamo.pgo.get_code_state())  # of the sizes that have changed
+
+    met: set[tuple[int, Path]] = set()  # a key may have several graphs, and a call's sizes choose among them
+
+    def adds_a_graph(calls: Sequence[Call]) -> bool:
+        known = len(met)
+        torch._dynamo.reset_code_caches()
+        torch._dynamo.pgo.get_code_state().update(copy.deepcopy(history))
+        for call in calls:
+            earlier = len(keys)
+            call.make()
+            met.update((id(call), key) for key in keys[earlier:])
+        return len(met) > known
+
     for index in range(builds.graphs.devices):
         torch.cuda.set_device(index)
-        for calls in orders:
-            torch._dynamo.reset_code_caches()
-            torch._dynamo.pgo.get_code_state().update(copy.deepcopy(history))
-            for call in calls:
-                call.make()
+        # Most orders repeat the graphs of earlier ones, and would do so on the next GPU too.
+        orders = list(filter(adds_a_graph, orders))
     if torch._dynamo.utils.counters["inductor"]["fxgraph_cache_bypass"]:
         raise NotStored("Inductor keeps no such graph in its cache")
-    return [folder for key in sorted(keys) for folder in entries.keep(root, key)]
+    return [folder for key in sorted(set(keys)) for folder in entries.keep(root, key)]
 
 
 def _checking(compile_graph: Any, builds: Builds, name: str, in_traffic: bool) -> Any:
