@@ -38,4 +38,5 @@ def test_a_variable_is_stale_if_it_was_read_with_another_value(module, source, e
     finally:
         reads.stop()
     monkeypatch.setenv("SGLANG_FAST", "1")
-    assert reads.stale(["SGLANG_FAST", "TRITON_FAST"]) == ["SGLANG_FAST"] * is_stale + ["TRITON_FAST"]
+    changed = ["SGLANG_FAST", "TRITON_FAST", "TRITON_PTXAS_BLACKWELL_PATH"]
+    assert reads.stale(changed) == ["SGLANG_FAST"] * is_stale + ["TRITON_FAST"]

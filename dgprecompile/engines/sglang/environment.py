@@ -8,13 +8,15 @@ import os
 import sys
 import traceback
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection
 from itertools import takewhile
 from typing import Any
 from unittest.mock import patch
 
 # Native libraries read other variables, and do so unseen.
 _READ_BY_PYTHON = "SGLANG_"
+# FlashInfer sets this as it is imported. Triton reads it as it compiles a kernel, which no import does.
+_READ_LATE = "TRITON_PTXAS_BLACKWELL_PATH"
 # The code that resolves the flags, which a real rank is handed the result of, and the code that it reads through.
 _RESOLVING = ("sglang.srt.server_args", "sglang.srt.arg_groups", "sglang.srt.environ", "os", "collections.abc")
 
@@ -40,13 +42,10 @@ class EarlyReads:
     def stop(self) -> None:
         self._patch.stop()
 
-    def stale(self, changed: Iterable[str]) -> list[str]:
+    def stale(self, changed: Collection[str]) -> list[str]:
         """Those of these variables of which some module may have kept an earlier value."""
-        return [
-            name
-            for name in changed
-            if not name.startswith(_READ_BY_PYTHON) or self._seen[name] - {os.environ.get(name)}
-        ]
+        unseen = [name for name in changed if not name.startswith(_READ_BY_PYTHON) and name != _READ_LATE]
+        return [name for name in changed if self._seen[name] - {os.environ.get(name)}] + unseen
 
 
 def _is_resolving() -> bool:
