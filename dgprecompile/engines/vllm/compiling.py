@@ -1,11 +1,7 @@
 """Compiles vLLM's model for one rank, as a server would, in a build's own process."""
 
 import importlib
-import inspect
-import json
 import os
-import shutil
-import sys
 import tempfile
 from collections.abc import Callable
 from contextlib import suppress
@@ -14,37 +10,17 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
-from dgprecompile.core.fingerprint import digest
 from dgprecompile.core.stubs import replace
-from dgprecompile.engines.vllm import graphs, readings
-from dgprecompile.jits.inductor import MODEL, TRACED
+from dgprecompile.engines.vllm import graphs, keeping
 from dgprecompile.jits.inductor.generated import write_sources
 from dgprecompile.jits.inductor.untimed import NotStored
 from dgprecompile.jits.protocol import TORCH_COMPILE, Builds
-from dgprecompile.jits.sources import checksum
 
 _WRAPPER = "vllm.compilation.wrapper:TorchCompileWithNoGuardsWrapper"
-_INDEX = "vllm_compile_cache.py"
 
 
 class Compiled(BaseException):
     """Ends the engine's start, once there is no more to compile."""
-
-
-def why_not_kept(config: Any) -> str | None:
-    """Why a server with this config would keep no graph of the kind that a bake makes."""
-    from vllm import envs
-    from vllm.compilation.compiler_interface import is_compile_cache_enabled
-    from vllm.config import CompilationMode
-
-    settings = config.compilation_config
-    if (settings.mode, settings.backend) != (CompilationMode.VLLM_COMPILE, "inductor"):
-        return "only vLLM's default mode and backend are baked"
-    if not (envs.VLLM_USE_AOT_COMPILE and envs.VLLM_USE_STANDALONE_COMPILE):
-        return "VLLM_USE_AOT_COMPILE or VLLM_USE_STANDALONE_COMPILE is off"
-    if not is_compile_cache_enabled(settings.inductor_compile_config) or settings.compile_cache_save_format != "binary":
-        return "vLLM's compile cache is off, or is not in its binary format"
-    return "its guards are kept, by evaluate_guards" if settings.dynamic_shapes_config.evaluate_guards else None
 
 
 class Models:
@@ -96,32 +72,10 @@ class Models:
         sources, self._guards = list[str](), []
         with patch("torch._inductor.graph.GraphLowering.save_output_code", sources.append):
             graph = aot_compile(model, *args, **kwargs)
-        read, traced = readings.of_guards(model, self._guards), _traced_files(graph)
-        if not read:
-            raise NotStored("Dynamo did not say what it read of the model")
-        if any(value.startswith("dgprecompile.") for value in (*read.values(), *(f"{own[0]}." for own in traced))):
-            raise NotStored("it calls what a rehearsal has to replace")
-        folder = graphs.key_folder(self._root, self._factors) / digest([read, traced])[:16]
-        shutil.rmtree(folder, ignore_errors=True)
-        folder.mkdir(parents=True)
-        graph.save_compiled_function(str(folder / MODEL))
-        pieces = Path(model.vllm_config.compilation_config.local_cache_dir)
-        for file in pieces.glob("artifact_*"):
-            shutil.copyfile(file, folder / file.name)
-        for index in pieces.glob(_INDEX):
-            (folder / _INDEX).write_text(index.read_text().replace(f"{pieces}/", ""))
-        note = {"factors": self._factors, "prefix": pieces.name}
-        for name, data in {graphs.NOTE: note, graphs.READINGS: read, TRACED: traced}.items():
-            (folder / name).write_text(json.dumps(data))
+        try:
+            folder = keeping.keep(self._root, model, graph, self._guards, self._factors, is_live=False)
+        except keeping.UncheckableError as why:
+            raise NotStored(str(why)) from None
         write_sources(folder, sources)
         self._done(model, folder)
         return graph
-
-
-def _traced_files(graph: Any) -> list[tuple[str, str, str | None]]:
-    files = set()
-    for source in graph.source_info().inlined_sources:
-        package, file = source.module.partition(".")[0], inspect.getfile(sys.modules[source.module])
-        for folder in getattr(sys.modules[package], "__path__", ())[:1]:
-            files.add((package, os.path.relpath(file, folder), checksum(file)))
-    return sorted(files)

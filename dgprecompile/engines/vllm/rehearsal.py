@@ -11,7 +11,7 @@ from typing import Any
 from dgprecompile.core.stubs import Stub
 from dgprecompile.engines.engine import before
 from dgprecompile.engines.rank import Batch, Limits, Rerun, Served, most_patches
-from dgprecompile.engines.vllm import all_reduce, compiling, stubs
+from dgprecompile.engines.vllm import all_reduce, compiling, keeping, stubs
 from dgprecompile.engines.vllm.flags import VllmFlags
 from dgprecompile.engines.vllm.plugin import flags_of
 from dgprecompile.engines.vllm.requests import Requests, image_modality
@@ -87,7 +87,7 @@ class Rank:
         config, parallel = self._config, self._config.parallel_config
         if config.compilation_config.mode in (CompilationMode.NONE, CompilationMode.STOCK_TORCH_COMPILE):
             return
-        why = compiling.why_not_kept(config)
+        why = keeping.why_not_kept(config)
         if self._served.has_own_config and config.model_config.hf_config.model_type not in _CONFIG_REGISTRY:
             why = "its key holds the config as the model's own code reads it. Drop --trust-remote-code, if you can."
         if left := builds.graphs.withheld or (why and f"the model, since {why}"):
