@@ -3,12 +3,15 @@
 python -m scripts.check_models CONFIG... --root DIR [--gpu h200 --gpu b200] [--build-seconds 600]
 
 Run it with an engine's own Python. A CONFIG is a config.json, or a folder that has one. Of those of one architecture,
-the first in block FP8 is taken, or else the first. It runs on 8 ranks, or on the most that its sizes can be divided by.
+the first in block FP8 is taken, or else the first. One that has its vision tower in block FP8 is the last choice, since
+the blocks seldom divide a tower. It runs on 8 ranks, or on the most that its heads and blocks can be divided by. If the
+engine finds another size uneven, it runs on one.
 DIR keeps the caches, so each distinct build runs once. It also keeps each result, so a run that was stopped goes on
 where it was; delete a result to try that model again.
 """
 
 import json
+import math
 import os
 import re
 import shlex
@@ -16,12 +19,14 @@ import subprocess
 import sys
 import time
 from collections import Counter
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import click
 
 from dgprecompile.engines import choose_engine
+from dgprecompile.models.model import fp8_encoders
 from dgprecompile.models.source import load_config
 from scripts.live_server import OFFLINE
 
@@ -33,9 +38,23 @@ _STOPPED_BUILD = "stopped after "
 
 def one_of_each(paths: tuple[Path, ...]) -> dict[str, Path]:
     """A config for each architecture."""
-    configs = {path: load_config(str(path)).data for path in paths}
-    ordered = sorted(configs, key=lambda path: "weight_block_size" not in json.dumps(configs[path]))
-    return dict(sorted({configs[path]["architectures"][0]: path for path in reversed(ordered)}.items()))
+    configs = {path: load_config(str(path)) for path in paths}
+    ordered = sorted(configs, key=lambda path: (bool(fp8_encoders(configs[path])), not _block(configs[path].data)))
+    return dict(sorted({configs[path].data["architectures"][0]: path for path in reversed(ordered)}.items()))
+
+
+def _block(config: Mapping[str, Any]) -> int | None:
+    """The rows of a weight that share a scale, if the model is in block FP8."""
+    found = re.search(r'"weight_block_size": \[(\d+)', json.dumps(config))
+    return int(found[1]) if found else None
+
+
+def rank_counts(model: Path) -> list[int]:
+    """The numbers of ranks to try, the most first. It takes an engine half a minute to refuse one."""
+    config = load_config(str(model)).data
+    text = config.get("text_config", config)
+    blocks = (text.get("moe_intermediate_size") or text.get("intermediate_size") or 0) // (_block(config) or 1)
+    return sorted({math.gcd(8, blocks, text.get("num_attention_heads", 0)), 1}, reverse=True)
 
 
 def bake(engine: str, model: Path, gpu: str, flags: list[str], variables: dict[str, str]) -> dict[str, Any]:
@@ -67,7 +86,7 @@ def main(configs: tuple[Path, ...], root: Path, gpus: tuple[str, ...], flags: st
     for gpu in gpus:
         for architecture, model in one_of_each(configs).items():
             if not (file := results / f"{engine}-{gpu}-{architecture}.json").exists():
-                for ranks in (8, 4, 2, 1):
+                for ranks in rank_counts(model):
                     result = bake(
                         engine, model, gpu, [f"--tensor-parallel-size={ranks}", *shlex.split(flags)], variables
                     )
