@@ -44,10 +44,11 @@ class CallSites:
 
     def note(self, builds: Builds, function: Any, arguments: Mapping[str, Any], grid: Any, variant: object) -> None:
         """`variant` is the object that Triton keeps for these arguments."""
-        sizes = dict(_sizes(function, arguments, grid))
+        sizes = _sizes(function, arguments, grid)
         _, sites = self._lines.setdefault((id(function), _caller()), (function, {}))
         if (key := tuple(sizes)) not in sites:
-            sites[key] = _Site(set(sizes), Launches(key))
+            named = [Size(*size) for size in key]
+            sites[key] = _Site(set(named), Launches(named))
         site = sites[key]
         site.launches.note(builds.batch, tuple(sizes.values()), builds.reach)
         if id(variant) not in site.variants:
@@ -72,22 +73,24 @@ def _caller() -> tuple[Any, int]:
     return frame.f_code, frame.f_lasti
 
 
-def _sizes(function: Any, arguments: Mapping[str, Any], grid: Any) -> Iterator[tuple[Size, int]]:
-    tensor = sys.modules["torch"].Tensor
-
-    def within(path: _Path, value: Any, kind: Any) -> Iterator[tuple[Size, int]]:
+def _sizes(function: Any, arguments: Mapping[str, Any], grid: Any) -> dict[tuple[_Path, Any], int]:
+    """A launch's integers, by the fields of their `Size`. It runs under a tracer, so it makes few calls."""
+    tensor, constants = sys.modules["torch"].Tensor, function.constexprs
+    found: dict[tuple[_Path, Any], int] = {}
+    waiting: list[tuple[_Path, Any, str]] = [((), tuple(grid) if isinstance(grid, tuple | list) else None, "extent")]
+    for position, name in reversed(list(enumerate(function.arg_names))):
+        waiting.append(((name,), arguments.get(name), "constant" if position in constants else "value"))
+    while waiting:
+        path, value, kind = waiting.pop()
         if type(value) is int:
-            yield Size(path, kind), value
+            found[path, kind] = value
         elif isinstance(value, tensor):
-            yield Size(path, "offset"), value.storage_offset() * value.element_size()
-            yield from within(path, tuple(value.shape), "extent")
+            found[path, "offset"] = value.storage_offset() * value.element_size()
+            for axis, extent in enumerate(value.shape):
+                found[(*path, axis), "extent"] = extent
         elif type(value) is tuple:
-            for position, item in enumerate(value):
-                yield from within((*path, position), item, kind)
-
-    for position, name in enumerate(function.arg_names):
-        yield from within((name,), arguments.get(name), "constant" if position in function.constexprs else "value")
-    yield from within((), tuple(grid) if isinstance(grid, tuple | list) else None, "extent")
+            waiting += [((*path, position), value[position], kind) for position in reversed(range(len(value)))]
+    return found
 
 
 def _changed(arguments: Mapping[str, Any], changes: Changes) -> dict[str, Any]:

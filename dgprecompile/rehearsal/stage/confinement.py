@@ -21,6 +21,8 @@ _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT
 # Audit events that change files, and which of their arguments are the paths that change.
 _CHANGES = {"os.mkdir": [0], "os.remove": [0], "os.rmdir": [0], "os.truncate": [0], "os.rename": [0, 1]}
 _CHANGES |= {"os.symlink": [1], "os.link": [1], "os.chmod": [0], "shutil.rmtree": [0]}
+_STARTS = ("subprocess.Popen", "os.posix_spawn", "os.exec", "os.system")
+_AUDITED = {"open", *_CHANGES, *_STARTS}
 
 
 def confine(folders: list[str]) -> None:
@@ -35,6 +37,8 @@ def confine(folders: list[str]) -> None:
                 raise PermissionError(errno.EACCES, "a rehearsal writes only to its own folder", real)
 
     def audit(event: str, details: tuple[Any, ...]) -> None:
+        if event not in _AUDITED:  # most are of `id` and of frames, by the million
+            return
         if event == "open" and details[2] & _WRITING:
             check(details[0])
         elif event in _CHANGES:
@@ -43,7 +47,7 @@ def confine(folders: list[str]) -> None:
             if not exists and not (event in ("os.remove", "os.rmdir") and details[1] != -1):
                 for index in _CHANGES[event]:
                     check(details[index])
-        elif event in ("subprocess.Popen", "os.posix_spawn", "os.exec", "os.system"):
+        elif event in _STARTS:
             program = os.path.basename(os.fsdecode(details[0]))
             if not _PROGRAMS.fullmatch(program):
                 raise FileNotFoundError(errno.ENOENT, "a rehearsal starts only compilers", program)

@@ -61,14 +61,14 @@ def _request(frame: FrameType) -> Any:
 def traced() -> Iterator[Trace]:
     trace, earlier = Trace(set(), set()), sys.gettrace()
 
-    def is_new(frame: FrameType) -> bool:
-        return not frame.f_code.co_flags & CO_GENERATOR  # a generator is only being resumed
-
     def on_call(frame: Any, event: str, value: object) -> None:
-        if (role := _role_of(file := frame.f_code.co_filename)) == "engine":
-            trace.functions.add((file, frame.f_code.co_firstlineno))
-        elif role == "stand-in" and is_new(frame) and _role_of(frame.f_back.f_code.co_filename) != role:
-            trace.requests.add(_request(frame))
+        code = frame.f_code  # only once, since each read runs the audit hooks
+        if (role := _role_of(file := code.co_filename)) == "engine":
+            trace.functions.add((file, code.co_firstlineno))
+        elif role == "stand-in":
+            is_resumed = code.co_flags & CO_GENERATOR
+            if not is_resumed and _role_of(frame.f_back.f_code.co_filename) != role:
+                trace.requests.add(_request(frame))
 
     sys.settrace(on_call)
     try:
