@@ -12,12 +12,13 @@ from typing import Any
 from dgprecompile.core.imports import AfterImport
 from dgprecompile.core.stubs import Nothing, Stub
 from dgprecompile.jits import cute_caches, cute_code
-from dgprecompile.jits.protocol import NEVER_RUNS, TORCH_COMPILE, Builds, OtherJit
+from dgprecompile.jits.protocol import NEVER_RUNS, Builds, OtherJit
 from dgprecompile.jits.sources import is_whole, write
 
 _COMPILER = "cutlass.base_dsl.compiler"
 _HARDWARE = "cutlass.utils.hardware_info:HardwareInfo"
 _BYTES = 1 << 30  # of one build
+_BUILT_WITH_IT = ("cute_dsl", "flashinfer")  # the JITs whose builds need the real compiler
 
 
 class Cute(OtherJit):
@@ -62,7 +63,7 @@ class _Requests:
 
     def kernel(self, compile_kernel: Any) -> Any:
         def request(compiler: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
-            if self._builds.building not in (None, TORCH_COMPILE):  # which runs the engine, and no other JIT
+            if self._builds.building in _BUILT_WITH_IT:
                 return compile_kernel(compiler, function, *args, **kwargs)
             kernel, work = _Uncompiled(), partial(compile_kernel, compiler, function, *args, **kwargs)
             if self._builds.takes(Cute.name):

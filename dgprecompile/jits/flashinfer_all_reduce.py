@@ -6,7 +6,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from dgprecompile.core.stubs import Nothing, Stub
-from dgprecompile.jits.protocol import TORCH_COMPILE, Builds
+from dgprecompile.jits.protocol import Builds
 
 _MODULES = {"trtllm": "gen_trtllm_comm_module", "mnnvl": "gen_trtllm_mnnvl_comm_module"}
 
@@ -32,8 +32,8 @@ def _creating(builds: Builds, create: Any) -> Any:
     def created(backend: str = "auto", **options: Any) -> Any:
         if backend not in (*_MODULES, "auto"):
             return create(backend, **options)
-        # The engines then fall back to NCCL, which needs no module. But a graph must be fused as a server's is.
-        if not builds.takes("flashinfer") and builds.building != TORCH_COMPILE:
+        # The engines then fall back to NCCL, which needs no module. But a build must see what a server does.
+        if not (builds.takes("flashinfer") or builds.building):
             raise RuntimeError("this rehearsal has no use for FlashInfer's all-reduce")
         generators = importlib.import_module("flashinfer.jit.comm")
         for name in _MODULES if backend == "auto" else [backend]:  # which one is chosen depends on the host's links
