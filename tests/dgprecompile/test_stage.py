@@ -96,11 +96,25 @@ def test_the_engine_reaches_no_socket_and_takes_no_port():
         assert attempts("", statements, env=device) == ["OSError", "OSError", True]
 
 
-@pytest.mark.stack
-def test_small_tensors_have_the_shapes_and_values_that_the_cpu_gives():
+@pytest.fixture(scope="module")
+def engines_device():
     with ChildProcesses() as children:
-        device = engine_environment(children, find_stack("sglang", gpus.parse("h200")))
-        assert program("values", 0, env=device) == {"cases": 346, "differ": []}
+        yield engine_environment(children, find_stack("sglang", gpus.parse("h200")))
+
+
+@pytest.mark.stack
+def test_small_tensors_have_the_shapes_and_values_that_the_cpu_gives(engines_device):
+    assert program("values", 0, env=engines_device) == {"cases": 346, "differ": []}
+
+
+@pytest.mark.stack
+def test_a_vision_tower_needs_no_cudnn(engines_device):
+    results = program("cudnn", env=engines_device)
+    assert results == [
+        ["cuda", 5, 8, 2, 2],
+        ["cuda", 5, 8, 1, 1, 1],
+        ["cuda", 1, 4, 9, 64],
+    ]
 
 
 @pytest.mark.quick
