@@ -24,7 +24,7 @@ from dgprecompile.jits.protocol import TORCH_COMPILE
 from dgprecompile.models.model import fp8_encoders
 from dgprecompile.models.source import load_config
 from dgprecompile.models.vision import tower_of
-from dgprecompile.rehearsal.stage import confinement, deep_ep, peers, traffic
+from dgprecompile.rehearsal.stage import confinement, cudnn, deep_ep, peers, traffic
 from dgprecompile.rehearsal.stage.builds import Forks
 from dgprecompile.rehearsal.stage.layers import Layers
 from dgprecompile.rehearsal.stage.patching import Patches
@@ -60,6 +60,7 @@ class Stage:
         patches = Patches(lambda problem: self.report(failed=problem))
         patches.add([*rank.stubs(job["thorough"]), *peers.STUBS, *jit_stubs])
         deep_ep.install(job["words"])
+        cudnn.install()
         rank.import_engine(job["words"])
 
         self.step("resolving the flags")
