@@ -37,6 +37,7 @@ fi
 
 environment sglang
 environment vllm
+environment humming
 seaweedfs
 "$bin/mypy" --cache-dir "$ENVS/mypy-cache"
 [[ $coverage ]] || exec "$bin/python" -m pytest "${two_at_once[@]}" "$@"
