@@ -96,6 +96,6 @@ ANSWER(cuModuleLoadData, void *, SOME_HANDLE)
 ANSWER(cuModuleGetFunction, void *, SOME_HANDLE)
 ANSWER(cublasCreate_v2, void *, SOME_HANDLE)
 ANSWER(ncclCommInitRank, void *, SOME_HANDLE)
-ANSWER(ncclGetVersion, int, 23000)
+ANSWER(ncclGetVersion, int, 23004)  /* the least that vLLM takes for DeepEP v2 */
 int cublasGetMathMode(void *handle, int *mode) { *mode = 0; return 0; }
 int cublasGetPointerMode_v2(void *handle, int *mode) { *mode = 0; return 0; }

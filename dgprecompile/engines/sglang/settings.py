@@ -12,8 +12,8 @@ TABLE = Table(
     ),
     Row(
         "not_covered",
-        "the kernels of the all-to-all backend",
-        when=lambda flags, _: flags.all_to_all in ("mooncake", "nixl", "deepep_v2"),
+        "the kernels that DeepEP v2 compiles for the links between the GPUs",
+        when=lambda flags, _: flags.all_to_all == "deepep_v2",
     ),
     Row("not_covered", "the kernels of elastic expert parallelism", "--elastic-ep-backend"),
     Row("not_covered", "the kernels that follow a given placement of the experts", "--init-expert-location"),

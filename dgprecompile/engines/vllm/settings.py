@@ -16,7 +16,12 @@ TABLE = Table(
     Row(
         "not_covered",
         "the kernels of the all-to-all backend",
-        when=lambda flags, _: str(flags.a2a).startswith(("mooncake", "nixl", "deepep_v2", "flashinfer")),
+        when=lambda flags, _: str(flags.a2a).startswith("flashinfer"),
+    ),
+    Row(
+        "not_covered",
+        "the kernels that DeepEP v2 compiles for the links between the GPUs",
+        when=lambda flags, _: flags.a2a == "deepep_v2",
     ),
     Row("not_covered", "the kernels of the adapters of a modality", "--default-mm-loras"),
     Row("not_covered", "the kernels of elastic expert parallelism", "--enable-elastic-ep"),
