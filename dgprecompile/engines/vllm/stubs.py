@@ -2,6 +2,7 @@
 
 import os
 import sys
+import traceback
 from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
@@ -74,7 +75,10 @@ def _without_a_tokenizer(create: Any) -> Any:
     def created(registry: Any, model_config: Any, tokenizer: Any = None) -> Any:
         try:
             return create(registry, model_config, tokenizer)
-        except ValueError:  # as Kimi's does. Its limits need only what the base class sets up
+        except ValueError as error:
+            if traceback.extract_tb(error.__traceback__)[-1].name != "get_tokenizer":
+                raise
+            # Kimi's asks for one as it is made. Its limits need only what the base class sets up.
             info = object.__new__(registry._get_model_cls(model_config)._processor_factory.info)
             info.ctx = registry._create_processing_ctx(model_config, tokenizer)
             return info
