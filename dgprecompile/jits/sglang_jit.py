@@ -53,7 +53,7 @@ class SglangJit(OtherJit):
         requests, slow = _Requests(builds), "each module takes ten seconds to compile"
         if not _is_recent():
             return [Stub("sglang.jit_kernel.utils.compile:load_jit", requests.module, slow)]
-        probe = "it would compile a module to ask the dry device, which can only guess"
+        probe = "it would wait for a module that asks the dry device, which can only guess"
         return [
             Stub(f"{_RECENT}.compile.loader:load_jit", requests.module, slow),
             Stub(f"{_RECENT}.occupancy:get_max_active_clusters", requests.occupancy, probe),
@@ -67,8 +67,15 @@ class _Requests:
 
     def occupancy(self, original: Any) -> Any:
         def guess(*args: Any, **kwargs: Any) -> int:
-            self._misled.add(sys._getframe(1).f_code)
-            self._builds.leave("sglang", "its probe of the GPU's occupancy")
+            # The answer goes by how a chip's SMs are grouped, which differs among chips of one name.
+            caller = sys._getframe(1)
+            self._misled.add(caller.f_code)
+            name = caller.f_globals["__name__"].rpartition(".")[2]
+            self._builds.leave("sglang", f"the kernels of {name} that are built for the GPU's occupancy")
+            if ask_for_probe := getattr(sys.modules[original.__module__], "_jit_probe_module", None):
+                ask_for_probe()
+            else:
+                self._builds.leave("sglang", "its probe of the GPU's occupancy")
             return 8
 
         return guess
@@ -76,9 +83,7 @@ class _Requests:
     def module(self, load_jit: Any) -> Any:
         def request(*args: Any, **kwargs: Any) -> _Module:
             load, name = partial(load_jit, *args, **kwargs), "_".join(map(str, args))
-            if sys._getframe(1).f_code in self._misled:
-                self._builds.leave("sglang", f"{name}, which is built for the GPU's occupancy")
-            elif self._builds.takes("sglang"):
+            if self._builds.takes("sglang") and sys._getframe(1).f_code not in self._misled:
                 with self._builds.asking("sglang"):
                     return _Module(self._baked(name, load))
             return _Module(load)
