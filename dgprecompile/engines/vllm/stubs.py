@@ -16,6 +16,11 @@ def _as_every_replica(dist: Any) -> Any:
     return SimpleNamespace(all_reduce=lambda table, group: table.copy_(table.sum(-1, keepdim=True).expand_as(table)))
 
 
+def _eight_to_a_node(group: Any, source_rank: int = 0) -> list[bool]:
+    ranks = getattr(group, "world_size", None) or group.size()  # the group may be vLLM's own kind, or torch's
+    return [rank // 8 == source_rank // 8 for rank in range(ranks)]
+
+
 def _without_mlopart(original: Any) -> Any:
     return lambda part, uuid: part.__dict__.update(device_uuid=uuid, available=False)
 
@@ -94,7 +99,7 @@ def for_release(recent: bool) -> list[Stub]:
         ),
         Stub(
             "vllm.distributed.parallel_state:in_the_same_node_as",
-            lambda _: lambda group, source_rank=0: [rank // 8 == source_rank // 8 for rank in range(group.size())],
+            lambda _: _eight_to_a_node,
             "it asks the other ranks, through shared memory",
         ),
         Stub(
