@@ -3,9 +3,9 @@
 python -m scripts.check_models CONFIG... --root DIR [--gpu h200 --gpu b200] [--build-seconds 600]
 
 Run it with an engine's own Python. A CONFIG is a config.json, or a folder that has one. Of those of one architecture,
-the first in block FP8 is taken, or else the first. One that has its vision tower in block FP8 is the last choice, since
-the blocks seldom divide a tower. It runs on 8 ranks, or on the most that its heads and blocks can be divided by. If the
-engine finds another size uneven, it runs on one.
+the first in block FP8 is taken, or else the first. One that has blocks where they seldom fit is the last
+choice. It runs on 8 ranks, or on the most that its heads and blocks can be divided by. If the engine finds another size
+uneven, it runs on one.
 DIR keeps the caches, so each distinct build runs once. It also keeps each result, so a run that was stopped goes on
 where it was; delete a result to try that model again.
 """
@@ -26,6 +26,7 @@ from typing import Any
 import click
 
 from dgprecompile.engines import choose_engine
+from dgprecompile.models.config import Config
 from dgprecompile.models.model import fp8_encoders
 from dgprecompile.models.source import load_config
 from scripts.live_server import OFFLINE
@@ -39,7 +40,7 @@ _STOPPED_BUILD = "stopped after "
 def one_of_each(paths: tuple[Path, ...]) -> dict[str, Path]:
     """A config for each architecture."""
     configs = {path: load_config(str(path)) for path in paths}
-    ordered = sorted(configs, key=lambda path: (bool(fp8_encoders(configs[path])), not _block(configs[path].data)))
+    ordered = sorted(configs, key=lambda path: (_has_uneven_blocks(configs[path]), not _block(configs[path].data)))
     return dict(sorted({configs[path].data["architectures"][0]: path for path in reversed(ordered)}.items()))
 
 
@@ -47,6 +48,13 @@ def _block(config: Mapping[str, Any]) -> int | None:
     """The rows of a weight that share a scale, if the model is in block FP8."""
     found = re.search(r'"weight_block_size": \[(\d+)', json.dumps(config))
     return int(found[1]) if found else None
+
+
+def _has_uneven_blocks(config: Config) -> bool:
+    """Whether it leaves a tower, or the few rows of linear attention's gates, in block FP8."""
+    text = json.dumps(config.data)
+    has_gates = "linear_num_value_heads" in text and "in_proj_b" not in text
+    return bool(fp8_encoders(config) or (has_gates and _block(config.data)))
 
 
 def rank_counts(model: Path) -> list[int]:
