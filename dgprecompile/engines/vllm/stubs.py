@@ -2,6 +2,7 @@
 
 import os
 import sys
+import traceback
 from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
@@ -13,6 +14,11 @@ from dgprecompile.models.vision import MOST_IMAGE_TOKENS
 def _as_every_replica(dist: Any) -> Any:
     """Fake the all-reduce of a table with a column for each replica, as if all had filled in the same values."""
     return SimpleNamespace(all_reduce=lambda table, group: table.copy_(table.sum(-1, keepdim=True).expand_as(table)))
+
+
+def _eight_to_a_node(group: Any, source_rank: int = 0) -> list[bool]:
+    ranks = getattr(group, "world_size", None) or group.size()  # the group may be vLLM's own kind, or torch's
+    return [rank // 8 == source_rank // 8 for rank in range(ranks)]
 
 
 def _without_mlopart(original: Any) -> Any:
@@ -74,7 +80,10 @@ def _without_a_tokenizer(create: Any) -> Any:
     def created(registry: Any, model_config: Any, tokenizer: Any = None) -> Any:
         try:
             return create(registry, model_config, tokenizer)
-        except ValueError:  # as Kimi's does. Its limits need only what the base class sets up
+        except ValueError as error:
+            if traceback.extract_tb(error.__traceback__)[-1].name != "get_tokenizer":
+                raise
+            # Kimi's asks for one as it is made. Its limits need only what the base class sets up.
             info = object.__new__(registry._get_model_cls(model_config)._processor_factory.info)
             info.ctx = registry._create_processing_ctx(model_config, tokenizer)
             return info
@@ -90,7 +99,7 @@ def for_release(recent: bool) -> list[Stub]:
         ),
         Stub(
             "vllm.distributed.parallel_state:in_the_same_node_as",
-            lambda _: lambda group, source_rank=0: [rank // 8 == source_rank // 8 for rank in range(group.size())],
+            lambda _: _eight_to_a_node,
             "it asks the other ranks, through shared memory",
         ),
         Stub(
