@@ -70,22 +70,24 @@ def _sources(package: Path) -> str:
     return digest([(str(file.relative_to(package)), checksum(file)) for file in files])[:16]
 
 
+def place(
+    root: Path, compiler: Any, code: str, sm_version: str, kernel_expr: str, disable_fast_math: bool, **rest: Any
+) -> Path:
+    """Where a kernel's file is kept, for the arguments of `Compiler.compile`."""
+    flags = [flag for flag in compiler.get_flags(sm_version, disable_fast_math) if not flag.startswith("-I")]
+    variables = list(map(os.environ.get, ("HUMMING_DISABLE_PATCH_CUBIN", *NVCC_FLAGS)))
+    patcher = {name: getattr(value, "__qualname__", repr(value)) for name, value in rest.items()}
+    key = digest([FORMAT, compiler.signature(), flags, variables, patcher, kernel_expr, code])
+    return root / _sources(Path(sys.modules["humming"].__path__[0])) / key[:32] / _CUBIN
+
+
 def _baked_first(root: Path, on_kept: Callable[[Path], None] | None, compile_code: Any) -> Any:
     """Wrap `Compiler.compile` so that it takes a baked kernel. With `on_kept`, it adds the rest and names each one."""
-
-    def place(
-        compiler: Any, code: str, sm_version: str, kernel_expr: str, disable_fast_math: bool, **rest: Any
-    ) -> Path:
-        flags = [flag for flag in compiler.get_flags(sm_version, disable_fast_math) if not flag.startswith("-I")]
-        variables = list(map(os.environ.get, ("HUMMING_DISABLE_PATCH_CUBIN", *NVCC_FLAGS)))
-        patcher = {name: getattr(value, "__qualname__", repr(value)) for name, value in rest.items()}
-        key = digest([FORMAT, compiler.signature(), flags, variables, patcher, kernel_expr, code])
-        return root / _sources(Path(sys.modules["humming"].__path__[0])) / key[:32] / _CUBIN
 
     def compiled(compiler: Any, *args: Any, **kwargs: Any) -> Any:
         usual = partial(compile_code.__func__, compiler, *args, **kwargs)
         try:
-            file = place(compiler, *args, **kwargs)
+            file = place(root, compiler, *args, **kwargs)
         except Exception as error:
             if on_kept:
                 raise

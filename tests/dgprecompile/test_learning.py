@@ -113,7 +113,7 @@ def test_no_process_or_folder_of_ours_outlives_a_pod(canary):
 def test_a_second_pod_compiles_and_times_only_what_had_other_flags(fleet, canary, tmp_path):
     before, store = snapshot(fleet.store), {"DGPRECOMPILE_REMOTE": fleet.store, "DGPRECOMPILE_REMOTE_READ_ONLY": 1}
     second = fleet.pod(tmp_path / "home", f"{ASKS} deep_gemm ready other_flags new linger", DGPRECOMPILE=1, **store)
-    assert (canary.timed, second.timed) == (TUNED, [])
+    assert (canary.timed, second.timed) == ([*TUNED, *["a graph's kernel"] * 2], [])
     assert [(miss["kernel"], miss["after_start"]) for miss in second.misses] == [("fill", True)] * 2
     assert snapshot(fleet.store) == before
     assert learned(fleet, second.home) == learned(fleet, canary.home) + 1

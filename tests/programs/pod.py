@@ -134,13 +134,26 @@ def ask_tilelang():
 
 
 def ask_torch_compile():
+    from torch._inductor.runtime.triton_heuristics import CachingAutotuner
+
     from tests.programs.dry_inductor import without_launches
 
     def doubled(x):
         return x * 2
 
+    def bench(tuner, launcher, *args, **kwargs):
+        timed.append("a graph's kernel")
+        return 1 / len(timed)
+
+    def launch(tuner, *args, **kwargs):
+        tuner.precompile() if not tuner.launchers else None
+        _, second = tuner.launchers
+        tuner.autotune_to_one_config(*args)
+        assert tuner.launchers == [second]
+
     without_launches()
-    torch.compile(doubled)(torch.empty(64, device="cuda"))
+    CachingAutotuner.bench, CachingAutotuner.run = bench, launch
+    torch.compile(doubled, options={"autotune_local_cache": False})(torch.empty(2**20, device="cuda"))
 
 
 def ask_linger():

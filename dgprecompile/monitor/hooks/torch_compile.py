@@ -7,12 +7,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from dgprecompile.core.stubs import replace
 from dgprecompile.jits.inductor import entries
 from dgprecompile.jits.protocol import TORCH_COMPILE
 from dgprecompile.monitor import choices, compiles
-from dgprecompile.monitor.hooks.wrapping import after, around
+from dgprecompile.monitor.hooks.wrapping import after, around, forgiven
 
-_TUNERS = ("autotune_to_one_config", "_coordinate_descent_tuning", "_combo_sequential_autotune")
+_SEARCHES = ("_coordinate_descent_tuning", "_combo_sequential_autotune")
 
 
 def _turn(*args: Any, **kwargs: Any) -> Any:
@@ -52,8 +53,29 @@ def _choices(module: Any) -> None:
     after(f"{module.__name__}:AutotuneCache.save", saved)
 
 
+def _choosing(time_all: Any) -> Any:
+    """Take the kept choice among a kernel's candidates. Inductor adds some after it has read its own cache."""
+
+    def choose(tuner: Any, *args: Any, **kwargs: Any) -> None:
+        key = None
+        with forgiven(TORCH_COMPILE):
+            key = tuner.filename and os.path.basename(tuner.filename)
+            choice = key and choices.find(TORCH_COMPILE, key)
+            if chosen := [launcher for launcher in tuner.launchers if str(launcher.config).encode() == choice]:
+                tuner.launchers = chosen[:1]
+                return
+        with compiles.tuning():
+            time_all(tuner, *args, **kwargs)
+        with forgiven(TORCH_COMPILE):
+            if key:
+                choices.keep(TORCH_COMPILE, key, str(tuner.launchers[0].config).encode())
+
+    return choose
+
+
 def _tuner(module: Any) -> None:
-    for name in filter(partial(hasattr, module.CachingAutotuner), _TUNERS):
+    replace(f"{module.__name__}:CachingAutotuner.autotune_to_one_config", _choosing)
+    for name in filter(partial(hasattr, module.CachingAutotuner), _SEARCHES):
         around(f"{module.__name__}:CachingAutotuner.{name}", lambda *args, **kwargs: compiles.tuning())
 
 
