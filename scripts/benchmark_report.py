@@ -1,4 +1,4 @@
-"""Turns either benchmark's results into a Markdown table, and a chart.
+"""Turns either benchmark's results into Markdown tables, and a chart.
 
 python -m scripts.benchmark_report RESULTS.json [CHART.svg]
 """
@@ -88,6 +88,16 @@ def live_table(deployments: dict[str, Any]) -> str:
     return "\n".join(lines)
 
 
+def unprepared_table(deployments: dict[str, Any]) -> str:
+    lines = ["| | first pod | second pod | second start |", "|---" + "|--:" * 3 + "|"]
+    for name, rows in deployments.items():
+        if {"cold", "pod", "second"} <= rows.keys():
+            *pods, second = (_start(rows[row]) for row in ("cold", "pod", "second"))
+            cells = [f"{_seconds(pod)} ({pod / second:.2f} times)" for pod in pods]
+            lines.append(f"| {name} | {' | '.join(cells)} | {_seconds(second)} |")
+    return "\n".join(lines)
+
+
 def _live_bars(deployments: dict[str, Any]) -> dict[str, dict[str, Any]]:
     """Of each deployment that has a stock start, under the first word of its name."""
     return {
@@ -121,7 +131,7 @@ def chart(rows: dict[str, dict[str, Any]]) -> str:
 def main(results: Path, picture: Path | None) -> None:
     data = json.loads(results.read_text())
     live = data.get("deployments")
-    click.echo(live_table(live) if live else table(_rows(data)))
+    click.echo(f"{live_table(live)}\n\n{unprepared_table(live)}" if live else table(_rows(data)))
     if picture:
         picture.write_text(chart(_live_bars(live) if live else _rows(data)))
 

@@ -1,5 +1,7 @@
 """Humming's kernels are baked with no GPU, and a server takes them from a home that has moved."""
 
+from pathlib import Path
+
 from dgprecompile.core import gpus
 from dgprecompile.dry_device.engine import engine_environment
 from dgprecompile.engines import find_stack
@@ -7,7 +9,7 @@ from dgprecompile.host.processes import ChildProcesses
 from tests.support import engine_python, program
 
 
-def test_a_server_takes_the_baked_kernels_and_compiles_any_other(tmp_path):
+def test_a_server_takes_the_baked_kernels_and_reports_and_keeps_any_other(tmp_path):
     python, stack = engine_python("humming"), find_stack("sglang", gpus.parse("h200"))
     with ChildProcesses() as children:
         dry = {**engine_environment(children, stack), "CUDA_HOME": stack.toolchain.home}
@@ -15,5 +17,9 @@ def test_a_server_takes_the_baked_kernels_and_compiles_any_other(tmp_path):
         assert baked["new"] >= 2 and not (baked["failed"] or baked["skipped"] or baked["not_covered"]), baked
         home = (tmp_path / "home").rename(tmp_path / "moved")
         served = program("humming_layer", "serve", tmp_path, python=python, env={**dry, "HOME": home})
-    assert served["baked"] == sorted(map(str, home.glob(".humming/cache/baked/*/*/kernel.cubin")))
+    began, ended, built = served["said"]
+    assert [began["kind"], ended["kind"], ended["jit"]] == ["compiling", "compiled", "humming"]
+    kept = Path(built["folder"], "kernel.cubin")
+    assert kept.read_bytes() == Path(served["other"]).read_bytes()
+    assert {*map(Path, served["baked"]), kept} == set(home.glob(".humming/cache/baked/*/*/kernel.cubin"))
     assert [served["other"]] == list(map(str, home.glob(".humming/cache/*/kernel.cubin")))

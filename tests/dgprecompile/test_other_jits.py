@@ -9,9 +9,11 @@ import pytest
 
 from dgprecompile.cache.artifacts import files_in, seal_for
 from dgprecompile.core.switches import MEND_VARIABLE
+from dgprecompile.engines.vllm import graphs
 from dgprecompile.jits import vllm_registry
 from dgprecompile.jits.inductor.generated import sources_in
-from dgprecompile.jits.sources import checksum
+from dgprecompile.jits.protocol import SEAL
+from dgprecompile.jits.sources import checksum, is_whole
 from dgprecompile.pipeline.server_folders import place_other_jits
 from tests.dgprecompile.configs import TOY, write
 from tests.recipes import build_image, open_to_all, other_user
@@ -185,9 +187,12 @@ def test_a_server_compiles_a_damaged_graph_again_and_gets_the_code_that_was_bake
     baked = sources_in(*models(home))
     for file in (folder / "model" for folder in models(home)):
         file.write_bytes(file.read_bytes()[:-100])
-    done = vllm.serve(home)
+    done = vllm.serve(home, DGPRECOMPILE=1, DGPRECOMPILE_MAX_M=16)
     assert (done.last_json["loaded"], done.last_json["compiled"]) == (0, 1)
     assert "model is damaged" in done.out + done.err
+    [kept] = (folder for folder in models(home) if "is_live" in (folder / graphs.NOTE).read_text())
+    assert is_whole(kept / "model") and (kept / SEAL).exists()
+    shutil.rmtree(kept)
     own = sources_in(home / GRAPHS / "torch_aot_compile")
     assert own.keys() == {source for source in baked if f"set_device({vllm.ranks - 1})" in source}
 

@@ -47,7 +47,9 @@ def serve(words):
     counts |= {"pieces": counted.num_inductor_compiles, "misses": counters["inductor"]["fxgraph_cache_miss"]}
     print(json.dumps({**counts, "kernels": len(kernels)}), flush=True)
     if os.environ.get("DGPRECOMPILE"):  # stay until the sidecar has sealed what was compiled
+        deadline = time.monotonic() + 120
         while not all(file.with_name(SEAL).exists() for file in Path.home().rglob("baked/*/*/*/model")):
+            assert time.monotonic() < deadline
             time.sleep(0.05)
     os._exit(0)
 

@@ -1,15 +1,21 @@
 """A quantized layer of Humming's, from its weights to one GEMM. Usage: humming_layer bake|serve FOLDER
 
-`bake` publishes into FOLDER/home. `serve` prints the kernels' files that a server takes, for this layer and another.
+`bake` publishes into FOLDER/home. `serve` prints the kernels' files that a server takes, for this layer and another,
+and what its hooks told the monitor.
 """
 
+import fcntl
 import json
 import os
+import sys
+from pathlib import Path
 
 import torch
 
 from dgprecompile.host.processes import ChildProcesses
+from dgprecompile.jits.humming import Humming
 from dgprecompile.launch.plugins import register_vllm
+from dgprecompile.monitor import compiles, hooks, journal
 from tests.programs.other_jits import MODE, bake
 
 # One tile, since each that Humming would choose for some M takes seconds to compile.
@@ -32,11 +38,18 @@ def files():
 
 
 def serve():
+    folder = Path(sys.argv[2])
+    os.environ |= {journal.VARIABLE: str(folder / "journal"), journal.SIDECAR: str(folder / "sidecar")}
+    for name in ("journal", "sidecar"):
+        (folder / name).write_text("\n")
+    fcntl.flock(os.open(folder / "sidecar", os.O_RDONLY), fcntl.LOCK_EX)  # as a sidecar does while it runs
+    compiles.server.roots = {"humming": Humming().root_here()}
+    hooks.install()
     register_vllm()
     from humming.kernel.unpack_weight import UnpackWeightKernel
 
     multiply()
-    return {"baked": files(), "other": UnpackWeightKernel(num_bits=3).kernel_filename}
+    return {"baked": files(), "other": UnpackWeightKernel(num_bits=3).kernel_filename, "said": journal.Reader().new()}
 
 
 del os.environ["LD_PRELOAD"]  # not for the compilers
