@@ -191,6 +191,6 @@ def test_the_bake_beside_a_server_keeps_within_its_memory(gib, line, seen, fleet
         "tests.programs.idle_pod",
     ]
     done = run(*words, *fleet.flags, env=env, timeout=200)
-    assert done.last_json == {**seen, "children": 0, "has_our_file": False} and line in done.err
+    assert done.last_json == {**seen, "children": 0, "has_our_file": False} and line in done.err, done.err
     until(lambda: [folder.name for folder in scratch.iterdir()] == ["dgprecompile-user-0"])
     assert "did not finish" not in fleet.cli(tmp_path, "status").out

@@ -40,7 +40,7 @@ def has_said(text):
 set_limit(int(os.environ["POD_GIB"]))
 os.set_inheritable(held := os.open(__file__, os.O_RDONLY), True)  # as a library's socket may be
 register_sglang()
-until(lambda: has_said("beside"))
+until(lambda: has_said(" beside "))  # the name of the test's folder has that word too
 seen = {}
 if has_said("is being built"):
     rehearsal = until(lambda: beside("rehearsal.stage"))

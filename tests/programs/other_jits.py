@@ -27,6 +27,7 @@ from dgprecompile.pipeline.builders.rehearsed import Collector
 from dgprecompile.pipeline.options import Options
 from dgprecompile.rehearsal.stage.builds import Forks
 from dgprecompile.rehearsal.stage.patching import Patches
+from tests.programs.tiny_kernels import tilelang_filler
 
 MODE, FOLDER = sys.argv[1], Path(sys.argv[2])
 
@@ -146,18 +147,7 @@ def cute_hits():
 
 
 def ask_tilelang():
-    import tilelang
-    import tilelang.language as T
-
-    @tilelang.jit
-    def filler(n):
-        @T.prim_func
-        def fill(out: T.Tensor((n,), "float32")):
-            with T.Kernel(1, threads=32):
-                T.fill(out, 1)
-
-        return fill
-
+    filler = tilelang_filler()
     filler.compile(n=64)  # as vLLM warms up
     filler.func.parse_args(n=64)
     filler(32)

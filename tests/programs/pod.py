@@ -18,6 +18,7 @@ from dgprecompile.launch.launcher import Launcher
 from dgprecompile.launch.plugins import register_sglang
 from dgprecompile.monitor import metric
 from dgprecompile.pipeline.folders import open_cache
+from tests.programs.tiny_kernels import tilelang_filler
 
 SOURCES, timed = Path(sys.argv[2]).parent, []
 
@@ -118,19 +119,7 @@ def ask_cute_dsl():
 
 
 def ask_tilelang():
-    import tilelang
-    import tilelang.language as T
-
-    @tilelang.jit
-    def filler(n):
-        @T.prim_func
-        def fill(out: T.Tensor((n,), "float32")):
-            with T.Kernel(1, threads=32):
-                T.fill(out, 1)
-
-        return fill
-
-    filler(32)
+    tilelang_filler()(32)
 
 
 def ask_torch_compile():
