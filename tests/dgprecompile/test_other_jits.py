@@ -187,7 +187,8 @@ def test_a_server_compiles_a_damaged_graph_again_and_gets_the_code_that_was_bake
     baked = sources_in(*models(home))
     for file in (folder / "model" for folder in models(home)):
         file.write_bytes(file.read_bytes()[:-100])
-    done = vllm.serve(home, DGPRECOMPILE=1, DGPRECOMPILE_MAX_M=16)
+    # Given the time, the sidecar would bake it again.
+    done = vllm.serve(home, DGPRECOMPILE=1, DGPRECOMPILE_MAX_M=16, DGPRECOMPILE_REHEARSAL_TIMEOUT=1)
     assert (done.last_json["loaded"], done.last_json["compiled"]) == (0, 1)
     assert "model is damaged" in done.out + done.err
     [kept] = (folder for folder in models(home) if "is_live" in (folder / graphs.NOTE).read_text())
