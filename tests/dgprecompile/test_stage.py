@@ -1,6 +1,7 @@
 """What a rehearsal puts around any engine: stubs that fail by name, and the limits on what it can touch."""
 
 import json
+import os
 import socket
 import sys
 from types import SimpleNamespace
@@ -14,7 +15,7 @@ from dgprecompile.engines import find_stack
 from dgprecompile.engines.rank import Batch, Limits
 from dgprecompile.host.processes import ChildProcesses
 from dgprecompile.rehearsal.stage.__main__ import Stage
-from tests.support import program, run
+from tests.support import engine_python, program, run
 
 PATCHING = """
 import sys
@@ -115,6 +116,15 @@ def test_a_vision_tower_needs_no_cudnn(engines_device):
         ["cuda", 5, 8, 1, 1, 1],
         ["cuda", 1, 4, 9, 64],
     ]
+
+
+def test_sglangs_probe_of_occupancy_is_baked_and_what_needs_its_answer_is_a_gap(engines_device, tmp_path):
+    python, toolkit = engine_python("sglang"), find_stack("sglang", gpus.parse("h200")).toolchain.home
+    env = {**engines_device, "CUDA_HOME": toolkit, "HOME": tmp_path / "private"}
+    env["PATH"] = f"{python.parent}:{os.environ['PATH']}"
+    baked = program("occupancy", "bake", tmp_path, python=python, env=env)
+    assert [key.split("/")[1] for key in baked["keys"]] == ["sgl_kernel_jit_occupancy_cluster_probe"]
+    assert baked["not_covered"] == ["the kernels of topk that are built for the GPU's occupancy"]
 
 
 @pytest.mark.quick
