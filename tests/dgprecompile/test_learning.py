@@ -19,10 +19,14 @@ from tests.support import jit, paired_python, program, run, snapshot
 
 pytestmark = pytest.mark.stack
 
-NEWER = ["cute_dsl", "tilelang"] * (jit() == "new")
-LATE = ["deep_gemm", "sglang", "flashinfer", "torch_compile", *NEWER]
-ASKS = " ".join(["triton", "tuning", *LATE[1:]])
-TUNED = ["triton", "triton", "torch_compile", *["flashinfer"] * (jit() == "new")]
+
+def jits():
+    """Those that a pod asks for besides Triton and DeepGEMM. The last is asked for after start-up."""
+    return ["sglang", "flashinfer", "torch_compile", *["cute_dsl", "tilelang"] * (jit() == "new")]
+
+
+def tuners():
+    return ["triton", "triton", "torch_compile", *["flashinfer"] * (jit() == "new")]
 
 
 class Fleet:
@@ -70,7 +74,7 @@ def fleet(tmp_path_factory):
 @pytest.fixture(scope="module")
 def canary(fleet):
     """It has an empty home, and may write to the store."""
-    asks = " ".join(["triton", "tuning", "other_flags", *LATE[1:-1], "ready", LATE[-1], "deep_gemm", "linger"])
+    asks = " ".join(["triton", "tuning", "other_flags", *jits()[:-1], "ready", jits()[-1], "deep_gemm", "linger"])
     return fleet.pod(fleet.folder / "canary", asks, DGPRECOMPILE=1, DGPRECOMPILE_REMOTE=fleet.store)
 
 
@@ -82,21 +86,21 @@ def home(canary, tmp_path):
 def test_each_jits_compile_is_an_event_and_a_late_one_is_counted(canary):
     assert "may not be seen" not in canary.log
     assert {(miss["jit"], miss["after_start"]) for miss in canary.misses} == {
-        *((name, False) for name in ("triton", *LATE[1:-1])),
-        *((name, True) for name in (LATE[-1], "deep_gemm")),
+        *((name, False) for name in ("triton", *jits()[:-1])),
+        *((name, True) for name in (jits()[-1], "deep_gemm")),
     }
     names = {miss["jit"]: miss["kernel"] for miss in canary.misses if miss["kernel"] != "cuda_utils"}
     assert [names[name] for name in ("sglang", "flashinfer")] == ["tiny", "tiny"] and "transpose" in names["deep_gemm"]
     assert names["torch_compile"].endswith("doubled") and all(miss["seconds"] > 0 for miss in canary.misses)
     assert sum(miss["kernel"] == "fill" for miss in canary.misses) == 4
     counts = dict(re.findall(r'^dgprecompile_late_compiles_total{jit="(\w+)"} (\d+)', canary.metrics, re.MULTILINE))
-    assert {name for name in counts if counts[name] != "0"} == {LATE[-1], "deep_gemm"} and counts["triton"] == "0"
+    assert {name for name in counts if counts[name] != "0"} == {jits()[-1], "deep_gemm"} and counts["triton"] == "0"
     assert canary.log.count("after start-up") == 2
 
 
 def test_the_start_is_accounted_for(canary):
     [start] = (event for event in canary.events if event["event"] == "start")
-    assert all(start["parts"][part] > 0 for part in ("imports", "triton", *LATE[1:-1]))
+    assert all(start["parts"][part] > 0 for part in ("imports", "triton", *jits()[:-1]))
     assert sum(start["parts"].values()) == pytest.approx(start["seconds"], abs=0.02)
     assert re.search(r"dgprecompile: +[\d.]+ s  flashinfer\n", canary.log) and "a next start" in start["advice"][0]
 
@@ -112,8 +116,9 @@ def test_no_process_or_folder_of_ours_outlives_a_pod(canary):
 
 def test_a_second_pod_compiles_and_times_only_what_had_other_flags(fleet, canary, tmp_path):
     before, store = snapshot(fleet.store), {"DGPRECOMPILE_REMOTE": fleet.store, "DGPRECOMPILE_REMOTE_READ_ONLY": 1}
-    second = fleet.pod(tmp_path / "home", f"{ASKS} deep_gemm ready other_flags new linger", DGPRECOMPILE=1, **store)
-    assert (canary.timed, second.timed) == ([*TUNED, *["a graph's kernel"] * 2], [])
+    asks = f"triton tuning {' '.join(jits())} deep_gemm ready other_flags new linger"
+    second = fleet.pod(tmp_path / "home", asks, DGPRECOMPILE=1, **store)
+    assert (canary.timed, second.timed) == ([*tuners(), *["a graph's kernel"] * 2], [])
     assert [(miss["kernel"], miss["after_start"]) for miss in second.misses] == [("fill", True)] * 2
     assert snapshot(fleet.store) == before
     assert learned(fleet, second.home) == learned(fleet, canary.home) + 1
@@ -130,7 +135,7 @@ def test_error_refuses_what_the_bake_covers_and_warns_of_the_rest(fleet, canary,
     for library in canary.home.rglob("*triton/**/*.so"):  # which a real bake has
         shutil.copytree(library.parent, home / library.parent.relative_to(canary.home))
     pod = fleet.pod(home, "sglang deep_gemm triton tuning flashinfer", words)
-    assert [name for name, _ in pod.refused] == ["sglang", "deep_gemm", "triton"] and pod.timed == TUNED
+    assert [name for name, _ in pod.refused] == ["sglang", "deep_gemm", "triton"] and pod.timed == tuners()
     assert "refused to compile triton's fill, which" in pod.log and "compiling flashinfer's tiny, which" in pod.log
     assert {miss["jit"] for miss in pod.misses if miss["refused"]} == {"sglang", "deep_gemm", "triton"}
 
