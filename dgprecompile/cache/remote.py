@@ -102,9 +102,11 @@ class Remote:
         """The objects under a folder, or none if it cannot be listed. Many a reader may only download."""
 
         def listed(transport: Transport) -> Collection[str]:
-            with suppress(Exception):  # each library has errors of its own
+            try:
                 return transport.list(folder)
-            return ()
+            except Exception as error:  # each library has errors of its own
+                log.debug("the store %s does not list %s: %s.", self, folder, self._describe(error))
+                return ()
 
         return self._call("read", listed) or ()
 
