@@ -197,7 +197,7 @@ def link(name):
         (lambda members: members[:-2] + members[-1:], "was altered"),
         (lambda members: [(m, data + b" " * m.name.endswith("cubin")) for m, data in members], "was altered"),
         (lambda members: members[1:], "no readable dgprecompile-archive.json"),
-        (lambda members: [(members[0][0], b'{"format": 5}'), *members[1:]], "upgrade"),
+        (lambda members: [(members[0][0], b'{"format": 99}'), *members[1:]], "upgrade"),
         (lambda members: [(members[0][0], b'{"format": 1, "sha256": [[1, 1]]}'), *members[1:]], "no readable"),
     ],
 )
