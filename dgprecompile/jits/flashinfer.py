@@ -6,15 +6,14 @@ import re
 import sys
 import traceback
 from collections.abc import Mapping
-from functools import partial, wraps
+from functools import partial
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 from dgprecompile.core.imports import AfterImport
 from dgprecompile.core.stubs import Nothing, Stub
 from dgprecompile.host.library import package_folder
-from dgprecompile.jits import flashinfer_all_reduce, trtllm
+from dgprecompile.jits import flashinfer_all_reduce, flashinfer_cubins, trtllm
 from dgprecompile.jits.protocol import NEVER_RUNS, Builds, OtherJit
 
 # In the folder of a CuTe DSL module, whose key holds the paths of FlashInfer's own files.
@@ -75,7 +74,7 @@ class FlashInfer(OtherJit):
             *flashinfer_all_reduce.stubs(builds),
             *[Stub(f"flashinfer.fused_moe.{unpack}", _unsummed, "the module would make these tensors")] * recent,
             Stub("flashinfer.jit.core:JitSpec.build_and_load", requests.module, NEVER_RUNS),
-            Stub("flashinfer.jit:JitSpec", requests.no_downloads, "some modules download parts just to be described"),
+            *flashinfer_cubins.stubs(builds),
             Stub(
                 "flashinfer.autotuner:AutoTuner.choose_one", requests.fallback, "it would time kernels that never run"
             ),
@@ -113,37 +112,6 @@ class _Requests:
         overlap = spread if hasattr(spec, "ninja_path") and not is_large and spread <= default_jobs() // 2 else 0
         build, memory = partial(_build, build_and_load, spec, overlap), _LARGE_BYTES if is_large else _USUAL_BYTES
         self._builds.now("flashinfer", spec.name, build, overlap or cores, memory)
-
-    def no_downloads(self, jit_spec: Any) -> Any:
-        """Patch FlashInfer's module generators so that none downloads cubins.
-
-        By now its `jit` package has them all, and nothing outside it has taken copies.
-        """
-        for name, module in list(sys.modules.items()):
-            for key in list(vars(module)) if name.startswith("flashinfer.jit") and type(module) is ModuleType else ():
-                if key == "setup_cubin_loader":
-                    setattr(module, key, Nothing())
-                elif key.startswith(("gen_trtllm_gen", "gen_trtllm_low_latency")):
-                    setattr(module, key, partial(self._not_described, key))
-                elif key.startswith("gen_") and key.endswith("_module") and callable(getattr(module, key)):
-                    setattr(module, key, self._unless_it_downloads(key, getattr(module, key)))
-        return jit_spec
-
-    def _unless_it_downloads(self, name: str, generator: Any) -> Any:
-        @wraps(generator)
-        def describe(*args: Any, **kwargs: Any) -> Any:
-            try:
-                return generator(*args, **kwargs)
-            except RuntimeError as error:
-                if "FLASHINFER_NO_DOWNLOAD" not in str(error):
-                    raise
-                return self._not_described(name)
-
-        return describe
-
-    def _not_described(self, generator: str, *args: Any, **kwargs: Any) -> Nothing:
-        self._builds.leave("flashinfer", f"{generator.removeprefix('gen_')}, which may download its parts")
-        return Nothing()
 
     def fallback(self, choose_one: Any) -> Any:
         signature = inspect.signature(choose_one)

@@ -118,11 +118,26 @@ def test_a_vision_tower_needs_no_cudnn(engines_device):
     ]
 
 
-def test_sglangs_probe_of_occupancy_is_baked_and_what_needs_its_answer_is_a_gap(engines_device, tmp_path):
+def in_sglang(device, name, mode, folder, **variables):
     python, toolkit = engine_python("sglang"), find_stack("sglang", gpus.parse("h200")).toolchain.home
-    env = {**engines_device, "CUDA_HOME": toolkit, "HOME": tmp_path / "private"}
-    env["PATH"] = f"{python.parent}:{os.environ['PATH']}"
-    baked = program("occupancy", "bake", tmp_path, python=python, env=env)
+    env = {**device, "CUDA_HOME": toolkit, "HOME": folder / "private", "PATH": f"{python.parent}:{os.environ['PATH']}"}
+    return program(name, mode, folder, python=python, env=env | variables)
+
+
+def test_a_module_is_built_against_the_headers_of_flashinfer_cubin_or_is_a_gap(engines_device, tmp_path):
+    same = {"FLASHINFER_CUDA_ARCH_LIST": "10.0a", "FLASHINFER_NO_DOWNLOAD": 1}
+    baked = in_sglang(engines_device, "cubin_headers", "bake", tmp_path, **same)
+    assert baked["not_covered"] == ["trtllm_gen_routing_module, since no matching flashinfer-cubin is installed"]
+    assert (baked["new"], baked["failed"]) == (1, [])
+    assert not (tmp_path / "site" / "flashinfer_cubin" / "cubins" / "flashinfer").exists()
+    [sources] = (tmp_path / "home").rglob("sources.json")
+    assert "flashinfer_cubin" in {root for root, *_ in json.loads(sources.read_text())["sources"]}
+    server = {"HOME": tmp_path / "home", "FLASHINFER_DISABLE_JIT": 1}
+    assert in_sglang(engines_device, "cubin_headers", "serve", tmp_path, **same, **server) == "loaded"
+
+
+def test_sglangs_probe_of_occupancy_is_baked_and_what_needs_its_answer_is_a_gap(engines_device, tmp_path):
+    baked = in_sglang(engines_device, "occupancy", "bake", tmp_path)
     assert [key.split("/")[1] for key in baked["keys"]] == ["sgl_kernel_jit_occupancy_cluster_probe"]
     assert baked["not_covered"] == ["the kernels of topk that are built for the GPU's occupancy"]
 
