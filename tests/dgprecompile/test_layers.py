@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from dgprecompile.core.stubs import Nothing
 from dgprecompile.jits import flashinfer
 from dgprecompile.rehearsal.stage.layers import Layers
 
@@ -92,3 +93,9 @@ def test_the_state_that_a_layer_gives_flashinfers_autotuner_does_not_set_it_apar
     choose = flashinfer._Requests(SimpleNamespace(leave=lambda *what: left.append(what))).fallback(choose_one)
     forward = model("choose(None, 'moe', runners=[self.layer_id], tuning_config=None)", choose=choose)
     assert forward(7)[0] == [0, 1, DEPTH - 1] and "the tactics of moe" in left[0][1]
+
+
+def test_a_launch_sets_a_layer_apart_by_its_values_and_not_by_its_handles():
+    given = {"launch": Nothing(), "handles": [SimpleNamespace(capsule=object()) for _ in range(DEPTH)]}
+    assert model("launch(handles[self.layer_id])", **given)(7)[0] == [0, 1, DEPTH - 1]
+    assert 5 in model("launch(handles[self.layer_id], self.layer_id == 5)", **given)(7)[0]

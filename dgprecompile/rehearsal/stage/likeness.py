@@ -16,6 +16,7 @@ _DEEPEST = 6
 # The names under which a layer, or a call of one, holds its place in the stack or in the KV cache.
 _PLACE = re.compile(r"(.*_)?(layer|block)_?(ids?|idx|index|num|number)")
 _NUMBER_IN_A_PATH = re.compile(r"(?<=\.)\d+(?=\.|$)|^\d+(?=\.)")
+_ADDRESS = re.compile(r" at 0x[0-9a-f]+")
 
 
 def _parts_of(value: Any) -> Mapping[Any, Any] | None:
@@ -59,7 +60,7 @@ def outline(value: Any, key_of: Callable[[Any], Any], depth: int = 0) -> Any:
     if not isinstance(value, dict) and (key := key_of(value)) is not None:
         return key
     if (parts := _parts_of(value)) is None:
-        return repr(value)
+        return _ADDRESS.sub("", repr(value))  # each CuTe DSL tensor holds a handle of its own
     return type(value), *[(name, outline(part, key_of, depth + 1)) for name, part in parts.items()]
 
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from types import FrameType
 from typing import Any, NamedTuple
 
+from dgprecompile.host.library import package_folder
 from dgprecompile.rehearsal.stage.likeness import outline
 
 Function = tuple[str, int]  # its file and line
@@ -35,10 +36,9 @@ class Trace(NamedTuple):
 def _role_of(file: str) -> str:
     if file.startswith(_STAND_INS):
         return "stand-in"
-    _, installed, within = file.rpartition("-packages/")
-    is_python = not installed and file.startswith(("<frozen", sysconfig.get_path("stdlib")))
-    is_library = is_python or file.startswith(f"{_OURS}/") or within.startswith(("torch/", "triton/"))
-    return "library" if is_library else "engine"
+    is_python = "-packages/" not in file and file.startswith(("<frozen", sysconfig.get_path("stdlib")))
+    folders = (_OURS, *(package_folder(name) for name in ("torch", "triton")))
+    return "library" if is_python or any(file.startswith(f"{folder}/") for folder in folders) else "engine"
 
 
 def _of_a_kernel(value: Any) -> Any:
