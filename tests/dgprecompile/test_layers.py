@@ -9,6 +9,7 @@ import pytest
 from dgprecompile.core.stubs import Nothing
 from dgprecompile.jits import flashinfer
 from dgprecompile.rehearsal.stage.layers import Layers
+from dgprecompile.rehearsal.stage.likeness import are_alike
 
 torch = pytest.importorskip("torch")
 
@@ -99,3 +100,9 @@ def test_a_launch_sets_a_layer_apart_by_its_values_and_not_by_its_handles():
     given = {"launch": Nothing(), "handles": [SimpleNamespace(capsule=object()) for _ in range(DEPTH)]}
     assert model("launch(handles[self.layer_id])", **given)(7)[0] == [0, 1, DEPTH - 1]
     assert 5 in model("launch(handles[self.layer_id], self.layer_id == 5)", **given)(7)[0]
+
+
+def test_an_address_that_a_layer_holds_counts_only_by_its_alignment():
+    addresses = {index: (1 << 56) + 512 * index for index in range(DEPTH)}
+    assert not are_alike(addresses[1], addresses[2] + 4) and not are_alike(512, 1024)
+    assert model("launch(self.window)", addresses, launch=Nothing())(7)[0] == [0, 1, DEPTH - 1]

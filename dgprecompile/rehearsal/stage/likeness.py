@@ -12,6 +12,7 @@ from typing import Any, cast
 
 SCALARS = (bool, int, float, str, bytes, type(None))
 _DEEPEST = 6
+_DEVICE_ADDRESSES = range(1 << 56, 1 << 58)  # those that the dry device hands out
 
 # The names under which a layer, or a call of one, holds its place in the stack or in the KV cache.
 _PLACE = re.compile(r"(.*_)?(layer|block)_?(ids?|idx|index|num|number)")
@@ -47,10 +48,15 @@ def _layout_of(tensor: Any) -> tuple[Any, ...]:
     return tensor.shape, tensor.stride(), tensor.dtype, tensor.is_cuda, misalignment
 
 
+def _scalar(value: Any) -> Any:
+    """A tensor's address, which an engine may note or hand to a kernel, counts only by its alignment."""
+    return ("address", value % 16) if type(value) is int and value in _DEVICE_ADDRESSES else value
+
+
 def outline(value: Any, key_of: Callable[[Any], Any], depth: int = 0) -> Any:
     """A key that is equal for values that are alike. `key_of` gives an object's key, or None to look inside it."""
     if type(value) in SCALARS or isinstance(value, Enum):
-        return type(value), value
+        return type(value), _scalar(value)
     if isinstance(value, sys.modules["torch"].Tensor):
         return _layout_of(value), *vars(value)
     if isinstance(value, tuple | list) and depth < 2 * _DEEPEST:
@@ -84,7 +90,7 @@ class _Comparison:
         if one is other or (id(one), id(other)) in self._seen:
             return True
         if isinstance(one, SCALARS):
-            return one == other or _differ_by_place(one, other, name)
+            return _scalar(one) == _scalar(other) or _differ_by_place(one, other, name)
         self._seen[id(one), id(other)] = one, other  # kept, so that no other pair gets their ids
         if isinstance(one, self._torch.Tensor) and _layout_of(one) != _layout_of(other):
             return False
