@@ -13,6 +13,7 @@ from dgprecompile.core.stubs import Stub
 SEAL = "dgprecompile.json"  # in an artifact's folder, the checksums of its files
 NEVER_RUNS = "it would compile a kernel that never runs"
 TORCH_COMPILE = "torch_compile"
+UNKNOWN_JIT = "an unknown JIT"  # stands for any that has no module here; it has gaps, and never an artifact
 
 Build = Callable[[], Iterable[str | Path]]  # compiles, and gives the folder of each artifact that it made or found
 

@@ -15,7 +15,7 @@ from dgprecompile.engines import find_stack
 from dgprecompile.engines.rank import Batch, Limits
 from dgprecompile.host.processes import ChildProcesses
 from dgprecompile.rehearsal.stage.__main__ import Stage
-from tests.support import engine_python, program, run
+from tests.support import ROOT, engine_python, program, run
 
 PATCHING = """
 import sys
@@ -79,9 +79,35 @@ def test_the_engine_writes_only_to_its_own_folder_and_starts_only_compilers(tmp_
         "subprocess.run(['sleep', '0'])": "FileNotFoundError",
         "multiprocessing.Process().start()": "PermissionError",
     }
-    prelude = f"from dgprecompile.rehearsal.stage.confinement import confine; confine(['{own}'])"
+    prelude = f"from dgprecompile.rehearsal.stage.confinement import confine; confine(['{own}'], len)"
     assert attempts(prelude, list(expected)) == list(expected.values())
     assert [(path.name, path.read_text()) for path in users.iterdir()] == [("file", "mine")]
+
+
+UNKNOWN_JIT = """
+import json, os, subprocess, sys
+from functools import partial
+from dgprecompile.rehearsal.stage import builds, confinement, unknown_jits
+heard = []
+forks = builds.Forks(json.loads(sys.argv[1]), lambda **event: heard.append(event))
+confinement.confine([os.getcwd()], partial(unknown_jits.note_start, forks))
+open("kernel.c", "w").close()
+for module, words in (
+    ("their.probe", ["gcc", "--version"]),
+    ("dgprecompile.jits.known", ["gcc", "-c", "kernel.c"]),
+    ("their.jit", ["gcc", "-c", "kernel.c"]),
+):
+    exec("run(words, capture_output=True)", {"__name__": module, "run": subprocess.run, "words": words})
+print(json.dumps(heard))
+"""
+
+
+def test_a_compile_that_no_known_jit_makes_is_a_gap_of_all_jits(tmp_path):
+    def heard(settings):
+        return run(sys.executable, "-c", UNKNOWN_JIT, settings, cwd=tmp_path, env={"PYTHONPATH": ROOT}).last_json
+
+    assert heard('{"roots": {}}') == [{"jit": "an unknown JIT", "left": "what their.jit builds with gcc"}]
+    assert heard("null") == []
 
 
 def test_the_engine_reaches_no_socket_and_takes_no_port():

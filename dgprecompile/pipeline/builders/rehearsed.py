@@ -138,13 +138,11 @@ class Collector:
 
     def save(self, plan: Plan) -> None:
         """Save the inventory of what the rehearsal needed."""
-        listings = {}
-        for name, jit in OTHER_JITS.items():
-            if outcome := self.tracker.outcomes.get(name):
-                listings[name] = Listing(
-                    None, sorted(outcome.keys), outcome.not_covered, outcome.failed, outcome.skipped
-                )
-            else:
-                listings[name] = Listing(skipped=None if package_folder(jit.package) else NOT_INSTALLED)
+        listings = {
+            name: Listing(skipped=None if package_folder(jit.package) else NOT_INSTALLED)
+            for name, jit in OTHER_JITS.items()
+        }
+        for name, outcome in self.tracker.outcomes.items():
+            listings[name] = Listing(None, sorted(outcome.keys), outcome.not_covered, outcome.failed, outcome.skipped)
         inventory = Inventory("", plan.engine, "", listings)
         self._writer.save(INVENTORIES, _as_baked_here(inventory, plan).moved_to(self._roots))

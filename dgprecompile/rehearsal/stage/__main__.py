@@ -14,6 +14,7 @@ import time
 import traceback
 from collections.abc import Iterator
 from contextlib import redirect_stderr
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +25,7 @@ from dgprecompile.jits.protocol import TORCH_COMPILE
 from dgprecompile.models.model import fp8_encoders
 from dgprecompile.models.source import load_config
 from dgprecompile.models.vision import tower_of
-from dgprecompile.rehearsal.stage import confinement, cudnn, deep_ep, peers, traffic
+from dgprecompile.rehearsal.stage import confinement, cudnn, deep_ep, peers, traffic, unknown_jits
 from dgprecompile.rehearsal.stage.builds import Forks
 from dgprecompile.rehearsal.stage.layers import Layers
 from dgprecompile.rehearsal.stage.patching import Patches
@@ -146,8 +147,8 @@ def main() -> None:
     faulthandler.enable()
     job = json.loads(Path(sys.argv[1]).read_text())
     del os.environ["LD_PRELOAD"]  # not for the compilers that the engine starts
-    confinement.confine([os.environ["TMPDIR"]])
     stage = Stage(job)
+    confinement.confine([os.environ["TMPDIR"]], partial(unknown_jits.note_start, stage.builds))
     try:
         stage.run()
     except BaseException as error:

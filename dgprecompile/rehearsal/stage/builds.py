@@ -18,7 +18,7 @@ import psutil
 from dgprecompile.host.resources import BYTES_PER_JOB, within_max_jobs
 from dgprecompile.host.slots import Slots
 from dgprecompile.jits import OTHER_JITS
-from dgprecompile.jits.protocol import Build, Graphs
+from dgprecompile.jits.protocol import UNKNOWN_JIT, Build, Graphs
 from dgprecompile.rehearsal.stage.limits import OutOfRoom, OutOfTime, watched
 
 # How nvcc, gcc, a shell and ninja say that a compiler got SIGKILL.
@@ -41,7 +41,7 @@ class Forks:
         self.building: str | None = None
         self.graphs = Graphs(*self._settings.get("graphs", ()))
         self.lifts: list[Callable[[], AbstractContextManager[Any]]] = []  # each undoes a change to torch for a while
-        self._skipped: set[str] = set() if settings else set(OTHER_JITS)
+        self._skipped: set[str] = set() if settings else {*OTHER_JITS, UNKNOWN_JIT}
         self._left: set[tuple[str, str]] = set()
         self._numbers, self.batch, self.reach = count(), "", 0
         self._after_traffic: list[tuple[str, Callable[[Sequence[int]], None]]] = []

@@ -10,6 +10,7 @@ import os
 import re
 import resource
 import sys
+from collections.abc import Callable
 from typing import Any
 
 _PROGRAMS = re.compile(
@@ -25,7 +26,8 @@ _STARTS = ("subprocess.Popen", "os.posix_spawn", "os.exec", "os.system")
 _AUDITED = {"open", *_CHANGES, *_STARTS}
 
 
-def confine(folders: list[str]) -> None:
+def confine(folders: list[str], on_start: Callable[[list[str]], None]) -> None:
+    """`on_start` is given the words of each program that is started. A hook of its own would slow every audit event."""
     folders = [*folders, *filter(None, [sys.pycache_prefix])]
     allowed = (*(os.path.realpath(folder) + "/" for folder in folders), "/dev/null", "/proc/")
 
@@ -51,6 +53,8 @@ def confine(folders: list[str]) -> None:
             program = os.path.basename(os.fsdecode(details[0]))
             if not _PROGRAMS.fullmatch(program):
                 raise FileNotFoundError(errno.ENOENT, "a rehearsal starts only compilers", program)
+            arguments = details[1][1:] if len(details) > 1 else []
+            on_start([program, *map(os.fsdecode, arguments)])
 
     def refuse(process: Any) -> None:
         raise PermissionError(f"a rehearsal starts no other process, such as {process.name}")
