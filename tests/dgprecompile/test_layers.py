@@ -106,3 +106,8 @@ def test_an_address_that_a_layer_holds_counts_only_by_its_alignment():
     addresses = {index: (1 << 56) + 512 * index for index in range(DEPTH)}
     assert not are_alike(addresses[1], addresses[2] + 4) and not are_alike(512, 1024)
     assert model("launch(self.window)", addresses, launch=Nothing())(7)[0] == [0, 1, DEPTH - 1]
+
+
+def test_a_stream_of_its_own_does_not_set_a_layer_apart():
+    streams = [torch.Stream(stream_id=index, device_index=0, device_type=1) for index in (1, 2)]
+    assert streams[0] != streams[1] and are_alike(*streams)
