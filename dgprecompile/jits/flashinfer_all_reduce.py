@@ -1,11 +1,14 @@
 """FlashInfer's all-reduce. Only its workspace needs the other GPUs, and no module depends on that."""
 
 import importlib
+import sys
 from functools import partial, wraps
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 from dgprecompile.core.stubs import Nothing, Stub
+from dgprecompile.host.library import package_folder
 from dgprecompile.jits.protocol import Builds
 
 _MODULES = {"trtllm": "gen_trtllm_comm_module", "mnnvl": "gen_trtllm_mnnvl_comm_module"}
@@ -13,10 +16,22 @@ _MODULES = {"trtllm": "gen_trtllm_comm_module", "mnnvl": "gen_trtllm_mnnvl_comm_
 
 def stubs(builds: Builds) -> list[Stub]:
     mapped = "it maps the memory of other GPUs"
+    source = (package_folder("flashinfer") or Path()) / "comm" / "mnnvl.py"
+    asks = source.exists() and b"def is_multicast_supported" in source.read_bytes()
+    multicast = Stub("flashinfer.comm.mnnvl:is_multicast_supported", lambda _: partial(_has_multicast, builds), mapped)
     return [
+        *[multicast] * asks,
         Stub("flashinfer.comm.allreduce:create_allreduce_fusion_workspace", partial(_creating, builds), mapped),
         Stub("flashinfer.comm.allreduce:allreduce_fusion", _reducing, mapped),
     ]
+
+
+def _has_multicast(builds: Builds, device: int) -> bool:
+    """True for the all-reduce in CuTe DSL, whose buffers are torch's. Any other would go on to ask the driver."""
+    caller = sys._getframe(1).f_globals["__name__"]
+    if not (is_faked := caller.startswith("flashinfer.comm.mnnvl_cutedsl")):
+        builds.leave("flashinfer", f"the kernels that {caller} uses where the GPUs have NVLink multicast")
+    return bool(is_faked)
 
 
 class _Workspace(SimpleNamespace):

@@ -3,10 +3,11 @@
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import chain
+from itertools import chain, product
 from typing import Any
 
 from dgprecompile.jits.protocol import Builds
+from dgprecompile.jits.ranks import ranks_among
 from dgprecompile.jits.triton_variants import Changes, Launches, Size
 
 _Path = tuple[str | int, ...]  # an argument's name, and then positions in its tuples
@@ -30,6 +31,13 @@ class _Site:
     sizes: set[Size]
     launches: Launches
     variants: dict[int, dict[str, Any]] = field(default_factory=dict)  # the arguments of one launch of each
+
+    def ranks(self) -> Iterator[Changes]:
+        """The changes that turn a launch into each rank's. Of a rank that is no constant, Triton tells three apart."""
+        groups = {name: size for own in self.variants.values() for name, size in ranks_among(own).items()}
+        sizes = [size for size in self.sizes if len(size.path) == 1 and size.path[0] in groups]
+        ranks = (range(groups[str(size.path[0])])[: None if size.kind == "constant" else 3] for size in sizes)
+        return (dict(zip(sizes, chosen, strict=True)) for chosen in product(*ranks))
 
     def launches_with(self, changes: Changes) -> Iterator[dict[str, Any]]:
         own = {size: value for size, value in changes.items() if size in self.sizes}
@@ -57,13 +65,15 @@ class CallSites:
     def other_launches(self, limits: Sequence[int]) -> Iterator[tuple[Any, Iterator[dict[str, Any]]]]:
         """For each line, its kernel and the arguments that other batches could give that.
 
-        A size that follows the batch does so whichever optional arguments are given.
+        A size that follows the batch does so whichever optional arguments are given. A kernel that is given its rank
+        comes once for each rank.
         """
         for function, sites in self._lines.values():
             for site in sites.values():
                 others = sorted(sites.values(), key=lambda other: other is not site)
-                changes = chain.from_iterable(other.launches.changes(limits) for other in others)
-                yield function, chain.from_iterable(map(site.launches_with, changes))
+                for rank in site.ranks():
+                    changes = chain([{}], *(other.launches.changes(limits) for other in others))
+                    yield function, chain.from_iterable(site.launches_with(change | rank) for change in changes)
 
 
 def _caller() -> tuple[Any, int]:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import socket
 import sys
 from types import SimpleNamespace
@@ -160,6 +161,16 @@ def test_a_module_is_built_against_the_headers_of_flashinfer_cubin_or_is_a_gap(e
     assert "flashinfer_cubin" in {root for root, *_ in json.loads(sources.read_text())["sources"]}
     server = {"HOME": tmp_path / "home", "FLASHINFER_DISABLE_JIT": 1}
     assert in_sglang(engines_device, "cubin_headers", "serve", tmp_path, **same, **server) == "loaded"
+
+
+def test_kernels_whose_code_holds_the_rank_or_needs_multicast_are_gaps(tmp_path):
+    with ChildProcesses() as children:
+        device = engine_environment(children, find_stack("sglang", gpus.parse("b200")))
+        asked = in_sglang(device, "cute_all_reduce", "", tmp_path)
+    *of_ranks, of_multicast = asked["left"]
+    named = {re.fullmatch(r"the other ranks' copies of (\w+), whose code holds its rank", gap)[1] for gap in of_ranks}
+    assert set() < named <= set(asked["name"]) and not asked["skipped"]
+    assert of_multicast == "the kernels that __main__ uses where the GPUs have NVLink multicast"
 
 
 def test_sglangs_probe_of_occupancy_is_baked_and_what_needs_its_answer_is_a_gap(engines_device, tmp_path):

@@ -67,6 +67,8 @@ def test_a_kernel_that_only_small_batches_launch_gets_no_larger_constant(reach, 
 def test_triton_asks_for_nothing_after_four_batches():
     with ChildProcesses() as children:
         asked = program("triton_variants", env=engine_environment(children, find_stack("sglang", gpus.parse("h200"))))
-    assert Counter(asked["traffic"]) == {"cuda_utils": 1, "scatter": 4, "per_layer": 1, "mask": 2}
-    assert set(asked["derived"]) == {"scatter", "mask"} and len(asked["derived"]) < 80
+    assert Counter(asked["traffic"]) == {"cuda_utils": 1, "scatter": 4, "per_layer": 1, "mask": 2, "gather": 1}
+    more = Counter(asked["derived"])
+    assert more.keys() == {"scatter", "mask", "gather"} and more["scatter"] + more["mask"] < 80
+    assert more["gather"] == 3 * 3 * 4 - 1, "for its count, its rank as a value, and its rank as a constant"
     assert asked["serving"] == []

@@ -31,6 +31,10 @@ class _SymmetricMemory:
     def has_multicast_support(*args: Any) -> bool:
         return True
 
+    @staticmethod
+    def get_backend(device: Any) -> str:
+        return "CUDA"
+
 
 def _on_this_node(group: Any, source_rank: int = 0) -> list[bool]:
     nodes = [rank // _GPUS_OF_A_NODE for rank in sys.modules["torch"].distributed.get_process_group_ranks(group)]

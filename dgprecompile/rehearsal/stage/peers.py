@@ -41,6 +41,8 @@ class _Rendezvous:
     def get_buffer(self, rank: int, sizes: Any, dtype: Any, *args: Any, **options: Any) -> Any:
         return self._tensor.new_empty(sizes, dtype=dtype)
 
+    get_remote_tensor = get_buffer
+
     def barrier(self, *args: Any, **options: Any) -> None:
         """Do nothing, since there are no peers to wait for."""
 
