@@ -108,7 +108,7 @@ class Rank(Protocol):
     def drop_requests(self) -> None:
         """Forget the requests of a batch that failed, so that the next can be served."""
 
-    def reruns(self) -> list[Rerun]:
+    def reruns(self, thorough: bool) -> list[Rerun]:
         """A further run for each rank whose calls differ from this one's."""
 
 

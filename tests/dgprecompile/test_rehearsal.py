@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.dgprecompile.configs import SHORT_V3, TOY, TOY_MIXTRAL, write
+from tests.dgprecompile.configs import SHORT_V3, TOY, TOY_MIXTRAL, TOY_VISION, write
 from tests.support import TINY, cli, engine_python, entries, jit, paired_python, run
 
 # What the environments leave out: FlashAttention, and FlashInfer beside the older vLLM.
@@ -138,6 +138,37 @@ def test_the_rules_reach_what_the_engine_calls(engine, flags, gpu, kinds, tmp_pa
     options = ["--model", tmp_path / "model", *flags.split(), f"--gpu={gpu}", "--from-engine", "--json", *where]
     made = cli("plan", *options, python=python, env=OFFLINE).ok().json
     assert {(s["kind"], s["groups"]) for s in made["shapes"] if s["source"] == "rules+engine"} == kinds
+
+
+@pytest.mark.parametrize(
+    ("engine", "flags", "kernels"),
+    [
+        (
+            "sglang",
+            "--enable-lora --max-lora-rank 8 --lora-target-modules qkv_proj --lora-paths a=/absent"
+            " --mm-attention-backend triton_attn --chunked-prefill-size 256 --max-running-requests 4",
+            "lora_shrink bitmask apply_rotary_pos_emb_native",
+        ),
+        (
+            "vllm",
+            "--enable-lora --enforce-eager --max-num-batched-tokens 256 --max-num-seqs 4 --max-model-len 256 -tp 2",
+            "lora_shrink bitmask",
+        ),
+    ],
+    ids=["sglang", "vllm"],
+)
+def test_adapters_images_and_grammars_are_rehearsed_together(engine, flags, kernels, tmp_path):
+    options = ["--model", write(tmp_path, TOY_VISION), *LIGHT[engine], *flags.split(), "--gpu=h200", "--max-m=1"]
+    env = {**OFFLINE, "HOME": tmp_path, "DGPRECOMPILE_BUILD_TIMEOUT": 0, "VLLM_BLOCKSCALE_FP8_GEMM_FLASHINFER": 0}
+    given = {"python": engine_python(engine), "env": env}
+    gaps = cli("bake", "--all-jits", "--allow-partial", "--json", *options, **given).ok().json["gaps"]
+    assert all("stopped after 0 s" in gap for gap in gaps)
+    assert [kernel for kernel in kernels.split() if not any(kernel in gap for gap in gaps)] == []
+    if engine == "vllm":  # SGLang keeps this tower in BF16, and is rehearsed only as its first rank
+        shapes = cli("plan", "--from-engine", "--json", *options, **given).ok().json["shapes"]
+        assert 1024 in {shape["k"] for shape in shapes}, "the tower's merger"
+        [log] = tmp_path.rglob("rehearsals/*.log")
+        assert log.read_text().count("dgprecompile: done") == 2
 
 
 @pytest.mark.stack

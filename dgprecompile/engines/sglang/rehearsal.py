@@ -190,6 +190,6 @@ class Rank:
         scheduler.grammar_manager.grammar_queue.clear()
         scheduler.flush_cache()
 
-    def reruns(self) -> list[Rerun]:
-        # All ranks are alike, since SGLang refuses experts that its ranks do not divide.
+    def reruns(self, thorough: bool) -> list[Rerun]:
+        # DeepGEMM's calls are alike on all ranks, since SGLang refuses experts that its ranks do not divide.
         return []

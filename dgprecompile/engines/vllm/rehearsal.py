@@ -191,9 +191,13 @@ class Rank:
             core.batch_queue.clear()
         core.model_executor.driver_worker.worker.model_runner.execute_model_state = None
 
-    def reruns(self) -> list[Rerun]:
-        """A run as the last rank, if the ranks do not divide the experts and it so holds fewer."""
+    def reruns(self, thorough: bool) -> list[Rerun]:
+        """A run as the last rank, if the ranks do not divide the experts and it so holds fewer.
+
+        The other JITs always need one: the first rank's share of a tensor is aligned, and a later one's need not be.
+        """
         model, parallel = self._config.model_config, self._config.parallel_config
         ranks = parallel.world_size * parallel.data_parallel_size
         experts = model.get_num_experts() + parallel.eplb_config.num_redundant_experts
-        return [Rerun(ranks - 1)] if parallel.enable_expert_parallel and experts % ranks else []
+        differs = thorough or (parallel.enable_expert_parallel and experts % ranks)
+        return [Rerun(ranks - 1)] if differs and ranks > 1 else []

@@ -90,7 +90,7 @@ class Stage:
         self.report(limits=limits, flags={name: getattr(flags, name) for name in flags.table()})
         for batch in self._requests(limits, watcher):
             self._serve(batch, limits)
-        for rerun in rank.reruns():
+        for rerun in rank.reruns(job["thorough"]):
             self.report(rerun=rerun)
         self.step("done")
 
