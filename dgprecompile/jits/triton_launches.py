@@ -72,7 +72,8 @@ class CallSites:
             for site in sites.values():
                 others = sorted(sites.values(), key=lambda other: other is not site)
                 for rank in site.ranks():
-                    changes = chain([{}], *(other.launches.changes(limits) for other in others))
+                    as_seen: list[Changes] = [{}] if any(rank.values()) else []  # the first rank's are asked for
+                    changes = chain(as_seen, *(other.launches.changes(limits) for other in others))
                     yield function, chain.from_iterable(site.launches_with(change | rank) for change in changes)
 
 

@@ -87,11 +87,9 @@ class _Comparison:
     def of(self, one: Any, other: Any, name: Any) -> bool:
         if type(one) is not type(other):
             return False
-        if (
-            one is other
-            or isinstance(one, self._torch.Stream | self._torch.Event)
-            or (id(one), id(other)) in self._seen
-        ):
+        if one is other or (id(one), id(other)) in self._seen:
+            return True
+        if isinstance(one, self._torch.Stream | self._torch.Event):  # each layer may have its own
             return True
         if isinstance(one, SCALARS):
             return _scalar(one) == _scalar(other) or _differ_by_place(one, other, name)
