@@ -6,8 +6,8 @@ Run it with an engine's own Python. A CONFIG is a config.json, or a folder that 
 the first in block FP8 is taken, or else the first. One that has blocks where they seldom fit is the last
 choice. It runs on 8 ranks, or on the most that its heads and blocks can be divided by. If the engine finds another size
 uneven, it runs on one.
-DIR keeps the caches, so each distinct build runs once. It also keeps each result, so a run that was stopped goes on
-where it was; delete a result to try that model again.
+DIR keeps the caches and each result, so each distinct build runs once, even one that was stopped, and an interrupted
+run goes on where it was. Delete a result to try that model again.
 """
 
 import json
@@ -20,6 +20,7 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Mapping
+from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +36,13 @@ _SERVERS = {"sglang": ("sglang", "serve", "--model-path"), "vllm": ("vllm", "ser
 _STOPPED = re.compile("the rehearsal of .* failed")
 _UNEVEN = re.compile("divisible|divide")
 _STOPPED_BUILD = "stopped after "
+# What these cannot start without, by a glob of the engine, the GPU and the architecture.
+_NEEDS = {
+    "sglang-*-MiMoV2FlashForCausalLM": "--trust-remote-code",
+    "sglang-h200-KimiK3*": "--tp 32 --ep-size 32 --pp-size 2 --nnodes 8",
+    "sglang-b200-KimiK3*": "--tp 16 --ep-size 16 --nnodes 2",
+    "sglang-*-Qwen3_5MoeForCausalLM": "--tp 16 --pp-size 2 --nnodes 4",
+}
 
 
 def one_of_each(paths: tuple[Path, ...]) -> dict[str, Path]:
@@ -81,6 +89,13 @@ def bake(engine: str, model: Path, gpu: str, flags: list[str], variables: dict[s
     return {"verdict": verdict, "seconds": seconds, "why": why, "builds": builds}
 
 
+def _without_stopped_builds(results: Path) -> dict[str, str]:
+    """The variables with which a bake leaves out the builds that any earlier result has as stopped."""
+    stopped = {gap for file in results.iterdir() for gap in json.loads(file.read_text())["builds"]}
+    paths = [str(Path(__file__).with_name("stopped_builds")), os.environ.get("PYTHONPATH")]
+    return {"CHECK_MODELS_STOPPED": json.dumps(sorted(stopped)), "PYTHONPATH": os.pathsep.join(filter(None, paths))}
+
+
 @click.command(help=__doc__)
 @click.argument("configs", nargs=-1, required=True, type=click.Path(exists=True, path_type=Path))
 @click.option("--root", type=click.Path(file_okay=False, path_type=Path), required=True)
@@ -94,10 +109,11 @@ def main(configs: tuple[Path, ...], root: Path, gpus: tuple[str, ...], flags: st
     for gpu in gpus:
         for architecture, model in one_of_each(configs).items():
             if not (file := results / f"{engine}-{gpu}-{architecture}.json").exists():
+                needed = next((words for glob, words in _NEEDS.items() if fnmatch(file.stem, glob)), "")
+                variables |= _without_stopped_builds(results) if build_seconds else {}
                 for ranks in rank_counts(model):
-                    result = bake(
-                        engine, model, gpu, [f"--tensor-parallel-size={ranks}", *shlex.split(flags)], variables
-                    )
+                    words = [f"--tensor-parallel-size={ranks}", *shlex.split(f"{needed} {flags}")]
+                    result = bake(engine, model, gpu, words, variables)
                     if not any(map(_UNEVEN.search, result["why"])):
                         break
                 file.write_text(json.dumps({**result, "ranks": ranks}, indent=1))

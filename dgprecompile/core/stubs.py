@@ -22,6 +22,7 @@ class Stub(NamedTuple):
     target: str
     make: Callable[[Any], Any]
     why: str
+    optional: bool = False  # only some releases have the target
 
 
 def replace(target: str, make: Callable[[Any], Any]) -> None:

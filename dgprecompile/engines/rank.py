@@ -4,6 +4,7 @@ Rank              see below
 SAME_WHEN_LIVE    the fields of its flags by which a live server finds a kept rehearsal
 """
 
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -11,6 +12,8 @@ from dgprecompile.core.stubs import Stub
 from dgprecompile.engines.flags import Flags
 from dgprecompile.jits.protocol import Builds
 from dgprecompile.models.vision import MOST_IMAGE_TOKENS, Tower
+
+_GPUS_OF_A_NODE = 8
 
 
 class Served(NamedTuple):
@@ -115,3 +118,11 @@ class Rank(Protocol):
 def most_patches(tower: Tower, tokens: int) -> int:
     """The patches that a step of `tokens` can encode. An image that reaches into the step is encoded whole."""
     return (tokens + MOST_IMAGE_TOKENS) * tower.merge**2 // (tower.fixed_tokens or 1)
+
+
+def on_one_node(group: Any, source_rank: int = 0) -> list[bool]:
+    """Whether each rank of a group shares a node with `source_rank`. The group may be torch's kind, or vLLM's own."""
+    size = getattr(group, "world_size", None)
+    ranks = range(size) if size else sys.modules["torch"].distributed.get_process_group_ranks(group)
+    nodes = [rank // _GPUS_OF_A_NODE for rank in ranks]
+    return [node == nodes[source_rank] for node in nodes]

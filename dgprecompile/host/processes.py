@@ -65,6 +65,15 @@ def python_path() -> str:
     return os.pathsep.join(paths if ours in paths else [*paths, ours])
 
 
+def main_of(module: str) -> list[str]:
+    """The command that calls a module's `main`, with no imports from the current folder, which could shadow ours."""
+    return [
+        sys.executable,
+        "-c",
+        f"import sys; sys.path[:] = filter(None, sys.path); from {module} import main; main()",
+    ]
+
+
 def _in_group(group: int) -> dict[str, Any]:
     if sys.version_info >= (3, 11):
         return {"process_group": group}

@@ -68,11 +68,10 @@ class FlashInfer(OtherJit):
 
     def stubs(self, builds: Builds) -> list[Stub]:
         requests = _Requests(builds)
-        recent = (package_folder("flashinfer") or Path()).joinpath("fused_moe", "shared", "inputs.py").exists()
-        unpack = "shared.inputs:unpack_trtllm_moe_output"
+        unpack = "flashinfer.fused_moe.shared.inputs:unpack_trtllm_moe_output"
         return [
             *flashinfer_all_reduce.stubs(builds),
-            *[Stub(f"flashinfer.fused_moe.{unpack}", _unsummed, "the module would make these tensors")] * recent,
+            Stub(unpack, _unsummed, "the module would make these tensors", optional=True),
             Stub("flashinfer.jit.core:JitSpec.build_and_load", requests.module, NEVER_RUNS),
             *flashinfer_cubins.stubs(builds),
             Stub(

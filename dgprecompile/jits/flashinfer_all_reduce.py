@@ -3,12 +3,10 @@
 import importlib
 import sys
 from functools import partial, wraps
-from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 from dgprecompile.core.stubs import Nothing, Stub
-from dgprecompile.host.library import package_folder
 from dgprecompile.jits.protocol import Builds
 
 _MODULES = {"trtllm": "gen_trtllm_comm_module", "mnnvl": "gen_trtllm_mnnvl_comm_module"}
@@ -16,11 +14,9 @@ _MODULES = {"trtllm": "gen_trtllm_comm_module", "mnnvl": "gen_trtllm_mnnvl_comm_
 
 def stubs(builds: Builds) -> list[Stub]:
     mapped = "it maps the memory of other GPUs"
-    source = (package_folder("flashinfer") or Path()) / "comm" / "mnnvl.py"
-    asks = source.exists() and b"def is_multicast_supported" in source.read_bytes()
-    multicast = Stub("flashinfer.comm.mnnvl:is_multicast_supported", lambda _: partial(_has_multicast, builds), mapped)
+    multicast = "flashinfer.comm.mnnvl:is_multicast_supported"
     return [
-        *[multicast] * asks,
+        Stub(multicast, lambda _: partial(_has_multicast, builds), mapped, optional=True),
         Stub("flashinfer.comm.allreduce:create_allreduce_fusion_workspace", partial(_creating, builds), mapped),
         Stub("flashinfer.comm.allreduce:allreduce_fusion", _reducing, mapped),
     ]

@@ -22,7 +22,7 @@ from dgprecompile.cache.remote import Remote
 from dgprecompile.cache.store import Store
 from dgprecompile.core.errors import BakeError, DgprecompileError, SetupError
 from dgprecompile.core.progress import Progress
-from dgprecompile.host.processes import nameless_file, python_path
+from dgprecompile.host.processes import main_of, nameless_file, python_path
 from dgprecompile.pipeline import sharing
 from dgprecompile.pipeline.builders.deep_gemm import complete
 from dgprecompile.pipeline.builders.entries import Baked
@@ -32,8 +32,6 @@ from dgprecompile.pipeline.targets import BakeTarget, inspect_cache
 log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.02
-# The empty entry is the server's own folder, whose files could shadow any module.
-_CHILD = f"import sys; sys.path[:] = filter(None, sys.path); from {__name__} import main; main()"
 
 
 def complete_in_child(
@@ -79,7 +77,7 @@ class _Child:
         try:
             self._pid = os.posix_spawn(
                 sys.executable,
-                [sys.executable, "-c", _CHILD],
+                main_of(__name__),
                 environment | {"PYTHONPATH": python_path(), "DGPRECOMPILE_RECORD": ""},
                 file_actions=[(os.POSIX_SPAWN_DUP2, stream, number) for number, stream in enumerate(streams)],
                 setpgroup=0,

@@ -21,7 +21,7 @@ from dgprecompile.engines import ENGINES
 from dgprecompile.engines.command import read_command
 from dgprecompile.host.bytecode import compileall_command
 from dgprecompile.host.detached import start_detached
-from dgprecompile.host.processes import python_path
+from dgprecompile.host.processes import main_of, python_path
 from dgprecompile.host.stand_ins import REFUSED
 from dgprecompile.host.toolchain import find_toolchain
 from dgprecompile.jits import OTHER_JITS
@@ -124,5 +124,5 @@ def _start_sidecar(engine: str, command: list[str], turns: Path) -> None:
     with open(private_folder() / f"sidecar-{secrets.token_hex(8)}", "xb") as note:
         fcntl.flock(note, fcntl.LOCK_EX)
         own = {journal.SIDECAR: str(note.name), sidecar_job.JOB: json.dumps(job), "PYTHONPATH": python_path()}
-        start_detached([sys.executable, "-c", sidecar_job.PROGRAM], variables | own, stdin=note.fileno())
+        start_detached(main_of("dgprecompile.pipeline.sidecar"), variables | own, stdin=note.fileno())
     os.environ[journal.SIDECAR] = str(note.name)

@@ -3,8 +3,6 @@
 from typing import NamedTuple
 
 JOB = "DGPRECOMPILE_SIDECAR_JOB"
-# The empty entry is the server's own folder, whose files could shadow any module.
-PROGRAM = "import sys; sys.path[:] = filter(None, sys.path); from dgprecompile.pipeline.sidecar import main; main()"
 
 
 class Job(NamedTuple):

@@ -1,4 +1,4 @@
-"""Caches baked with the GPU hidden, then used on it."""
+"""Caches that are baked with the GPU hidden and then used on it, and compiles that the monitor sees there."""
 
 import os
 import shutil
@@ -7,7 +7,7 @@ import pytest
 
 from dgprecompile.jits.protocol import SEAL
 from scripts import workload
-from tests.support import SHAPES, SMALL, cli, entries, forbidden_nvcc, jit, stock_sweep
+from tests.support import SHAPES, SMALL, cli, engine_python, entries, forbidden_nvcc, jit, program, stock_sweep
 
 pytestmark = pytest.mark.gpu
 
@@ -64,3 +64,10 @@ def test_discovery_falls_back_to_the_gpu_when_the_dry_device_fails(baked, tmp_pa
         {e.name: (e / "kernel.cubin").read_bytes() for e in entries(cache)} for cache in (tmp_path / "jit", baked)
     ]
     assert cubins[0] == cubins[1] and len(cubins[0]) > len(SHAPES)
+
+
+@pytest.mark.parametrize("name", ["tilelang", "cute_dsl"])
+def test_a_compile_is_reported_once_and_its_kernel_works(name, tmp_path):
+    done = program("watched_kernel", name, tmp_path / "journal", python=engine_python("sglang"), env={"HOME": tmp_path})
+    said = [(message["kind"], message["jit"]) for message in done["said"] if message["kind"] != "built"]
+    assert (done["stored"], said) == (1, [("compiling", name), ("compiled", name)])

@@ -146,7 +146,7 @@ def test_the_rules_reach_what_the_engine_calls(engine, flags, gpu, kinds, tmp_pa
         (
             "sglang",
             "--enable-lora --max-lora-rank 8 --lora-target-modules qkv_proj --lora-paths a=/absent"
-            " --mm-attention-backend triton_attn --chunked-prefill-size 256 --max-running-requests 4",
+            " --mm-attention-backend triton_attn --chunked-prefill-size 256 --max-running-requests 4 --tp 2",
             "lora_shrink bitmask apply_rotary_pos_emb_native",
         ),
         (
@@ -164,11 +164,11 @@ def test_adapters_images_and_grammars_are_rehearsed_together(engine, flags, kern
     gaps = cli("bake", "--all-jits", "--allow-partial", "--json", *options, **given).ok().json["gaps"]
     assert all("stopped after 0 s" in gap for gap in gaps)
     assert [kernel for kernel in kernels.split() if not any(kernel in gap for gap in gaps)] == []
-    if engine == "vllm":  # SGLang keeps this tower in BF16, and is rehearsed only as its first rank
+    if engine == "vllm":  # SGLang keeps this tower in BF16
         shapes = cli("plan", "--from-engine", "--json", *options, **given).ok().json["shapes"]
         assert 1024 in {shape["k"] for shape in shapes}, "the tower's merger"
-        [log] = tmp_path.rglob("rehearsals/*.log")
-        assert log.read_text().count("dgprecompile: done") == 2
+    [log] = tmp_path.rglob("rehearsals/*.log")
+    assert log.read_text().count("dgprecompile: loading the model") == 2, "the first rank and the last"
 
 
 @pytest.mark.stack

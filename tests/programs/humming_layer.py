@@ -29,6 +29,7 @@ def multiply():
     layer.transform()
     output = layer(torch.empty(3, 256, dtype=torch.bfloat16, device="cuda"), tuning_config=TILE)
     assert (output.shape, output.dtype) == ((3, 256), torch.bfloat16)
+    torch.cuda.synchronize()
 
 
 def files():

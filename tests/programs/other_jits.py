@@ -27,7 +27,7 @@ from dgprecompile.pipeline.builders.rehearsed import Collector
 from dgprecompile.pipeline.options import Options
 from dgprecompile.rehearsal.stage.builds import Forks
 from dgprecompile.rehearsal.stage.patching import Patches
-from tests.programs.tiny_kernels import tilelang_filler
+from tests.programs.tiny_kernels import cute_kernel, tilelang_filler
 
 MODE, FOLDER = sys.argv[1], Path(sys.argv[2])
 
@@ -74,21 +74,6 @@ def ask_flashinfer(**flags):
     spec = gen_jit_spec("tiny", [FOLDER / "tiny.cu"], extra_ldflags=["-lnvrtc", "-lcublasLt"], **flags)
     spec.build_and_load()
     assert MODE == "bake" or str(spec.get_library_path().resolve()) in Path("/proc/self/maps").read_text()
-
-
-def cute_kernel(value=1, options="--enable-tvm-ffi"):
-    global cute  # CuTe DSL looks names up in the module
-    from cutlass import Float32, cute
-
-    @cute.kernel
-    def store(out):
-        out[0] = Float32(value)
-
-    @cute.jit
-    def launch(out):
-        store(out).launch(grid=[1, 1, 1], block=[1, 1, 1])
-
-    return cute.compile(launch, cute.runtime.make_fake_compact_tensor(Float32, (4,)), options=options)
 
 
 def only_baked_passes():

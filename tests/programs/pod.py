@@ -18,7 +18,7 @@ from dgprecompile.launch.launcher import Launcher
 from dgprecompile.launch.plugins import register_sglang
 from dgprecompile.monitor import metric
 from dgprecompile.pipeline.folders import open_cache
-from tests.programs.tiny_kernels import tilelang_filler
+from tests.programs.tiny_kernels import cute_kernel, tilelang_filler
 
 SOURCES, timed = Path(sys.argv[2]).parent, []
 
@@ -102,20 +102,7 @@ def ask_flashinfer():
 
 
 def ask_cute_dsl():
-    global cute
-    from cutlass import Float32, cute
-
-    @cute.kernel
-    def store(out):
-        out[0] = Float32(1)
-
-    @cute.jit
-    def launch(out):
-        store(out).launch(grid=[1, 1, 1], block=[1, 1, 1])
-
-    assert callable(
-        cute.compile(launch, cute.runtime.make_fake_compact_tensor(Float32, (4,)), options="--enable-tvm-ffi")
-    )
+    assert callable(cute_kernel())
 
 
 def ask_tilelang():

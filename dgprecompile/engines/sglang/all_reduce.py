@@ -6,12 +6,12 @@ from functools import partial
 from typing import Any
 
 from dgprecompile.core.stubs import Stub, returning
+from dgprecompile.engines.rank import on_one_node
 from dgprecompile.jits.protocol import Builds
 
 _COMMUNICATORS = "sglang.srt.distributed.device_communicators"
 _V2 = f"{_COMMUNICATORS}.custom_all_reduce_v2:CustomAllReduceV2"
 _SYMMETRIC = "torch.distributed._symmetric_memory"
-_GPUS_OF_A_NODE = 8
 
 
 class _SymmetricMemory:
@@ -36,15 +36,10 @@ class _SymmetricMemory:
         return "CUDA"
 
 
-def _on_this_node(group: Any, source_rank: int = 0) -> list[bool]:
-    nodes = [rank // _GPUS_OF_A_NODE for rank in sys.modules["torch"].distributed.get_process_group_ranks(group)]
-    return [node == nodes[source_rank] for node in nodes]
-
-
 def _has_nvlink(group: Any, device: Any, supported_world_size: list[int], cls_name: str) -> bool | None:
     """Only the second of SGLang's own all-reduces is compiled. The first is built into its wheel, and stays off."""
     importlib.import_module(_SYMMETRIC)  # which applies the stub of its class
-    fits = group.size() > 1 and group.size() in supported_world_size and all(_on_this_node(group))
+    fits = group.size() > 1 and group.size() in supported_world_size and all(on_one_node(group))
     return (cls_name == "CustomAllReduceV2" and fits) or None
 
 
@@ -68,7 +63,7 @@ def stubs(builds: Builds, thorough: bool) -> list[Stub]:
     asks = "it asks the other ranks"
     return [
         Stub(f"{fusion}:_preflight_check_workspace_memory", returning(True), mapped),
-        Stub("sglang.srt.distributed.parallel_state:in_the_same_node_as", lambda _: _on_this_node, asks),
+        Stub("sglang.srt.distributed.parallel_state:in_the_same_node_as", lambda _: on_one_node, asks),
         Stub(
             f"{_COMMUNICATORS}.custom_all_reduce_utils:can_use_custom_all_reduce_with_nvlink",
             lambda _: _has_nvlink,

@@ -101,12 +101,16 @@ class Rank:
         load_plugins()
         flags, values = self.flags(), self._values
         os.environ["DGPRECOMPILE_DRY_STAGES"] = str(self._stages)
-        replica = 0 if max(flags.dp, flags.replicas) > 1 else None
+        replica = rank * flags.replicas // flags.tp if max(flags.dp, flags.replicas) > 1 else None
         if self._recent:
-            module.publish(self._args, role="scheduler", ranks=module.SpawnRanks(0, dp_rank=replica, gpu_id=0))
+            module.publish(self._args, role="scheduler", ranks=module.SpawnRanks(rank, dp_rank=replica, gpu_id=0))
             self._scheduler = module.Scheduler(self._args, self._ports())
         else:
-            self._scheduler = module.Scheduler(self._args, self._ports(), 0, 0, 0, 0, 0, 0, replica)
+            from sglang.srt.entrypoints.engine import _compute_parallelism_ranks
+
+            context, moe_replica, experts = _compute_parallelism_ranks(self._args, rank) if rank else (0, 0, 0)
+            places = 0, rank, experts, 0, context, moe_replica, replica
+            self._scheduler = module.Scheduler(self._args, self._ports(), *places)
         model, chunk = self._scheduler.model_config, values["chunked_prefill_size"] or -1
         asked = values["max_running_requests"]
         requests = -(-asked // flags.replicas) if asked else max(_MOST_REQUESTS, self._scheduler.max_running_requests)
@@ -191,5 +195,6 @@ class Rank:
         scheduler.flush_cache()
 
     def reruns(self, thorough: bool) -> list[Rerun]:
-        # DeepGEMM's calls are alike on all ranks, since SGLang refuses experts that its ranks do not divide.
-        return []
+        """A run as the last rank, for the other JITs. DeepGEMM's calls are alike on all ranks."""
+        last = self.flags().tp - 1
+        return [Rerun(last)] if thorough and last else []

@@ -89,6 +89,7 @@ def for_release(version: str | None, thorough: bool, live: Callable[[], bool]) -
             _at_one_m,
             "the plan adds the other Ms of SGLang's sweep",
         ),
+        Stub(f"{_SRT}.utils.common:broadcast_pyobj", lambda _: lambda own, *args, **kwargs: own, "no rank sends here"),
         Stub(f"{_SRT}.disaggregation.utils:get_kv_class", _without_transfer, partner),
         Stub(
             f"{_SRT}.distributed.device_communicators.mooncake_transfer_engine:"

@@ -10,8 +10,8 @@ TABLE = Table(
     Row("harmless", "the traffic has images of its own", sets={"skip_mm_profiling": True}),
     Row(
         "harmless",
-        "these all-reduces map the memory of other GPUs, and their kernels come with the wheels",
-        sets={"disable_custom_all_reduce": True, "VLLM_ALLREDUCE_USE_SYMM_MEM": "0"},
+        "this all-reduce maps the memory of other GPUs, and its kernels come with torch",
+        sets={"VLLM_ALLREDUCE_USE_SYMM_MEM": "0"},
     ),
     Row(
         "not_covered",

@@ -8,17 +8,13 @@ from types import SimpleNamespace
 from typing import Any
 
 from dgprecompile.core.stubs import Nothing, Stub, returning
+from dgprecompile.engines.rank import on_one_node
 from dgprecompile.models.vision import MOST_IMAGE_TOKENS
 
 
 def _as_every_replica(dist: Any) -> Any:
     """Fake the all-reduce of a table with a column for each replica, as if all had filled in the same values."""
     return SimpleNamespace(all_reduce=lambda table, group: table.copy_(table.sum(-1, keepdim=True).expand_as(table)))
-
-
-def _eight_to_a_node(group: Any, source_rank: int = 0) -> list[bool]:
-    ranks = getattr(group, "world_size", None) or group.size()  # the group may be vLLM's own kind, or torch's
-    return [rank // 8 == source_rank // 8 for rank in range(ranks)]
 
 
 def _without_mlopart(original: Any) -> Any:
@@ -99,7 +95,7 @@ def for_release(recent: bool) -> list[Stub]:
         ),
         Stub(
             "vllm.distributed.parallel_state:in_the_same_node_as",
-            lambda _: _eight_to_a_node,
+            lambda _: on_one_node,
             "it asks the other ranks, through shared memory",
         ),
         Stub(

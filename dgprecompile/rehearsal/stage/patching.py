@@ -24,15 +24,18 @@ class Patches:
             package, *inner = module.split(".")
             if spec := importlib.util.find_spec(package):
                 places = [Path(folder, *inner) for folder in spec.submodule_search_locations or ()]
-                if not any(place.is_dir() or any(place.parent.glob(f"{place.name}.*")) for place in places):
+                if any(place.is_dir() or any(place.parent.glob(f"{place.name}.*")) for place in places):
+                    AfterImport([module], partial(self._apply, stub))
+                elif not stub.optional:
                     raise self._moved(stub)
-                AfterImport([module], partial(self._apply, stub))
 
     def _apply(self, stub: Stub, module: ModuleType) -> None:
         name = stub.target.partition(":")[2]
         try:
             original, replacement = replace_in(module, name, stub.make)
         except MovedError:
+            if stub.optional:
+                return
             raise self._moved(stub) from None
         # A package's own modules may have taken copies while it was being imported.
         for other in list(sys.modules.values()) if "." not in name and callable(original) else ():
