@@ -66,6 +66,7 @@ class BuildTracker:
     _open: dict[int, tuple[str, str]] = field(default_factory=dict)
     _began: dict[int, float] = field(default_factory=dict)
     _ended: int = 0
+    _broken: set[tuple[str, str]] = field(default_factory=set)
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -75,6 +76,7 @@ class BuildTracker:
             "roots": roots,
             "slots": self.slots,
             "seconds": self.seconds,
+            "broken": sorted(self._broken),
             "gate": self.gate and str(self.gate.folder),
         }
 
@@ -107,7 +109,8 @@ class BuildTracker:
                 owner = next(own for own in (jit, *self.roots) if folder.is_relative_to(self.roots[own]))
                 self.on_built(owner, key := str(folder.relative_to(self.roots[owner])))
                 self.outcomes.setdefault(owner, JitOutcome()).keys.add(key)
-            outcome.failed += [f"{name}: {hide(' '.join(event['broke'].split()))}"] if "broke" in event else []
+            if "broke" in event:
+                self._fail(jit, name, hide(" ".join(event["broke"].split())))
             self._ended += 1
             if self.gate:
                 self.gate.end(event["ended"])
@@ -123,8 +126,11 @@ class BuildTracker:
             if self.gate:
                 self.gate.end(number)
         while self._open:
-            jit, name = self._open.popitem()[1]
-            self.outcomes[jit].failed.append(f"{name}: its process was killed; if memory ran out, lower --jobs")
+            self._fail(*self._open.popitem()[1], "its process was killed; if memory ran out, lower --jobs")
+
+    def _fail(self, jit: str, name: str, why: str) -> None:
+        self._broken.add((jit, name))
+        self.outcomes[jit].failed.append(f"{name}: {why}")
 
 
 class Heartbeat:

@@ -121,13 +121,13 @@ def _run_ranks(
         "events": str(folder / "events"),
         "thorough": thorough,
         "has_own_config": request.has_own_config,
-        "builds": tracker and {**tracker.settings, "graphs": request.graphs},
     }
     runs, heartbeat = [Rerun()], Heartbeat(tracker)
     for run in runs:
         environment = {**environment, **run.variables}
         (folder / "events").write_bytes(b"")
-        (folder / "job.json").write_text(json.dumps({**job, "rank": run.rank}))
+        builds = tracker and {**tracker.settings, "graphs": request.graphs}
+        (folder / "job.json").write_text(json.dumps({**job, "rank": run.rank, "builds": builds}))
         ending, step, problem, images = "", "starting Python", None, False
         for event in _run(children, environment, _THOROUGH_SECONDS if thorough else _SECONDS):
             step, problem = step if problem else event.get("step", step), problem or event.get("failed")

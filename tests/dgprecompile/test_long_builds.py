@@ -27,7 +27,7 @@ def run_build(tmp_path, monkeypatch):
     monkeypatch.delenv("MAX_JOBS", raising=False)
     monkeypatch.setattr("dgprecompile.rehearsal.stage.limits.memory_for_jobs", lambda: -(tmp_path / "full").exists())
 
-    def run(work=lambda jobs: None, memory=1000 * GIB, seconds=None):
+    def run(work=lambda jobs: None, memory=1000 * GIB, seconds=None, ranks=1):
         def build():
             with (tmp_path / "attempts").open("a") as attempts:
                 print(os.environ["MAX_JOBS"], file=attempts)
@@ -37,11 +37,13 @@ def run_build(tmp_path, monkeypatch):
         (tmp_path / "attempts").touch()
         slots = Slots(str(tmp_path / "slots"), 8, memory + psutil.Process().memory_info().rss)
         tracker = BuildTracker({"flashinfer": tmp_path}, slots, lambda *_: None, seconds=seconds)
-        with (tmp_path / "events").open("ab", buffering=0) as events:
-            builds = Forks(tracker.settings, lambda **event: events.write(json.dumps(event).encode() + b"\n"))
-            worked = builds.now("flashinfer", "large", build, 12, 4 * GIB)()
-        for line in (tmp_path / "events").read_text().splitlines():
-            tracker.hear(json.loads(line))
+        for _ in range(ranks):
+            with (tmp_path / "events").open("wb", buffering=0) as events:
+                settings = json.loads(json.dumps(tracker.settings))
+                builds = Forks(settings, lambda **event: events.write(json.dumps(event).encode() + b"\n"))
+                worked = builds.now("flashinfer", "large", build, 12, 4 * GIB)()
+            for line in (tmp_path / "events").read_text().splitlines():
+                tracker.hear(json.loads(line))
         outcome = tracker.outcomes["flashinfer"]
         assert worked == (outcome.keys == {"made"}) == (not outcome.failed)
         return list(map(int, (tmp_path / "attempts").read_text().split())), outcome.failed
@@ -93,6 +95,10 @@ def test_a_build_goes_on_with_fewer_compilers_before_memory_runs_out(run_build, 
             hang(tmp_path, "touch full")
 
     assert run_build(work) == ([8, 4, 2], []) and has_ended(tmp_path)
+
+
+def test_a_build_that_failed_is_not_run_again_for_the_next_rank(run_build):
+    assert run_build(lambda jobs: 1 / 0, ranks=2) == ([8], ["large: ZeroDivisionError: division by zero"])
 
 
 def test_a_killed_compiler_is_tried_with_fewer_and_then_explained(run_build):

@@ -17,6 +17,7 @@ from dgprecompile.jits.inductor.untimed import NotStored
 from dgprecompile.jits.protocol import TORCH_COMPILE, Builds
 
 _WRAPPER = "vllm.compilation.wrapper:TorchCompileWithNoGuardsWrapper"
+_SAVES_CODE = "torch._inductor.graph.GraphLowering.save_output_code"
 
 
 class Compiled(BaseException):
@@ -30,7 +31,6 @@ class Models:
         self._builds, self._root = builds, builds.root(TORCH_COMPILE)
         self._waiting: set[Any] = set()
         self._folders: list[Path] = []
-        self._guards: list[Any] = []
 
     def compile(self, start_engine: Callable[[], None]) -> list[Path]:
         """Start the engine, until it has compiled or loaded each model. Returns their artifacts."""
@@ -39,7 +39,7 @@ class Models:
         replace(f"{_WRAPPER}.__init__", lambda own: lambda *args, **kwargs: self._set_up(own, *args, **kwargs))
         replace(f"{_WRAPPER}.aot_compile", lambda own: lambda *args, **kwargs: self._keep(own, *args, **kwargs))
         replace(f"{graphs.DECORATORS}:_try_load_aot_compiled_fn", lambda load: partial(self._load, load))
-        replace("torch.compiler:skip_all_guards_unsafe", lambda drop: partial(self._note, drop))
+        keeping.watch_guards()
         with suppress(Compiled):
             start_engine()
         for model in self._waiting:
@@ -49,10 +49,6 @@ class Models:
     def _set_up(self, set_up: Any, model: Any, **options: Any) -> None:
         self._waiting.add(model)
         set_up(model, **options)
-
-    def _note(self, drop: Any, guards: list[Any]) -> Any:
-        self._guards += guards
-        return drop(guards)
 
     def _done(self, model: Any, folder: Path) -> None:
         self._folders.append(folder)
@@ -69,11 +65,11 @@ class Models:
     def _keep(self, aot_compile: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
         if off := graphs.disabled_passes(model):
             raise NotStored(f"{' and '.join(off)} turned itself off here, and might not in the server")
-        sources, self._guards = list[str](), []
-        with patch("torch._inductor.graph.GraphLowering.save_output_code", sources.append):
+        sources = list[str]()
+        with patch(_SAVES_CODE, sources.append), keeping.collected_guards() as guards:
             graph = aot_compile(model, *args, **kwargs)
         try:
-            folder = keeping.keep(self._root, model, graph, self._guards, self._factors, is_live=False)
+            folder = keeping.keep(self._root, model, graph, guards, self._factors, is_live=False)
         except keeping.UncheckableError as why:
             raise NotStored(str(why)) from None
         write_sources(folder, sources)

@@ -5,16 +5,21 @@ import json
 import os
 import shutil
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from dgprecompile.core.fingerprint import digest
+from dgprecompile.core.stubs import replace
 from dgprecompile.engines.vllm import graphs, readings
 from dgprecompile.jits.inductor import MODEL, TRACED
 from dgprecompile.jits.sources import checksum
 
 _INDEX = "vllm_compile_cache.py"
+
+_collecting: list[list[Any]] = []
 
 
 class UncheckableError(Exception):
@@ -35,6 +40,27 @@ def why_not_kept(config: Any) -> str | None:
     if not is_compile_cache_enabled(settings.inductor_compile_config) or settings.compile_cache_save_format != "binary":
         return "vLLM's compile cache is off, or is not in its binary format"
     return "its guards are kept, by evaluate_guards" if settings.dynamic_shapes_config.evaluate_guards else None
+
+
+def watch_guards() -> None:
+    """Let `collected_guards` see Dynamo's guards before vLLM drops them. Call it before a model is made."""
+
+    def note(drop: Any, guards: list[Any]) -> Any:
+        for collected in _collecting:
+            collected.extend(guards)
+        return drop(guards)
+
+    replace("torch.compiler:skip_all_guards_unsafe", lambda drop: partial(note, drop))
+
+
+@contextmanager
+def collected_guards() -> Iterator[list[Any]]:
+    """Yields a list that takes the guards of a compile inside the block."""
+    _collecting.append([])
+    try:
+        yield _collecting[-1]
+    finally:
+        _collecting.pop()
 
 
 def keep(root: Path, model: Any, graph: Any, guards: Iterable[Any], factors: dict[str, str], is_live: bool) -> Path:

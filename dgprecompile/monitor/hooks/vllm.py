@@ -11,7 +11,6 @@ from dgprecompile.monitor import compiles
 from dgprecompile.monitor.hooks.wrapping import around, forgiven
 
 _FACTORS = "_dgprecompile_factors"  # on a model that is about to be compiled, if its graph is to be kept
-_guards: list[Any] | None = None  # of such a model, while it is compiled
 
 
 def _turn(model: Any) -> Any:
@@ -34,28 +33,15 @@ def _waiting(load: Any) -> Any:
     return loaded
 
 
-def _noting(drop: Any) -> Any:
-    def dropped(guards: list[Any]) -> Any:
-        if _guards is not None:
-            _guards.extend(guards)
-        return drop(guards)
-
-    return dropped
-
-
 def _keeping(aot_compile: Any) -> Any:
     def compiled(model: Any, *args: Any, **kwargs: Any) -> Any:
-        global _guards
-        name, factors, _guards = type(model).__name__, vars(model).pop(_FACTORS, None), []
-        try:
-            with compiles.compiling(TORCH_COMPILE, name, name):
-                graph = aot_compile(model, *args, **kwargs)
-            with forgiven("vLLM"):
-                if factors:
-                    root = compiles.server.roots[TORCH_COMPILE]
-                    compiles.built(TORCH_COMPILE, keeping.keep(root, model, graph, _guards, factors, is_live=True))
-        finally:
-            _guards = None  # they refer to tensors
+        name, factors = type(model).__name__, vars(model).pop(_FACTORS, None)
+        with compiles.compiling(TORCH_COMPILE, name, name), keeping.collected_guards() as guards:
+            graph = aot_compile(model, *args, **kwargs)
+        with forgiven("vLLM"):
+            if factors:
+                root = compiles.server.roots[TORCH_COMPILE]
+                compiles.built(TORCH_COMPILE, keeping.keep(root, model, graph, guards, factors, is_live=True))
         return graph
 
     return compiled
@@ -65,7 +51,7 @@ def _model(module: Any) -> None:
     target = f"{module.__name__}:TorchCompileWithNoGuardsWrapper.aot_compile"
     replace(target, _keeping)
     around(target, lambda model, *args, **kwargs: _turn(model))
-    replace("torch.compiler:skip_all_guards_unsafe", _noting)
+    keeping.watch_guards()
 
 
 def _registry(module: Any) -> None:

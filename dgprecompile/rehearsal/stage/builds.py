@@ -28,6 +28,7 @@ _KILLED = re.compile(r"died due to signal 9|Killed signal terminated|^Killed$|\[
 class _Job(NamedTuple):
     number: int
     jit: str
+    name: str
     build: Build
     cores: int
     memory: int  # of each of its compilers
@@ -107,7 +108,7 @@ class Forks:
             wait()
 
     def _job(self, jit: str, name: str, build: Build, cores: int, memory: int) -> _Job:
-        job = _Job(next(self._numbers), jit, build, cores, memory)
+        job = _Job(next(self._numbers), jit, name, build, cores, memory)
         self._report(jit=jit, asked=job.number, name=name)
         return job
 
@@ -134,6 +135,9 @@ class Forks:
     def _run(self, job: _Job, slots: Slots) -> bool:
         compilers, taken = slots.fit(job.cores, job.memory)
         self.building, seconds = job.jit, self._settings["seconds"]
+        if [job.jit, job.name] in self._settings["broken"]:  # the run as another rank has reported it
+            self._report(ended=job.number)
+            return False
         if (gate := self._settings["gate"]) and job.memory > slots.memory:
             self._report(ended=job.number, broke="its compiler needs more memory than a server can spare")
             return False
