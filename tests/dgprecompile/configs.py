@@ -89,6 +89,18 @@ _HYBRID = {
     "moe_intermediate_size": 512,
     "shared_expert_intermediate_size": 512,
 }
+TOY_HYBRID = {
+    **TOY,
+    **_HYBRID,
+    "quantization_config": {**TOY["quantization_config"], "modules_to_not_convert": _KEPT_IN_BF16},
+    "architectures": ["Qwen3NextForCausalLM"],
+    "model_type": "qwen3_next",
+    "full_attention_interval": 2,
+    "num_experts": 4,
+    "num_experts_per_tok": 2,
+    "vocab_size": 1024,
+    "max_position_embeddings": 2048,
+}
 OTHER_MODELS = {
     "BF16 Llama-3.1-70B": _LLAMA,
     "Llama-3.1-70B": {**_LLAMA, **_AS_FP8},

@@ -125,7 +125,7 @@ def test_unforeseen_shapes_are_baked_and_only_late_ones_counted(servers):
     assert any("compiling DeepGEMM kernels: 0 of" in line for line in seen.lines)
     at_launch, late = (event["compiled"] for event in of_kind(seen.events, "bake"))
     assert at_launch + late == len(entries(seen.cache)) - len(seen.baked)
-    assert re.findall(r"\((\d+) compiled", "".join(seen.lines)) == [str(at_launch), str(late)]
+    assert re.findall(r"\(([1-9]\d*) compiled", "".join(seen.lines)) == [str(at_launch), str(late)]
     misses = [(event["source"], event["after_start"]) for event in of_kind(seen.events, "miss")]
     assert (misses, seen.late) == ([("plugin", False)] * at_launch + [("plugin", True)] * late, [f"{late}.0"])
 

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.dgprecompile.configs import SHORT_V3, TOY, TOY_MIXTRAL, TOY_VISION, write
+from tests.dgprecompile.configs import SHORT_V3, TOY, TOY_HYBRID, TOY_MIXTRAL, TOY_VISION, write
 from tests.support import TINY, cli, engine_python, entries, jit, paired_python, run
 
 # What the environments leave out: FlashAttention, and FlashInfer beside the older vLLM.
@@ -17,6 +17,11 @@ LIGHT = {
 }
 OFFLINE = {"HF_HUB_OFFLINE": 1, "VLLM_USE_FLASHINFER_SAMPLER": 0}
 SECRET = "sk-not-for-any-file"
+
+
+def ranks_rehearsed(home):
+    [log] = home.rglob("rehearsals/*.log")
+    return log.read_text().count("dgprecompile: loading the model")
 
 
 @pytest.fixture(scope="module", params=["sglang", "vllm"])
@@ -146,7 +151,7 @@ def test_the_rules_reach_what_the_engine_calls(engine, flags, gpu, kinds, tmp_pa
         (
             "sglang",
             "--enable-lora --max-lora-rank 8 --lora-target-modules qkv_proj --lora-paths a=/absent"
-            " --mm-attention-backend triton_attn --chunked-prefill-size 256 --max-running-requests 4 --tp 2",
+            " --mm-attention-backend triton_attn --chunked-prefill-size 256 --max-running-requests 4",
             "lora_shrink bitmask apply_rotary_pos_emb_native",
         ),
         (
@@ -167,8 +172,20 @@ def test_adapters_images_and_grammars_are_rehearsed_together(engine, flags, kern
     if engine == "vllm":  # SGLang keeps this tower in BF16
         shapes = cli("plan", "--from-engine", "--json", *options, **given).ok().json["shapes"]
         assert 1024 in {shape["k"] for shape in shapes}, "the tower's merger"
-    [log] = tmp_path.rglob("rehearsals/*.log")
-    assert log.read_text().count("dgprecompile: loading the model") == 2, "the first rank and the last"
+        assert ranks_rehearsed(tmp_path) == 2
+
+
+def test_a_hybrid_model_with_drafts_gets_through_grammars_and_asks_for_each_count_of_chunks(tmp_path):
+    """Its kernel has a variant for up to 32 chunks, up to 128, and more. A short prompt is one chunk."""
+    flags = "--speculative-algorithm NEXTN --linear-attn-prefill-backend triton --disable-radix-cache"
+    flags += " --tp 2 --chunked-prefill-size 512 --max-running-requests 130 --gpu=h200 --max-m=1"
+    options = ["--all-jits", "--allow-partial", "--json", "--model", write(tmp_path, TOY_HYBRID), *LIGHT["sglang"]]
+    env = {**OFFLINE, "HOME": tmp_path, "DGPRECOMPILE_BUILD_TIMEOUT": 0}
+    done = cli("bake", *options, *flags.split(), python=engine_python("sglang"), env=env).ok().json
+    assert [gap for gap in done["gaps"] if "stopped after 0 s" not in gap] == []
+    [inventory] = tmp_path.rglob("jits/*.json")
+    assert inventory.read_text().count("chunk_gated_delta_rule_fwd_kernel_h_blockdim64: stopped") == 3
+    assert ranks_rehearsed(tmp_path) == 2
 
 
 @pytest.mark.stack

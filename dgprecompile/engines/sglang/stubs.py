@@ -53,6 +53,21 @@ def _accepting_one(resolve: Any) -> Any:
     return resolved
 
 
+def _with_starts(compute: Any) -> Any:
+    def computed(backend: str, prefix_lengths: Any, lengths: Any, *args: Any, **kwargs: Any) -> Any:
+        positions, starts = compute(backend, prefix_lengths, lengths, *args, **kwargs)
+        return positions, starts.copy_(lengths.cumsum(0) - lengths)
+
+    return computed
+
+
+def _without_drafts(traverse: Any) -> Any:
+    def traversed(children: Any, siblings: Any, *args: Any, **kwargs: Any) -> Any:
+        return traverse(*(links.masked_fill(links == 0, -1) for links in (children, siblings)), *args, **kwargs)
+
+    return traversed
+
+
 def _declined(try_small_copy: Any) -> Any:
     """Wrap the copy so that it reports failure. It is still called, so that its kernel is asked for."""
     return lambda *args, **kwargs: try_small_copy(*args, **kwargs) and False
@@ -75,6 +90,7 @@ def for_release(version: str | None, thorough: bool, live: Callable[[], bool]) -
     partner = "one role of a disaggregated pair has no partner here, so it takes SGLang's own stand-in for one"
     twice = "it warms each graph up twice, and the second time asks for nothing"
     accepting = "_resolve_spec_v2_tokens" if before(version, 1) else "resolve_output_ids"
+    masks = "speculative.spec_utils" if before(version, 1) else "sampling.grammar_mask"
     stubs = [
         Stub(f"{_GRAPHS}.prefill_cuda_graph_runner:PrefillCudaGraphRunner.can_run_graph", only_when_live, eager),
         Stub(f"{_GRAPHS}.decode_cuda_graph_runner:DecodeCudaGraphRunner.can_run_graph", only_when_live, eager),
@@ -89,7 +105,17 @@ def for_release(version: str | None, thorough: bool, live: Callable[[], bool]) -
             _at_one_m,
             "the plan adds the other Ms of SGLang's sweep",
         ),
-        Stub(f"{_SRT}.utils.common:broadcast_pyobj", lambda _: lambda own, *args, **kwargs: own, "no rank sends here"),
+        Stub(
+            f"{_SRT}.model_executor.forward_batch_info:compute_position",
+            _with_starts,
+            "linear attention chooses kernels by where each prompt starts, which a kernel would have written",
+        ),
+        Stub(
+            f"{_SRT}.{masks}:traverse_tree",
+            _without_drafts,
+            "a grammar walks the tree of drafts, whose links read as zero and so lead back to its root",
+        ),
+        Stub(f"{_SRT}.managers.tp_worker:broadcast_pyobj", lambda _: lambda own, *args, **kwargs: own, "no rank sends"),
         Stub(f"{_SRT}.disaggregation.utils:get_kv_class", _without_transfer, partner),
         Stub(
             f"{_SRT}.distributed.device_communicators.mooncake_transfer_engine:"
