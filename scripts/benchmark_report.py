@@ -91,9 +91,9 @@ def live_table(deployments: dict[str, Any]) -> str:
 def unprepared_table(deployments: dict[str, Any]) -> str:
     lines = ["| | first pod | second pod | second start |", "|---" + "|--:" * 3 + "|"]
     for name, rows in deployments.items():
-        if {"cold", "pod", "second"} <= rows.keys():
-            *pods, second = (_start(rows[row]) for row in ("cold", "pod", "second"))
-            cells = [f"{_seconds(pod)} ({pod / second:.2f} times)" for pod in pods]
+        if {"cold", "second"} <= rows.keys():
+            second, pods = _start(rows["second"]), (_start(rows[row]) if row in rows else 0 for row in ("cold", "pod"))
+            cells = [f"{_seconds(pod)} ({pod / second:.2f} times)" if pod else "" for pod in pods]
             lines.append(f"| {name} | {' | '.join(cells)} | {_seconds(second)} |")
     return "\n".join(lines)
 
