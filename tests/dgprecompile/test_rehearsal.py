@@ -178,6 +178,7 @@ def test_adapters_images_and_grammars_are_rehearsed_together(engine, flags, kern
 def test_a_hybrid_model_with_drafts_gets_through_grammars_and_asks_for_each_count_of_chunks(tmp_path):
     """Its kernel has a variant for up to 32 chunks, up to 128, and more. A short prompt is one chunk."""
     flags = "--speculative-algorithm NEXTN --linear-attn-prefill-backend triton --disable-radix-cache"
+    flags += " --disable-custom-all-reduce"  # whose set-up needs two real builds
     flags += " --tp 2 --chunked-prefill-size 512 --max-running-requests 130 --gpu=h200 --max-m=1"
     options = ["--all-jits", "--allow-partial", "--json", "--model", write(tmp_path, TOY_HYBRID), *LIGHT["sglang"]]
     env = {**OFFLINE, "HOME": tmp_path, "DGPRECOMPILE_BUILD_TIMEOUT": 0}
