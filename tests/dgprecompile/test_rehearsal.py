@@ -21,7 +21,7 @@ SECRET = "sk-not-for-any-file"
 
 def ranks_rehearsed(home):
     [log] = home.rglob("rehearsals/*.log")
-    return log.read_text().count("dgprecompile: loading the model")
+    return log.read_text().count("dgprecompile: done")
 
 
 @pytest.fixture(scope="module", params=["sglang", "vllm"])
