@@ -26,6 +26,11 @@ def test_kimi_needs_no_tokenizer_but_its_other_errors_are_kept(parts):
     assert parts["kimi"] == [["vision_chunk"], "a bad config"]
 
 
+def test_vllms_own_all_reduce_is_on_where_a_node_with_nvlink_would_have_it(parts):
+    on, off = [True] * 3, [False] * 3
+    assert parts["links"] == {"one node": on, "three ranks": off, "two nodes": off, "multicast": True}
+
+
 @pytest.mark.parametrize(
     ("backend", "rows"),
     [

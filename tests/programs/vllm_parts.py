@@ -11,8 +11,8 @@ from unittest.mock import patch
 import torch
 
 from dgprecompile.core.stubs import Stub, returning
-from dgprecompile.engines.vllm import stubs
-from dgprecompile.rehearsal.stage import deep_ep
+from dgprecompile.engines.vllm import all_reduce, stubs
+from dgprecompile.rehearsal.stage import deep_ep, peers
 from dgprecompile.rehearsal.stage.patching import Patches
 
 RANKS, EXPERTS, TOP_K, TOKENS, CAPACITY, HIDDEN = 4, 16, 2, 5, 32, 2048
@@ -38,7 +38,6 @@ def dispatchers():
     import nixl_ep
     from deep_ep import ElasticBuffer
     from mooncake.mooncake_ep_buffer import Buffer
-    from torch.testing._internal.distributed.fake_pg import FakeStore
     from vllm.model_executor.layers.fused_moe.prepare_finalize import deepep_v2, mooncake_ep
     from vllm.model_executor.layers.fused_moe.prepare_finalize.nixl_ep import NixlEPPrepareAndFinalize
 
@@ -48,8 +47,7 @@ def dispatchers():
     ):
         buffer.update_memory_buffers(num_ranks=RANKS)
         yield name, user(buffer, CAPACITY, RANKS, EXPERTS, use_fp8_dispatch=True)
-    torch.distributed.init_process_group("fake", store=FakeStore(), world_size=RANKS, rank=0)
-    buffer = ElasticBuffer(torch.distributed.group.WORLD, num_max_tokens_per_rank=CAPACITY)
+    buffer = ElasticBuffer(torch.distributed.new_group(range(RANKS)), num_max_tokens_per_rank=CAPACITY)
     for name, options in (("v2", {}), ("v2 expanded", {"do_expand": True, "expert_alignment": 128})):
         yield name, deepep_v2.DeepEPV2PrepareAndFinalize(buffer, RANKS, RANKS, 0, EXPERTS, TOP_K, True, **options)
 
@@ -65,8 +63,26 @@ def received(dispatcher):
     return data.shape, scales.shape
 
 
+def links():
+    """What models read as they choose kernels: of vLLM's own all-reduce for some groups, and of the GPU's multicast."""
+    from vllm.distributed.device_communicators import custom_all_reduce
+
+    gpu, groups = torch.device("cuda:0"), {"one node": range(8), "three ranks": range(3), "two nodes": (0, 8)}
+    made = {
+        name: custom_all_reduce.CustomAllreduce(torch.distributed.new_group(ranks), gpu)
+        for name, ranks in groups.items()
+    }
+    read = {
+        name: [not own.disabled, own.fully_connected, bool(own.mnnvl_lamport_ag_multicast_ptr)]
+        for name, own in made.items()
+    }
+    return {**read, "multicast": custom_all_reduce._has_local_multicast_support(gpu)}
+
+
 del os.environ["LD_PRELOAD"]
 no_launch = Stub("triton.runtime.jit:JITFunction.run", returning(None), "no kernel is wanted")
-Patches(print).add([*stubs.for_release(True), no_launch])
+Patches(print).add([*stubs.for_release(True), *all_reduce.stubs(True), *peers.STUBS, no_launch])
+torch.distributed.init_process_group(world_size=16, rank=0)
 deep_ep.install(["--all2all-backend=deepep_v2", "nixl_ep", "mooncake_ep"])
-print(json.dumps({"kimi": kimis_limits(), **{name: received(dispatcher) for name, dispatcher in dispatchers()}}))
+dispatched = {name: received(dispatcher) for name, dispatcher in dispatchers()}
+print(json.dumps({"kimi": kimis_limits(), "links": links(), **dispatched}))
