@@ -20,7 +20,7 @@ from typing import Any, BinaryIO, cast
 from dgprecompile.cache.artifacts import INNER_PATH, OURS, Artifact, Health, examine, seal_for
 from dgprecompile.cache.files import explained
 from dgprecompile.cache.inventories import INVENTORIES
-from dgprecompile.cache.learned import LEARNED
+from dgprecompile.cache.learned import INVENTORY_KINDS, LEARNED
 from dgprecompile.cache.local import RECORDS, Cache
 from dgprecompile.cache.manifests import MANIFESTS, sources_of
 from dgprecompile.cache.records import Kind, R
@@ -227,7 +227,7 @@ def _records(kind: Kind[R], index: Mapping[str, Any], unpacked: Cache) -> Iterat
 
 
 def _of_other_jits(contents: Contents, members: Iterable[str], roots: Mapping[str, Path]) -> list[Artifact]:
-    inventories = (found for found in (*contents.of(INVENTORIES), *contents.of(LEARNED)) if not found.objects)
+    inventories = (found for kind in INVENTORY_KINDS for found in contents.of(kind) if not found.objects)
     if listed := [artifact for inventory in inventories for artifact in inventory.artifacts(roots)]:
         return listed
     # An object of a store holds one artifact, and no inventory.

@@ -40,3 +40,5 @@ LEARNED = Kind[Learned](
     lambda record: f"{record.key}-{digest([record.deployment, sorted(record.items)])[:8]}",
     _load,
 )
+
+INVENTORY_KINDS: tuple[Kind[Any], ...] = (INVENTORIES, LEARNED)  # each lists artifacts of the other JITs

@@ -14,7 +14,7 @@ from dgprecompile.cache.artifacts import OURS, Artifact, examine, scan
 from dgprecompile.cache.files import explained, list_folder, size_of
 from dgprecompile.cache.holdings import Holdings
 from dgprecompile.cache.inventories import INVENTORIES, Inventory
-from dgprecompile.cache.learned import LEARNED
+from dgprecompile.cache.learned import INVENTORY_KINDS
 from dgprecompile.cache.local import RECORDS, Cache
 from dgprecompile.cache.manifests import MANIFESTS, Manifest
 from dgprecompile.cache.records import Kind, NewerFormatError
@@ -132,7 +132,7 @@ class Pruner:
         """What other caches list in the folders that this one shares with them."""
         needed: set[Artifact] = set()
         for (jit, root), users in self._users.items():
-            for files in (Cache(user).files(kind) for user in users - {self._own} for kind in (INVENTORIES, LEARNED)):
+            for files in (Cache(user).files(kind) for user in users - {self._own} for kind in INVENTORY_KINDS):
                 _require_readable({path: found for path, found in files.items() if isinstance(found, Exception)})
                 listings = (found.jits.get(jit) for found in files.values() if isinstance(found, Inventory))
                 needed.update(Artifact(jit, root, key) for listing in listings if listing for key in listing.keys)

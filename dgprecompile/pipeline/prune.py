@@ -11,7 +11,7 @@ from dgprecompile.cache.files import explained, size_of
 from dgprecompile.cache.holdings import Holdings
 from dgprecompile.cache.index import Pointer
 from dgprecompile.cache.inventories import INVENTORIES, Inventory
-from dgprecompile.cache.learned import LEARNED
+from dgprecompile.cache.learned import INVENTORY_KINDS, LEARNED
 from dgprecompile.cache.local import Cache
 from dgprecompile.cache.manifests import Manifest
 from dgprecompile.cache.outcomes import Outcome
@@ -46,7 +46,7 @@ def prune_cache(
         return retired
 
     engine = retirement.engine
-    listing = [*cache.kept(INVENTORIES), *cache.kept(LEARNED)]
+    listing = [found for kind in INVENTORY_KINDS for found in cache.kept(kind)]
     roots = [roots_for(ENGINES[engine], os.environ), *(found.roots for found in listing)]
     # An inventory of format 1 left no note in the folders that it lists.
     usual = [open_cache(None, engine).root]

@@ -9,7 +9,7 @@ from dgprecompile.cache.archive import Contents, may_be_packed, roots_in
 from dgprecompile.cache.artifacts import Artifact, examine
 from dgprecompile.cache.holdings import Holdings
 from dgprecompile.cache.inventories import INVENTORIES, Inventory
-from dgprecompile.cache.learned import LEARNED
+from dgprecompile.cache.learned import INVENTORY_KINDS
 from dgprecompile.cache.local import RECORDS, Cache
 from dgprecompile.cache.manifests import MANIFESTS, sources_of
 from dgprecompile.cache.outcomes import OUTCOMES, set_by_command
@@ -36,7 +36,8 @@ def collect(cache: Cache, named: bool = True) -> Contents:
     stale = [found for found in held.each(Inventory) if differences(found) and not _is_whole(found)]
     contents.records = [(kind, record) for kind in RECORDS for record in cache.kept(kind) if record not in stale]
     contents.records = [(kind, found) for kind, found in contents.records if not (kind is TABLES and found.shared_gpu)]
-    optional = held.needs(*stale).keys() - held.needs(*contents.of(INVENTORIES), *contents.of(LEARNED)).keys()
+    shipped = (found for kind in INVENTORY_KINDS for found in contents.of(kind))
+    optional = held.needs(*stale).keys() - held.needs(*shipped).keys()
     for artifact, expected in held.everything().items():
         health = examine(artifact, expected)
         if artifact in optional or (health.state == "missing" and artifact.jit == "deep_gemm"):

@@ -108,7 +108,7 @@ class Rank:
         else:
             from sglang.srt.entrypoints.engine import _compute_parallelism_ranks
 
-            context, moe_replica, experts = _compute_parallelism_ranks(self._args, rank) if rank else (0, 0, 0)
+            context, moe_replica, experts = _compute_parallelism_ranks(self._args, rank)
             places = 0, rank, experts, 0, context, moe_replica, replica
             self._scheduler = module.Scheduler(self._args, self._ports(), *places)
         model, chunk = self._scheduler.model_config, values["chunked_prefill_size"] or -1
