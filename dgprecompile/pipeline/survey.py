@@ -14,6 +14,7 @@ from dgprecompile.core.plan import Plan
 from dgprecompile.core.variables import server_variables
 from dgprecompile.host.library import package_folder
 from dgprecompile.jits import OTHER_JITS
+from dgprecompile.jits.protocol import UNKNOWN_JIT
 from dgprecompile.pipeline.rehearsing import request_for
 from dgprecompile.rehearsal.request import installed
 
@@ -22,6 +23,14 @@ NOT_INSTALLED = "it is not installed"
 # No bake can do these, or be sure that it did them as the server would. Inventories hold only their words.
 _TUNING = r"\w+: timing the "
 _LEFT_TO_SERVER = re.compile(f"torch_compile: |{_TUNING}")
+
+# A gap gets the remedy of the first pattern that it has.
+_REMEDIES = {
+    "no matching flashinfer-cubin": "Install the one of FlashInfer's own version, and bake again.",
+    "occupancy|holds its rank|multicast|fused_moe_90": "With DGPRECOMPILE=1, what the first server compiles is kept.",
+    f"^{UNKNOWN_JIT}: ": "Choose a backend that does without it, or keep that JIT's own cache on a volume.",
+    "": "Choose a backend that does without it.",
+}
 
 
 class Survey(NamedTuple):
@@ -74,9 +83,8 @@ class Survey(NamedTuple):
     @property
     def gaps(self) -> list[str]:
         """What the server will compile even if every listed kernel is there."""
-        remedy = "Choose a backend that does without it."
         beyond = (line for line in self._left_out if not _LEFT_TO_SERVER.match(line))
-        return [*self.failures, *(f"not covered, of {line}. {remedy}" for line in beyond)]
+        return [*self.failures, *(f"not covered, of {line}. {_remedy(line)}" for line in beyond)]
 
     @property
     def problems(self) -> list[str]:
@@ -117,6 +125,10 @@ class Survey(NamedTuple):
                     "skipped": next((listing.skipped for listing in listings if listing.skipped), None),
                 }
         return counts
+
+
+def _remedy(gap: str) -> str:
+    return next(remedy for words, remedy in _REMEDIES.items() if re.search(words, gap))
 
 
 def roots_of(plan: Plan) -> dict[str, Path]:

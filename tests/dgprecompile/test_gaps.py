@@ -242,6 +242,22 @@ def test_only_what_no_bake_can_do_is_left_to_the_server():
 
 @quick
 @pytest.mark.parametrize(
+    ("jit", "gap", "remedy"),
+    [
+        ("flashinfer", "trtllm_gen_routing_module, since no matching flashinfer-cubin is installed", "Install the one"),
+        ("sglang", "the kernels of topk that are built for the GPU's occupancy", "With DGPRECOMPILE=1"),
+        ("cute_dsl", "the other ranks' copies of Sum, whose code holds its rank", "With DGPRECOMPILE=1"),
+        ("an unknown JIT", "what sparse builds with ninja", "Choose a backend that does without it, or keep"),
+        ("humming", "its launcher, which releases before 0.1.12 compile", "Choose a backend that does without it."),
+    ],
+)
+def test_a_gap_comes_with_its_own_remedy(jit, gap, remedy):
+    [said] = Survey([Inventory("0" * 32, "sglang", "", {jit: Listing(not_covered=[gap])})], {}, []).gaps
+    assert said.startswith(f"not covered, of {jit}: {gap}. {remedy}")
+
+
+@quick
+@pytest.mark.parametrize(
     ("version", "flags", "early"),
     [("0.5.16", "--tp 2", True), ("0.5.23", "--tp 2", False), ("0.5.23", {"tp_size": 2}, True)],
 )
