@@ -125,7 +125,7 @@ class Engine(Protocol[F]):
     sweep_overshoots: bool = False
     sets_jit_defaults: bool = True  # by itself, as it is imported. Otherwise `run` and the plugin do
     ready_line: str  # a part of what its server logs once it takes requests
-    without_timings: str  # how to keep Inductor from choosing code by timing it
+    without_timings: str  # the variable, with its value, that turns off Inductor's max-autotune
 
     def part(self, name: str) -> Any:
         """Import a module of the engine's folder, such as `rules` or `plugin`, only once it is needed."""

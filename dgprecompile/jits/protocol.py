@@ -58,7 +58,7 @@ class Graphs(NamedTuple):
     withheld: str | None = None  # what is left to the server, if none may be stored
     devices: int = 1  # the GPUs that the server uses on one node
     bandwidth: float = 0  # the least bytes a second that its memory moves at its peak
-    without_timings: str = ""  # how to keep the engine from choosing code by timing it
+    without_timings: str = ""  # the engine's variable, with its value, that turns off Inductor's max-autotune
 
 
 class Builds(Protocol):

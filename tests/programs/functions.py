@@ -36,6 +36,20 @@ def product(x):
     return x @ x
 
 
+def around_a_product(x, weight):
+    x = x + 1
+    torch._dynamo.graph_break()
+    x = x @ weight
+    torch._dynamo.graph_break()
+    return x * 3
+
+
+def as_sglang(device):
+    """Its --enable-torch-compile makes several graphs of a model, and tunes by coordinate descent."""
+    x, weight = torch.empty(4, 512, device=device), torch.empty(512, 512, device=device)
+    torch.compile(around_a_product, mode="max-autotune-no-cudagraphs", dynamic=False)(x, weight)
+
+
 def apart(x, y):
     return x + 1, y * 2
 
@@ -70,12 +84,13 @@ def bake(devices):
     made = []
     tracker = BuildTracker(own, Slots(str(folder / "slots"), 2, 1 << 34), lambda *artifact: made.append(artifact))
     with (folder / "events").open("a+", buffering=1) as events:
-        settings = {**tracker.settings, "graphs": Graphs(None, devices, 1e9, "Turn that off.")}
+        settings = {**tracker.settings, "graphs": Graphs(None, devices, 1e9, "AUTOTUNE=0")}
         builds = Forks(settings, lambda **event: events.write(json.dumps(event) + "\n"))
         Patches(print).add(stub for name in ("triton", "torch_compile") for stub in OTHER_JITS[name].stubs(builds))
         values.compute_small_tensors()
         builds.lifts.append(values.lifted)
         start_up("cuda", [32, 24, 16, 8])
+        as_sglang("cuda")
         builds.batch, square = "traffic", torch.empty(512, 512, device="cuda")
         start_up("cuda", [3])
         traffic("cuda", [17, 16, 1])

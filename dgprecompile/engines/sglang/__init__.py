@@ -56,7 +56,7 @@ class Sglang(Engine[SglangFlags]):
     model_flag = "--model-path"
     sweep_overshoots = True
     ready_line = "fired up"
-    without_timings = "Set SGLANG_TORCH_COMPILE_MODE=default for the server and the bake."
+    without_timings = "SGLANG_TORCH_COMPILE_MODE=default"
 
     def cache_folder(self, variables: Variables) -> str:
         default = _OLD_FOLDER if _reads_old_folder() else _new_folder(variables)

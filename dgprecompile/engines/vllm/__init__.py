@@ -28,7 +28,7 @@ class Vllm(Engine[VllmFlags]):
     own_deep_gemm = "vllm.third_party.deep_gemm"
     sets_jit_defaults = False
     ready_line = "startup complete"
-    without_timings = "Set VLLM_ENABLE_INDUCTOR_MAX_AUTOTUNE=0 for the server and the bake."
+    without_timings = "VLLM_ENABLE_INDUCTOR_MAX_AUTOTUNE=0"
 
     def cache_folder(self, variables: Variables) -> str:
         return os.path.expanduser(variables.get(self.cache_variable) or _default_folder(variables))

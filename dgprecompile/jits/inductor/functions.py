@@ -78,10 +78,7 @@ class Functions:
         return graph.forward
 
     def _request(self, name: str, traced: Callable[[], Any], call: Call, options: Mapping[str, Any]) -> None:
-        withheld = self._builds.graphs.withheld
-        if str(options.get("mode")).startswith("max-autotune"):  # and tracing a whole model would be for nothing
-            withheld = withheld or f"{name}, since {untimed.why_timed(self._builds)}"
-        if withheld:
+        if withheld := self._builds.graphs.withheld:
             self._builds.leave(TORCH_COMPILE, withheld)
             return
         self._tracing = True

@@ -96,9 +96,17 @@ def compile_each(builds: Builds, name: str, orders: Sequence[Sequence[Call]], in
 
 
 def _checking(compile_graph: Any, builds: Builds, name: str, in_traffic: bool) -> Any:
+    """Wrap Inductor so that a graph which cannot be stored runs as it is written, and costs the function no other."""
     torch = sys.modules["torch"]
 
-    def compiled(graph: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+    def compiled(graph: Any, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return checked(graph, *args, **kwargs)
+        except NotStored as why:
+            builds.leave(TORCH_COMPILE, f"a graph of {name}, since {why}")
+            return lambda *inputs: graph(*map(_moved_to_the_current_gpu, inputs))
+
+    def checked(graph: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         if any(code.co_filename.startswith(_OURS) for code in torch._guards.TracingContext.get_traced_code() or ()):
             raise NotStored("it calls what a rehearsal has to replace")
         is_fixed = not any(isinstance(value, torch.SymInt) for value in inputs)
@@ -119,3 +127,10 @@ def _on_the_current_gpu(describe: Any) -> Any:
         return dataclasses.replace(found, device=gpu) if found.device.type == gpu.type else found
 
     return described
+
+
+def _moved_to_the_current_gpu(value: Any) -> Any:
+    """torch's own operators compare their operands' GPUs. No kernel runs, so the values need not move."""
+    if not getattr(value, "is_cuda", False):
+        return value
+    return sys.modules["torch"].empty_strided(value.shape, value.stride(), dtype=value.dtype, device="cuda")

@@ -1,6 +1,7 @@
 """Lets Inductor compile on the dry device, and keeps nothing that came of a timing. It runs in a build's own process.
 
-- Every candidate of a Triton kernel is compiled, and none is chosen. The server times them.
+- Every candidate of a Triton kernel is compiled, and none is chosen. The server times them. Coordinate descent goes on
+  from the winner, so the server compiles the candidates that it adds.
 - Inductor adds candidates by their registers and spills, so those are read from each cubin.
 - Whether to merge kernels is fixed in the generated code. Inductor always merges those that do not spill and that take
   under 0.3 ms together, so a merge is in doubt unless an estimate that errs on the slow side is under that.
@@ -17,7 +18,7 @@ import traceback
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from filelock import FileLock
 
@@ -67,11 +68,8 @@ def build(builds: Builds, name: str, work: Callable[[], Iterable[Path]]) -> list
     return []
 
 
-def why_timed(builds: Builds) -> str:
-    return f"Inductor chooses some of its code by timing it. {builds.graphs.without_timings}"
-
-
 def first_line(error: Exception) -> str:
+    error = getattr(error, "inner_exception", error)  # Dynamo's wrapper says only which backend raised
     return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"
 
 
@@ -98,6 +96,8 @@ class _Inductor:
         replace("triton:compile", _one_rank_at_a_time)
         for timer in _TIMERS:
             replace(timer, lambda _: self._timing)
+        # This would compile every candidate of a matrix product, only for them to be timed.
+        replace("torch._inductor.select_algorithm:AlgorithmSelectorCache.make_precompile_fn", lambda _: self._refuse)
         replace("torch._inductor.scheduler:Scheduler.speedup_by_combo_kernel", self._untimed)
         # A bundle would repeat Triton's artifacts, with their paths here, and hold only the winners.
         replace("torch._inductor.triton_bundler:TritonBundler.is_enabled", returning(False))
@@ -111,13 +111,18 @@ class _Inductor:
             tuner.precompile()
         if self._merging:  # any candidate could win, so the one that spills most decides
             tuner.launchers = [max(tuner.launchers, key=lambda launcher: launcher.n_spills)]
-        elif len(tuner.launchers) > 1 or tuner.inductor_meta.get("coordinate_descent_tuning"):
+        elif tuner.inductor_meta.get("coordinate_descent_tuning"):
+            self._builds.leave(TORCH_COMPILE, "timing the candidates of its kernels, and compiling those that it adds")
+        elif len(tuner.launchers) > 1:
             self._builds.leave(TORCH_COMPILE, "timing the candidates of its kernels")
 
     def _timing(self, *args: Any, **kwargs: Any) -> float:
-        if self._merging:  # so only a spill can stop the merge
-            return 1e-3
-        raise NotStored(why_timed(self._builds))
+        return 1e-3 if self._merging else self._refuse()  # so only a spill can stop a merge
+
+    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+        # Inductor also times whether to pad a matrix product, in every mode.
+        settings = f"{self._builds.graphs.without_timings} and TORCHINDUCTOR_SHAPE_PADDING=0"
+        raise NotStored(f"Inductor chooses some of its code by timing it. Set {settings} for the server and the bake.")
 
     def _untimed(self, is_worth_merging: Any) -> Any:
         def decide(scheduler: Any, nodes: list[Any]) -> bool:
