@@ -5,6 +5,7 @@ Two servers may choose differently, so each choice has a folder of its own, and 
 
 import hashlib
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 from dgprecompile.core.fingerprint import digest
@@ -27,13 +28,13 @@ def _place(jit: str, key: object) -> Path:
     )
 
 
-def find(jit: str, key: object) -> bytes | None:
-    """The choice for this key on this model of GPU. Every rank takes the same: the longest, which may hold more."""
+def find(jit: str, key: object, progress: Callable[[bytes], int] = len) -> bytes | None:
+    """The choice for this key on this model of GPU. Every rank takes the same: that of the tuning that got furthest."""
     if not compiles.server.roots:
         return None
     compiles.wait_for_store()
     found = [file.read_bytes() for file in _place(jit, key).glob(f"*/{_FILE}") if is_whole(file)]
-    return max(found, key=lambda choice: (len(choice), choice), default=None)
+    return max(found, key=lambda choice: (progress(choice), choice), default=None)
 
 
 def keep(jit: str, key: object, choice: bytes) -> None:

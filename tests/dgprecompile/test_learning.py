@@ -124,6 +124,14 @@ def test_a_second_pod_compiles_and_times_only_what_had_other_flags(fleet, canary
     assert learned(fleet, second.home) == learned(fleet, canary.home) + 1
 
 
+def test_a_second_pod_takes_the_end_of_inductors_search_and_not_its_beginning(fleet, tmp_path):
+    variables = {"DGPRECOMPILE": 1, "DGPRECOMPILE_REMOTE": shutil.copytree(fleet.store, tmp_path / "store")}
+    first = fleet.pod(tmp_path / "first", "descent ready linger", **variables)
+    shutil.rmtree(first.home)  # a graph that a server compiled holds the path of its own choices
+    second = fleet.pod(tmp_path / "second", "descent ready", **variables)
+    assert (first.timed, second.timed, second.misses) == (["descent", 256], [256], [])
+
+
 def learned(fleet, home):
     [record] = fleet.cli(home, "status").ok().json["learned"]
     return record["kernels"]

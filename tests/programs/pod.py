@@ -132,6 +132,29 @@ def ask_torch_compile():
     torch.compile(doubled, options={"autotune_local_cache": False})(torch.empty(2**20, device="cuda"))
 
 
+def ask_descent():
+    """Inductor's own search, on a clock by which the best block is none of its first candidates."""
+    from torch._inductor.runtime.triton_heuristics import CachingAutotuner
+
+    from tests.programs.dry_inductor import without_launches
+
+    def bench(tuner, launcher, *args, **kwargs):
+        timed.extend(["descent"] * ("descent" not in timed))
+        return 1 + abs(launcher.config.kwargs["XBLOCK"] - 256) + abs(launcher.config.num_warps - 4)
+
+    def launch(tuner, *args, **kwargs):
+        tuner.precompile() if not tuner.launchers else None
+        tuner.autotune_to_one_config(*args) if len(tuner.launchers) > 1 else None
+        [launcher] = tuner.launchers
+        if not getattr(launcher.config, "found_by_coordesc", False):
+            launcher = tuner.coordinate_descent_tuning(launcher, *args)
+        timed.append(launcher.config.kwargs["XBLOCK"])
+
+    without_launches()
+    CachingAutotuner.bench, CachingAutotuner.run = bench, launch
+    torch.compile(lambda x: x * 3, options={"coordinate_descent_tuning": True})(torch.empty(2**20, device="cuda"))
+
+
 def ask_linger():
     """Stay until the sidecar has recorded all this, and has uploaded it if it may."""
     since, store = time.time(), Path(os.environ["DGPRECOMPILE_REMOTE"], "v2", "learned")

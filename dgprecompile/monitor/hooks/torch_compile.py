@@ -35,12 +35,18 @@ def _entries(cache: str, module: Any) -> None:
     after(f"{module.__name__}:{cache}._write_to_local_cache", saved)
 
 
+def _progress(kept: bytes) -> int:
+    """Inductor saves a choice after each stage of a tuning. Only the first has Triton's hash, and descent is last."""
+    choice = json.loads(kept)
+    return 0 if choice.get("triton_cache_hash") else 2 if choice.get("found_by_coordesc") else 1
+
+
 def _choices(module: Any) -> None:
     def key_of(cache: Any) -> list[str]:
         return [os.path.basename(cache.local_cache[1]), cache.configs_hash]
 
     def read(own: object, cache: Any) -> Any:
-        kept = own is None and cache.local_cache and choices.find(TORCH_COMPILE, key_of(cache))
+        kept = own is None and cache.local_cache and choices.find(TORCH_COMPILE, key_of(cache), _progress)
         return json.loads(kept) if kept else None
 
     def saved(_: None, cache: Any, *args: Any, **kwargs: Any) -> None:
