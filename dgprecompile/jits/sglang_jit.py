@@ -126,6 +126,8 @@ class _Module:
             raise AttributeError(name)
 
         def call(*args: Any) -> Any:
+            if (torch := sys.modules["torch"]).compiler.is_dynamo_compiling():
+                return torch._dynamo.graph_break()  # as the real module's call ends a graph; Dynamo has no real frames
             # With no arguments it has no tensor to write into. Such a function registers classes that Python then uses.
             return None if args and _drops_result(sys._getframe(1)) else getattr(self._load(), name)(*args)
 

@@ -52,18 +52,20 @@ def test_a_graph_derived_for_another_gpu_is_its_own_compile_and_a_damaged_one_is
 
 def test_what_needs_a_timing_or_a_stub_is_left_to_the_server(functions):
     why = dict(line.split(", since ") for line in functions.left if ", since " in line)
-    timed, stubbed = ("a graph of product", "a graph of around_a_product"), "a graph of stubbed"
-    assert functions.failed == [] and why.keys() == {*timed, "apart", stubbed}
+    timed = "a graph of product", "a graph of around_a_product"
+    stubbed = "a graph of stubbed", "a graph of around_a_module"
+    assert functions.failed == [] and why.keys() == {*timed, "apart", *stubbed}
     assert all("by timing it. Set AUTOTUNE=0 and TORCHINDUCTOR_SHAPE_PADDING=0 for" in why[name] for name in timed)
     assert "timing the candidates of its kernels, and compiling those that it adds" in functions.left
     assert "whether to merge" in why["apart"] and '"benchmark_combo_kernel":false' in why["apart"]
-    assert why[stubbed] == "it calls what a rehearsal has to replace"
+    assert {why[name] for name in stubbed} == {"it calls what a rehearsal has to replace"}
     assert "product, for the sizes of the first request that reaches it" in functions.left
 
 
-def test_a_graph_that_needs_a_timing_costs_its_function_no_other(functions):
+def test_a_graph_that_needs_a_timing_or_a_stub_costs_its_function_no_other(functions):
     [baked] = functions.home.rglob("baked")
     tuned = [source for source in sources_in(baked) if "'coordinate_descent_tuning': True" in source]
     named = sorted(re.search(r"triton_poi_fused_([a-z]+)", source)[1] for source in tuned)
     assert named == ["add", "add", "mul", "mul"]  # for each of two GPUs
     assert not [source for source in sources_in(baked) if "aten.mm" in source]
+    assert sum("triton_poi_fused_cos" in source for source in sources_in(baked)) == 2

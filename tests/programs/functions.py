@@ -21,6 +21,7 @@ from dgprecompile.engines import ENGINES
 from dgprecompile.host.slots import Slots
 from dgprecompile.jits import OTHER_JITS
 from dgprecompile.jits.protocol import Graphs
+from dgprecompile.jits.sglang_jit import _Module
 from dgprecompile.rehearsal.building import BuildTracker
 from dgprecompile.rehearsal.stage.builds import Forks
 from dgprecompile.rehearsal.stage.patching import Patches
@@ -58,6 +59,12 @@ def stubbed(x):
     return x + Nothing.__call__(1)
 
 
+def around_a_module(x, module):
+    x = x + 1
+    module.fill(x)
+    return x.cos()
+
+
 def start_up(device, rows):
     compiled = torch.compile(total)
     for count in rows:
@@ -91,6 +98,7 @@ def bake(devices):
         builds.lifts.append(values.lifted)
         start_up("cuda", [32, 24, 16, 8])
         as_sglang("cuda")
+        torch.compile(around_a_module)(torch.empty(8, device="cuda"), _Module(sys.exit))
         builds.batch, square = "traffic", torch.empty(512, 512, device="cuda")
         start_up("cuda", [3])
         traffic("cuda", [17, 16, 1])
