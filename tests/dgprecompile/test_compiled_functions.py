@@ -55,7 +55,8 @@ def test_what_needs_a_timing_or_a_stub_is_left_to_the_server(functions):
     timed = "a graph of product", "a graph of around_a_product"
     stubbed = "a graph of stubbed", "a graph of around_a_module"
     assert functions.failed == [] and why.keys() == {*timed, "apart", *stubbed}
-    assert all("by timing it. Set AUTOTUNE=0 and TORCHINDUCTOR_SHAPE_PADDING=0 for" in why[name] for name in timed)
+    remedy = "Set AUTOTUNE=0 and TORCHINDUCTOR_SHAPE_PADDING=0 for the server and the bake."
+    assert {why[name] for name in timed} == {f"Inductor chooses some of its code by timing it. {remedy}"}
     assert "timing the candidates of its kernels, and compiling those that it adds" in functions.left
     assert "whether to merge" in why["apart"] and '"benchmark_combo_kernel":false' in why["apart"]
     assert {why[name] for name in stubbed} == {"it calls what a rehearsal has to replace"}
